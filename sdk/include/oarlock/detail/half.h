@@ -1,0 +1,115 @@
+// ol::f16 and ol::bf16: two-byte storage types. Arithmetic on them happens in float.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define OL_HALF_INLINE __host__ __device__ inline
+#else
+#define OL_HALF_INLINE __attribute__((always_inline)) inline
+#endif
+
+namespace oarlock {
+namespace detail {
+
+template <class To, class From>
+OL_HALF_INLINE To same_bits(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// The two formats. F and U are float and uint32_t, or vectors of them: vec.h runs the same code.
+
+// IEEE 754 binary16: 5 exponent bits with a bias of 15, against float's 127; 10 fraction bits.
+struct Binary16 {
+  template <class F, class U>
+  static OL_HALF_INLINE F decode(U half) {
+    const U magnitude = half & 0x7fffu;
+    const U normal = (magnitude << 13) + (112u << 23);
+    // A subnormal with fraction f is 2^-14 * (1 + f) - 2^-14.
+    const U subnormal = same_bits<U>(same_bits<F>(normal + (1u << 23)) - 0x1p-14f);
+    const U finite = magnitude < 0x0400u ? subnormal : normal;
+    const U bits = magnitude < 0x7c00u ? finite : normal | 0x7f800000u;
+    return same_bits<F>(bits | (half & 0x8000u) << 16);
+  }
+
+  template <class F, class U>
+  static OL_HALF_INLINE U encode(F value) {
+    const U bits = same_bits<U>(value);
+    const U magnitude = bits & 0x7fffffffu;
+    const U normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
+    // Floats next to 0.5 are 2^-24 apart, as the subnormals are, so the addition rounds for us.
+    const U subnormal = same_bits<U>(same_bits<F>(magnitude) + 0.5f) - 0x3f000000u;
+    const U finite = magnitude < (113u << 23) ? subnormal : normal;
+    const U special = magnitude > 0x7f800000u ? U{} + 0x7e00u : U{} + 0x7c00u;
+    return (magnitude < (143u << 23) ? finite : special) | (bits >> 16 & 0x8000u);
+  }
+};
+
+// bfloat16: the upper half of a float.
+struct Brain16 {
+  template <class F, class U>
+  static OL_HALF_INLINE F decode(U half) {
+    return same_bits<F>(half << 16);
+  }
+
+  template <class F, class U>
+  static OL_HALF_INLINE U encode(F value) {
+    const U bits = same_bits<U>(value);
+    const U rounded = bits + 0x7fffu + (bits >> 16 & 1u);
+    return (value == value ? rounded : bits | 0x00400000u) >> 16;
+  }
+};
+
+// Rounding to nearest twice can land on a false tie. Rounding first to the odd neighbour cannot.
+OL_HALF_INLINE float round_to_odd(double value) {
+  const float nearest = float(value);
+  const double back = double(nearest);
+  const bool overshot = value < 0 ? back < value : back > value;
+  return same_bits<float>((same_bits<uint32_t>(nearest) - overshot) | (back != value));
+}
+
+// Exact as far as a double is; beyond, the 11 lowest bits fold into one that says "inexact".
+template <class Integer>
+OL_HALF_INLINE double widen_to_odd(Integer value) {
+  if constexpr (sizeof(Integer) >= 8) {
+    const bool is_large = double(value) >= 0x1p53 || double(value) <= -0x1p53;
+    if (is_large && (value & 0x7ff)) return double((value & ~Integer(0x7ff)) | 0x800);
+  }
+  return double(value);
+}
+
+// Every conversion to a Half rounds to nearest, ties to even.
+template <class Format>
+struct Half {
+  uint16_t bits;
+
+  Half() = default;
+  OL_HALF_INLINE Half(float value)
+      : bits(uint16_t(Format::template encode<float, uint32_t>(value))) {}
+  OL_HALF_INLINE Half(double value) : Half(round_to_odd(value)) {}
+  template <class Integer, class = decltype(Integer() % 2)>
+  OL_HALF_INLINE Half(Integer value) : Half(widen_to_odd(value)) {}
+
+  static OL_HALF_INLINE Half from_bits(uint16_t bits) { return same_bits<Half>(bits); }
+
+  OL_HALF_INLINE operator float() const { return Format::template decode<float, uint32_t>(bits); }
+
+  OL_HALF_INLINE Half& operator+=(float other) { return *this = float(*this) + other; }
+  OL_HALF_INLINE Half& operator-=(float other) { return *this = float(*this) - other; }
+  OL_HALF_INLINE Half& operator*=(float other) { return *this = float(*this) * other; }
+  OL_HALF_INLINE Half& operator/=(float other) { return *this = float(*this) / other; }
+};
+
+}  // namespace detail
+
+using f16 = detail::Half<detail::Binary16>;
+using bf16 = detail::Half<detail::Brain16>;
+
+}  // namespace oarlock
+
+namespace ol = oarlock;
+
+#undef OL_HALF_INLINE
