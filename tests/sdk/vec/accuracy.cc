@@ -48,10 +48,31 @@ struct Meter {
 };
 
 // The edges of each type, of exp's overflow and underflow, and of the clamps in vec_math.h.
-constexpr double kEdges[] = {0,       1,       INFINITY, NAN,     FLT_TRUE_MIN, FLT_MIN, FLT_MAX,
-                             DBL_TRUE_MIN,     DBL_MIN,  DBL_MAX, 88.7228317,   88.7228394,
-                             87.3365, 103.972, 176.06,   709.782712893384,      709.7827128933841,
-                             745.133, 1418.18, 4,        6,       10,  10.25,   20,      27.5};
+constexpr double kEdges[] = {0,
+                             1,
+                             INFINITY,
+                             NAN,
+                             FLT_TRUE_MIN,
+                             FLT_MIN,
+                             FLT_MAX,
+                             DBL_TRUE_MIN,
+                             DBL_MIN,
+                             DBL_MAX,
+                             88.7228317,
+                             88.7228394,
+                             87.3365,
+                             103.972,
+                             176.06,
+                             709.782712893384,
+                             709.7827128933841,
+                             745.133,
+                             1418.18,
+                             4,
+                             6,
+                             10,
+                             10.25,
+                             20,
+                             27.5};
 
 template <class T, class Wide>
 void measure(const char* name, Meter<T, Wide> meter, double reach, uint64_t amount) {
@@ -64,7 +85,8 @@ void measure(const char* name, Meter<T, Wide> meter, double reach, uint64_t amou
     for (uint64_t i = 1; i <= amount; ++i) {
       const uint64_t bits = i * 0x9e3779b97f4a7c15;  // 2^64 / golden ratio: an even spread
       const double unit = int64_t(bits) * 0x1p-63;
-      const double choices[] = {same_bits<double>(bits), unit * reach, unit * 2, unit * unit * unit};
+      const double choices[] = {same_bits<double>(bits), unit * reach, unit * 2,
+                                unit * unit * unit};
       meter.add(choices[i % 4]);
     }
   }
@@ -74,8 +96,8 @@ void measure(const char* name, Meter<T, Wide> meter, double reach, uint64_t amou
 
 int main(int argc, char** argv) {
   if (argc != 3) return 2;
-#define MEASURE(f, reach)                                                                     \
-  measure<float, double>(#f, {[](auto v) { return ol::f(v); }, f}, reach, atoll(argv[1]));    \
+#define MEASURE(f, reach)                                                                  \
+  measure<float, double>(#f, {[](auto v) { return ol::f(v); }, f}, reach, atoll(argv[1])); \
   measure<double, long double>(#f, {[](auto v) { return ol::f(v); }, f##l}, reach, atoll(argv[2]))
   MEASURE(exp, 750);
   MEASURE(log, 100);

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -49,7 +50,7 @@ class Target:
             pytest.skip(f"{self.emulator[0]} is not installed")
         present = set(Path("/proc/cpuinfo").read_text().split())
         for march in CPU_FLAGS.keys() & self.command:
-            if not CPU_FLAGS[march] <= present:
+            if CPU_FLAGS[march] - present:
                 pytest.skip(f"this CPU can't run {march}")
         return [*self.emulator, self.compile(HERE / f"{name}.cc", folder / name)]
 
@@ -64,7 +65,7 @@ TARGETS = {
     "clang-avx512": Target(("clang++", V4), 64),
     "clang-neon": Target(("clang++", "--target=aarch64-linux-gnu"), 16, QEMU),
     # AVX-512's width on portable code. Unoptimised, like a debug build, which also builds sooner.
-    "gcc-wide": Target(("g++", "-DOL_VEC_BYTES=64", "-Wno-psabi", "-O0"), 64),
+    "clang-wide": Target(("clang++", "-DOL_VEC_BYTES=64", "-Wno-psabi", "-O0"), 64),
 }
 
 
@@ -141,4 +142,4 @@ def halves():
             x = np.concatenate([exact, ties]).astype(dtype)
             return np.concatenate([x, np.nextafter(x, dtype(np.inf)), np.nextafter(x, dtype(0))])
 
-    return values, nearest, hard_cases
+    return SimpleNamespace(values=values, nearest=nearest, hard_cases=hard_cases)

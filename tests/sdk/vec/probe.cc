@@ -22,12 +22,12 @@ struct Request {
 template <class T>
 using Function = ol::Vec<T> (*)(ol::Vec<T>, ol::Vec<T>, ol::Vec<T>);
 
-#define FUNCTION(name, expression)                              \
-  if (strcmp(wanted, name) == 0) {                              \
+#define FUNCTION(name, expression)                               \
+  if (strcmp(wanted, name) == 0) {                               \
     return [](V a, [[maybe_unused]] V b, [[maybe_unused]] V c) { \
-      (void)a;                                                  \
-      return V(expression);                                     \
-    };                                                          \
+      (void)a;                                                   \
+      return V(expression);                                      \
+    };                                                           \
   }
 #define PREDICATE(name, mask) FUNCTION(name, select(mask, 1, V()))
 
@@ -171,7 +171,8 @@ int main() {
   char line[256], dtype[16];
   long n, in_bytes, out_bytes;
   while (fgets(line, sizeof line, stdin)) {
-    if (sscanf(line, "%15s %63s %ld %ld %ld", dtype, request.kernel, &n, &in_bytes, &out_bytes) != 5)
+    if (sscanf(line, "%15s %63s %ld %ld %ld", dtype, request.kernel, &n, &in_bytes, &out_bytes) !=
+        5)
       return 2;
     const Guarded in(in_bytes), out(out_bytes);
     if (long(fread(in.data, 1, in_bytes, stdin)) != in_bytes) return 2;

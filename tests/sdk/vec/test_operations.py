@@ -152,7 +152,9 @@ def test_partial_loads_and_stores_stop_short_of_a_guard_page(probe):
         for n in range(2 * size + 2):
             data = (np.arange(n) % 100 + 1).astype(stored)
             assert_array_equal(probe(dtype, f"load:{stored}", n, data, n), data)
-            assert_array_equal(probe(dtype, f"store:{stored}", n, data.astype(dtype), n, stored), data)
+            assert_array_equal(
+                probe(dtype, f"store:{stored}", n, data.astype(dtype), n, stored), data
+            )
             filled = [*data, *[9] * size][:size]
             assert_array_equal(probe(dtype, f"fill:{stored}", n, data[:size], size), filled)
 
@@ -185,14 +187,13 @@ def test_loads_and_stores_convert_as_a_cast_does(probe):
 
 @pytest.mark.parametrize("name", ["f16", "bf16"])
 def test_half_precision_loads_exactly_and_stores_to_nearest_even(probe, halves, name):
-    values, nearest, hard_cases = halves
     everything = np.arange(1 << 16, dtype=np.uint16)
     for bits in [everything, *(everything[15000 : 15000 + n] for n in range(18))]:
         x = probe("float32", f"load:{name}", bits.size, bits, bits.size)
-        assert_array_equal(x, values(name, bits))
+        assert_array_equal(x, halves.values(name, bits))
         assert_array_equal(np.signbit(x), bits >> 15)
-    cases = hard_cases(name, np.float32)
+    cases = halves.hard_cases(name, np.float32)
     for x in [cases, *(cases[15000 : 15000 + n] for n in range(18))]:
         bits = probe("float32", f"store:{name}", x.size, x, x.size, np.uint16)
-        assert_array_equal(values(name, bits), nearest(name, x))
+        assert_array_equal(halves.values(name, bits), halves.nearest(name, x))
         assert_array_equal(bits >> 15, np.signbit(x))

@@ -84,14 +84,24 @@ struct RawOf {
 template <class T, int N = kBytes / sizeof(T)>
 using Raw = typename RawOf<T, N>::Type;
 
+// gcc turns a loop that only moves vectors (filling or storing a tile) into a memcpy in 16-byte
+// pieces, which forces the tile onto the stack. It leaves alone a value that it can't see through.
+template <class R>
+OL_VEC_INLINE R opaque(R v) {
+#if defined(OL_VEC_AVX) && !defined(__clang__)
+  if constexpr (sizeof v == kBytes) __asm__("" : "+v"(v));
+#endif
+  return v;
+}
+
 template <class T, int N>
 OL_VEC_INLINE Raw<T, N> load(const void* p) {
-  return *static_cast<const typename RawOf<T, N>::InMemory*>(p);
+  return opaque<Raw<T, N>>(*static_cast<const typename RawOf<T, N>::InMemory*>(p));
 }
 
 template <class T, int N>
 OL_VEC_INLINE void store(void* p, Raw<T, N> v) {
-  *static_cast<typename RawOf<T, N>::InMemory*>(p) = v;
+  *static_cast<typename RawOf<T, N>::InMemory*>(p) = opaque(v);
 }
 
 template <int... I>
@@ -156,6 +166,13 @@ OL_VEC_INLINE bool any(Raw<char> mask) {
 #endif
 }
 
+// Next to a small array gcc warns of the large pieces below, though `bytes` rules them out.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Warray-bounds"
+#pragma GCC diagnostic ignored "-Wstringop-overflow"
+#endif
+
 // Copies fewer than 2 * Piece bytes without calling memcpy, which would spill every vector.
 template <int Piece, int Smallest>
 OL_VEC_INLINE void copy_short(char* to, const char* from, int bytes) {
@@ -164,6 +181,8 @@ OL_VEC_INLINE void copy_short(char* to, const char* from, int bytes) {
     copy_short<Piece / 2, Smallest>(to + (bytes & Piece), from + (bytes & Piece), bytes);
   }
 }
+
+#pragma GCC diagnostic pop
 
 #ifdef OL_VEC_AVX512
 #ifdef __clang__
@@ -180,7 +199,7 @@ OL_VEC_INLINE Raw<T, N> load_first(const void* p, int count) {
 #if defined(OL_VEC_AVX512) && !defined(OL_VEC_SANITIZED)
   const Raw<char> bytes = __builtin_ia32_loaddquqi512_mask(
       static_cast<const MaskedBytes*>(p), Raw<char>{}, low_bits(count * sizeof(T)));
-  return load<T, N>(&bytes);
+  return *reinterpret_cast<const typename RawOf<T, N>::InMemory*>(&bytes);
 #else
 #if defined(OL_VEC_AVX2) && !defined(OL_VEC_SANITIZED)
   if constexpr (sizeof(T) >= 4 && N * sizeof(T) == 32) {
@@ -207,7 +226,7 @@ template <class T, int N>
 OL_VEC_INLINE void store_first(void* p, Raw<T, N> v, int count) {
 #if defined(OL_VEC_AVX512) && !defined(OL_VEC_SANITIZED)
   Raw<char> bytes{};
-  store<T, N>(&bytes, v);
+  __builtin_memcpy(&bytes, &v, sizeof v);
   __builtin_ia32_storedquqi512_mask(static_cast<MaskedBytes*>(p), bytes,
                                     low_bits(count * sizeof(T)));
 #else
@@ -216,14 +235,18 @@ OL_VEC_INLINE void store_first(void* p, Raw<T, N> v, int count) {
 #endif
 }
 
-// As static_cast on each lane. Integers change width one doubling at a time, which gcc needs.
+template <class To, class From, int... I>
+OL_VEC_INLINE Raw<To, sizeof...(I)> cast_lanes(Raw<From, sizeof...(I)> v, Indices<I...>) {
+  return Raw<To, sizeof...(I)>{To(v[I])...};
+}
+
+// As static_cast on each lane, in the steps for which gcc finds vector instructions.
 template <class To, class From, int N>
 OL_VEC_INLINE Raw<To, N> convert(Raw<From, N> v) {
-  if constexpr (!is_real<From> && sizeof(To) > 2 * sizeof(From)) {
-    using Step = typename Integers<2 * sizeof(From)>::Signed;
-    return convert<To, Step, N>(__builtin_convertvector(v, Raw<Step, N>));
-  } else if constexpr (is_real<To> && sizeof(From) < 4) {
-    return convert<To, int32_t, N>(__builtin_convertvector(v, Raw<int32_t, N>));
+  if constexpr (is_real<To> && sizeof(From) < 4) {
+    return convert<To, int32_t, N>(convert<int32_t, From, N>(v));
+  } else if constexpr (sizeof(To) > sizeof(From)) {
+    return cast_lanes<To, From>(v, typename CountTo<N>::Type{});
   } else if constexpr (is_real<From> && sizeof(To) < 4) {
     return convert<To, int32_t, N>(__builtin_convertvector(v, Raw<int32_t, N>));
   } else if constexpr (sizeof(From) > 2 * sizeof(To)) {
@@ -273,7 +296,7 @@ OL_VEC_INLINE RawHalves encode(Raw<float> v) {
 // Fused wherever the target has the instruction, whatever -ffp-contract says.
 template <class T>
 OL_VEC_INLINE Raw<T> fma(Raw<T> a, Raw<T> b, Raw<T> c) {
-#if defined(__clang__)
+#if defined(__clang__) && !defined(__arm__)
 #pragma clang fp contract(on)
   return a * b + c;
 #elif defined(OL_VEC_AVX512)
@@ -295,7 +318,7 @@ OL_VEC_INLINE Raw<T> fma(Raw<T> a, Raw<T> b, Raw<T> c) {
   } else {
     return __builtin_aarch64_fmav2df(a, b, c);
   }
-#elif defined(__FP_FAST_FMA) && defined(__FP_FAST_FMAF)
+#elif defined(__FP_FAST_FMA) || defined(__ARM_FEATURE_FMA)
   for (int i = 0; i < int(kBytes / sizeof(T)); ++i) {
     c[i] = sizeof(T) == 4 ? __builtin_fmaf(a[i], b[i], c[i]) : __builtin_fma(a[i], b[i], c[i]);
   }
@@ -305,13 +328,13 @@ OL_VEC_INLINE Raw<T> fma(Raw<T> a, Raw<T> b, Raw<T> c) {
 #endif
 }
 
-// One instruction, spelt for float and for double, from `a` (and `b`) to `result`.
+// One instruction, spelt for float and for double, that writes `result`.
 #if defined(OL_VEC_NEON)
-#define OL_VEC_ASM(single, twice, ...)                                \
+#define OL_VEC_ASM(single, twice, ...)                                        \
   if constexpr (sizeof(T) == 4) __asm__(single : "=w"(result) : __VA_ARGS__); \
   if constexpr (sizeof(T) == 8) __asm__(twice : "=w"(result) : __VA_ARGS__)
 #else
-#define OL_VEC_ASM(single, twice, ...)                                \
+#define OL_VEC_ASM(single, twice, ...)                                        \
   if constexpr (sizeof(T) == 4) __asm__(single : "=v"(result) : __VA_ARGS__); \
   if constexpr (sizeof(T) == 8) __asm__(twice : "=v"(result) : __VA_ARGS__)
 #endif

@@ -127,7 +127,7 @@ template <class T>
 OL_VEC_INLINE Vec<T> erf(Vec<T> x) {
   using C = detail::Coefficients<T>;
   const Vec<T> a = min(abs(x), C::erf_end);
-  const auto e = detail::split_exp(-fma(a, detail::polynomial(a, C::erf), a));
+  const auto e = detail::split_exp(fma(-a, detail::polynomial(a, C::erf), -a));
   return detail::with_sign(fma(-e.scale, e.fraction, T(1) - e.scale), x);
 }
 
