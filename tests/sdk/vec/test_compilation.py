@@ -86,6 +86,20 @@ def test_relu_is_one_instruction(targets, name, tmp_path):
     assert re.findall(r"^\t(v\w+)", text, re.M) == ["vxorps", "vmaxps"]
 
 
+@pytest.mark.parametrize("name", ["gcc-baseline", "clang-baseline"])
+def test_names_shared_with_the_standard_library_are_not_ambiguous(targets, name, tmp_path):
+    code = """
+    #include <algorithm>
+    #include <cmath>
+    using namespace std;
+    auto f(ol::Vec<float> a, ol::f16 h) {
+      return max(a, a) + min(a, a) + max(a, h) + clamp(a, a, a) + clamp(a, 0, a) + fma(a, a, a) +
+             exp(a) + abs(a) + round(a) + copysign(a, a);
+    }
+    """
+    assert not re.search(r"_ZSt3(max|min)", assembly(targets[name], tmp_path, code, "-O0"))
+
+
 def test_only_cstdint_is_included():
     headers = (HERE.parents[2] / "sdk" / "include" / "oarlock").rglob("*.h")
     text = "".join(h.read_text() for h in headers if h.name.startswith(("vec", "half")))

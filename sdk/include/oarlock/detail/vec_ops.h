@@ -68,7 +68,7 @@ OL_VEC_INLINE Vec<T> fma(detail::Scalar<T> a, Vec<T> b, detail::VecLike<T> c) {
 
 // NaN where either side is NaN, as numpy's maximum. One instruction when b is a constant.
 template <class T>
-OL_VEC_INLINE Vec<T> max(Vec<T> a, detail::VecLike<T> b) {
+OL_VEC_INLINE Vec<T> max(Vec<T> a, Vec<T> b) {
   if constexpr (detail::isa::is_real<T>) {
     return Vec<T>(detail::isa::extreme<T, true>(a.raw, b.raw));
   } else {
@@ -77,7 +77,7 @@ OL_VEC_INLINE Vec<T> max(Vec<T> a, detail::VecLike<T> b) {
 }
 
 template <class T>
-OL_VEC_INLINE Vec<T> min(Vec<T> a, detail::VecLike<T> b) {
+OL_VEC_INLINE Vec<T> min(Vec<T> a, Vec<T> b) {
   if constexpr (detail::isa::is_real<T>) {
     return Vec<T>(detail::isa::extreme<T, false>(a.raw, b.raw));
   } else {
@@ -85,19 +85,35 @@ OL_VEC_INLINE Vec<T> min(Vec<T> a, detail::VecLike<T> b) {
   }
 }
 
+// Scalars get overloads of their own, so that the all-vector forms win over std::max and the like.
+template <class T>
+OL_VEC_INLINE Vec<T> max(Vec<T> a, detail::Scalar<T> b) {
+  return max(a, Vec<T>(b));
+}
+
 template <class T>
 OL_VEC_INLINE Vec<T> max(detail::Scalar<T> a, Vec<T> b) {
-  return max(b, a);
+  return max(b, Vec<T>(a));
+}
+
+template <class T>
+OL_VEC_INLINE Vec<T> min(Vec<T> a, detail::Scalar<T> b) {
+  return min(a, Vec<T>(b));
 }
 
 template <class T>
 OL_VEC_INLINE Vec<T> min(detail::Scalar<T> a, Vec<T> b) {
-  return min(b, a);
+  return min(b, Vec<T>(a));
 }
 
 template <class T>
-OL_VEC_INLINE Vec<T> clamp(Vec<T> x, detail::VecLike<T> low, detail::VecLike<T> high) {
+OL_VEC_INLINE Vec<T> clamp(Vec<T> x, Vec<T> low, Vec<T> high) {
   return min(max(x, low), high);
+}
+
+template <class T, class Low, class High>
+OL_VEC_INLINE Vec<T> clamp(Vec<T> x, Low low, High high) {
+  return clamp(x, Vec<T>(low), Vec<T>(high));
 }
 
 template <class T>
