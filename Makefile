@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+PACKAGING := setup.py pyproject.toml
+NATIVE := $(shell find op_registry -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find $(wildcard benchmarks builtin_ops examples op_registry sdk tests) \
+	-name '*.cc' -o -name '*.h')
+
+.PHONY: demo test test-all bench lint format peers clean
+
+demo: $(VENV)/.oarlock  ## Build, check and time the examples
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.oarlock $(VENV)/.extra-test  ## The tests that every change must pass
+	$(BIN)/pytest -n auto --dist worksteal
+
+test-all: $(VENV)/.oarlock $(VENV)/.extra-test  ## Those, and the exhaustive ones
+	$(BIN)/pytest -n auto --dist worksteal -m ''
+
+bench: $(VENV)/.oarlock $(VENV)/.extra-test peers  ## Speed, beside the peers; needs an idle machine
+	$(BIN)/pytest benchmarks
+
+peers: $(VENV)/.extra-peers  ## Install the frameworks that some tests skip without
+
+# mypy and import-linter read the package as it is installed, with its floors in one tree.
+lint: $(VENV)/.extra-lint $(VENV)/.extra-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	rm -rf build/tree && $(BIN)/python setup.py --quiet build_py --build-lib build/tree
+	MYPYPATH=build/tree $(BIN)/mypy -p oarlock
+	PYTHONPATH=build/tree $(BIN)/lint-imports --no-cache
+
+format: $(VENV)/.extra-lint
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info op_registry/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.oarlock: $(PACKAGING) $(NATIVE) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# Installs one extra's requirements without building the package again.
+$(VENV)/.extra-%: pyproject.toml | $(VENV)/.oarlock
+	$(BIN)/python tools/requirements.py $* > $@.txt
+	$(BIN)/python -m pip install --quiet --requirement $@.txt
+	touch $@

@@ -1,0 +1,1 @@
+"""The `oarlock` command: argument parsing and printing, a file for each command."""

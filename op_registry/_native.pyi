@@ -1,0 +1,73 @@
+from collections.abc import Callable
+from typing import Any
+
+from oarlock.op_registry.schema import Schema, Variant
+
+ABI_VERSION: int
+TARGETS: list[str]
+"""Every CPU target of this architecture, best first."""
+
+def cpu_targets() -> list[str]:
+    """The targets that this CPU runs and OARLOCK_MAX_ISA allows, best first."""
+
+def cpu_features() -> list[str]: ...
+def cpu_model() -> str: ...
+def usable_cpus() -> int:
+    """The CPUs that affinity and the cgroup's quota leave to this process."""
+
+def cgroup_cpu_limit(root: str, membership: str) -> int: ...
+def get_num_threads() -> int: ...
+def set_num_threads(threads: int) -> None: ...
+def parse_schema(text: str) -> tuple[str, Schema]:
+    """The name before the schema, which may be empty, and the schema."""
+
+class Services: ...
+
+class Op:
+    name: str
+    qualified_name: str
+    unit: str
+    text: str
+    gradient: str
+    pinned: str
+    def schema(self) -> Schema: ...
+    def variants(self, target: str | None = None) -> list[Variant]: ...
+    def using(self, variant: str | None, knobs: dict[str, int]) -> Op: ...
+    def explain(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[str, dict[str, int], int, str]: ...
+    def infer(self, arguments: dict[str, Any]) -> dict[str, Any]: ...
+    def run(
+        self,
+        arguments: dict[str, Any],
+        outputs: dict[str, Any],
+        threads: int,
+        services: Services | None,
+    ) -> dict[str, Any]: ...
+
+class Library:
+    name: str
+    unit: str
+    fingerprint: str
+    targets: list[str]
+    def ops(self) -> list[Op]: ...
+
+class Caller:
+    def __init__(self, handle: Op) -> None: ...
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+def open_library(
+    name: str, unit: str, fingerprint: str, targets: list[str], locate: Callable[[str], bytes]
+) -> Library: ...
+def define_library(
+    name: str,
+    schema: str,
+    kernel: Callable[..., Any],
+    shape: Callable[..., Any] | None,
+    picks: str | None,
+    gradient: Callable[..., Any] | None,
+) -> Library: ...
+def register_library(library: Library) -> None: ...
+def find_op(name: str) -> Op | None: ...
+def registered_names() -> list[str]: ...
+def to_dlpack(array: Any) -> Any: ...

@@ -1,0 +1,65 @@
+"""A library: the ops of one load, as its attributes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from oarlock.op_registry import _native
+from oarlock.op_registry.op import Op
+
+
+class Library:
+    """The ops of one load. It is iterable, and has no public attribute but its ops."""
+
+    __slots__ = ("__dict__", "__weakref__", "_handle", "_origin")
+
+    def __init__(self, handle: _native.Library, origin: Any) -> None:
+        self._handle = handle
+        self._origin = origin
+        vars(self).update({op.name: Op(op, self) for op in handle.ops()})
+
+    def __iter__(self) -> Iterator[Op]:
+        return iter(vars(self).values())
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+    def __getitem__(self, name: str) -> Op:
+        op: Op = vars(self)[name]
+        return op
+
+    def __getattr__(self, name: str) -> Op:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise AttributeError(
+            f"{self._handle.name} has no op {name!r}; its ops are {', '.join(vars(self))}"
+        )
+
+    def __repr__(self) -> str:
+        return f"<library {self._handle.name}: {', '.join(vars(self))}>"
+
+
+def open_library(
+    name: str,
+    targets: Sequence[str],
+    locate: Callable[[str], str | os.PathLike[str]],
+    *,
+    fingerprint: str,
+    origin: Any = None,
+    unit: str | None = None,
+) -> Library:
+    """Opens a library for the first of `targets`, without registering it.
+
+    `locate(target)` gives the path of a target's shared object, and may build it. It is called
+    when that target is first needed; if it raises, it is called again the next time.
+
+    `fingerprint` identifies the source, whatever the target and the machine. `origin` is whatever
+    the loader wants to remember. Registering a library drops the earlier one of the same `unit`,
+    which is its name unless several libraries share that.
+    """
+    handle = _native.open_library(
+        name, unit or name, fingerprint, list(targets), lambda target: os.fsencode(locate(target))
+    )
+    return Library(handle, origin)

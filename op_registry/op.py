@@ -1,0 +1,93 @@
+"""An op as Python sees it. A call itself never enters this file: it is a native vectorcall."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from oarlock.op_registry import _native
+
+if TYPE_CHECKING:
+    from oarlock.op_registry.library import Library
+
+
+class Explanation(NamedTuple):
+    """What a call would run, and why."""
+
+    variant: str
+    knobs: dict[str, int]
+    threads: int
+    reason: str
+
+
+class Op(_native.Caller):
+    """An operator. Call it with arrays; `out=` takes arrays to write the outputs to."""
+
+    def __init__(self, handle: _native.Op, library: Library) -> None:
+        super().__init__(handle)
+        self._handle = handle
+        self._library = library
+        self.__name__ = self.__qualname__ = handle.name
+        self.__doc__ = f"{handle.name}{handle.text}"
+
+    @property
+    def name(self) -> str:
+        """Its name in the registry: `library.op`."""
+        return self._handle.qualified_name
+
+    @property
+    def schema(self) -> str:
+        """The schema's text."""
+        return self._handle.text
+
+    @property
+    def grad(self) -> Op | None:
+        """The op that OL_GRAD declared for this one."""
+        name = self._handle.gradient
+        return self._library[name] if name else None
+
+    @property
+    def variants(self) -> list[str]:
+        """Every `variant@target` that can run here, best target first. Builds all the targets."""
+        return [variant.label for variant in self._handle.variants()]
+
+    def using(self, variant: str | None = None, /, **knobs: int) -> Op:
+        """The same op, held to one variant and to these knob values, whatever was tuned.
+
+        `variant` is "name@target", or "name" for the best target that has it. Without one, knobs
+        apply to whichever variant an untuned call would run.
+        """
+        return Op(self._handle.using(variant, knobs), self._library)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """What a call with these arguments would run, and why. It runs nothing."""
+        return Explanation(*self._handle.explain(args, kwargs))
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        schema = self._handle.schema()
+        parameters: list[inspect.Parameter] = []
+        kind: Any = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        for param in schema.inputs:
+            # A schema may put a required parameter after a default; a Python signature may not.
+            if not param.has_default and any(p.default is not p.empty for p in parameters):
+                kind = inspect.Parameter.KEYWORD_ONLY
+            default = param.default if param.has_default else inspect.Parameter.empty
+            parameters.append(
+                inspect.Parameter(param.name, kind, default=default, annotation=_Text(param.text))
+            )
+        returned = [f"{output.name}: {output.text}" for output in schema.outputs if not output.saved]
+        if returned and all(p.name != "out" for p in parameters):
+            parameters.append(inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None))
+        return inspect.Signature(parameters, return_annotation=_Text(f"({', '.join(returned)})"))
+
+    def __repr__(self) -> str:
+        pinned = f" using {self._handle.pinned}" if self._handle.pinned else ""
+        return f"<op {self.name}{self.schema}{pinned}>"
+
+
+class _Text(str):
+    """An annotation that a signature prints without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)

@@ -1,0 +1,72 @@
+"""The process's one registry, as a read-only mapping from `library.op` to the op."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from oarlock.op_registry import _native
+from oarlock.op_registry.library import Library
+from oarlock.op_registry.op import Op
+
+
+class Provider(NamedTuple):
+    """Ops that count as registered, but are loaded only when somebody looks one up."""
+
+    names: Callable[[], Iterable[str]]
+    load: Callable[[str], object]
+    """Registers the op of this name, if it is one of `names`."""
+
+
+providers: list[Provider] = []
+
+# The native registry decides what a name means; this holds each unit's Python objects.
+_libraries: dict[str, Library] = {}
+_lock = threading.RLock()
+
+
+def register(library: Library) -> None:
+    """Makes the library's ops the registered ones, in place of the last load of its unit."""
+    with _lock:
+        _native.register_library(library._handle)
+        _libraries[library._handle.unit] = library
+
+
+def _find(name: str) -> Op | None:
+    with _lock:
+        handle = _native.find_op(name)
+        return _libraries[handle.unit][handle.name] if handle else None
+
+
+class Registry(Mapping[str, Op]):
+    """Every op, by the name `library.op`."""
+
+    def __getitem__(self, name: str) -> Op:
+        if not isinstance(name, str):
+            raise KeyError(name)
+        for provider in providers:
+            if _find(name) is None:
+                provider.load(name)
+        op = _find(name)
+        if op is None:
+            raise KeyError(name)
+        return op
+
+    def _names(self) -> set[str]:
+        return set(_native.registered_names()).union(*(provider.names() for provider in providers))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._names()))
+
+    def __len__(self) -> int:
+        return len(self._names())
+
+    def __repr__(self) -> str:
+        return f"<registry of {len(self)} ops>"
+
+
+registry = Registry()

@@ -1,0 +1,95 @@
+"""A parsed schema as plain data, for the floors above. The parser is in the native core."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Kind = Literal["tensor", "shape", "int", "float", "bool", "str", "dtype"]
+Role = Literal["input", "output", "grad_output", "shape", "dtype", "grad_input"]
+
+
+@dataclass(frozen=True)
+class Expr:
+    """A node of a dim or a condition. `text` is its source.
+
+    | op | value | args |
+    |---|---|---|
+    | `const` | an int, float or str; True and False are 1 and 0 | |
+    | `dim`, `group` | its name; a group's starts with `...` | |
+    | `attribute`, `len`, `rank`, `is_none` | the parameter's name | |
+    | `index` | the list's name | the index |
+    | `+ - * // % < <= > >= == != and or` | | two |
+    | `neg`, `not` | | one |
+    | `min`, `max`, `broadcast` | | two or more; `broadcast` takes groups |
+    | `in` | | the value, then its options |
+
+    A node that reads something absent has no value. A `where` condition without a value is met;
+    a variant's is not.
+    """
+
+    op: str
+    value: Any
+    args: tuple["Expr", ...]
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Param:
+    """An input, an attribute or an output."""
+
+    name: str
+    text: str
+    kind: Kind
+    is_list: bool
+    optional: bool
+    has_default: bool
+    default: Any
+    dtype: str | None
+    """A tensor's fixed dtype, such as "f32"."""
+    variable: str | None
+    """The dtype variable of a tensor or of a `dtype[U]` attribute."""
+    dims: tuple[Expr, ...] | None
+    """None for `T[?]` and for attributes."""
+    mut: bool
+    host: bool
+    saved: bool
+    bounded: bool
+    """The first dim is an upper bound."""
+    view: str | None
+    reuses: str | None
+    source: tuple[Role, str] | None
+    """In a gradient op: what this is, and of which of the forward op's parameters."""
+
+
+@dataclass(frozen=True)
+class Schema:
+    """`inputs` holds tensors and attributes, in the order in which a call passes them."""
+
+    text: str
+    inputs: tuple[Param, ...]
+    outputs: tuple[Param, ...]
+    conditions: tuple[Expr, ...]
+    variables: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One implementation of an op, on one target."""
+
+    name: str
+    target: str
+    condition: Expr | None
+    knobs: dict[str, tuple[int, ...]]
+    """Each knob's values; the first is its default."""
+    dtypes: tuple[dict[str, str | None], ...]
+    """For each function, the dtype of each variable; None takes every dtype."""
+
+    @property
+    def label(self) -> str:
+        """The name that `using` takes."""
+        return f"{self.name}@{self.target}"

@@ -1,0 +1,46 @@
+"""Maps the floors' folders into the `oarlock` package, and builds the native core."""
+
+from pathlib import Path
+
+import numpy
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
+from setuptools import setup
+
+FLOORS = {
+    "oarlock": "sdk",
+    "oarlock.op_registry": "op_registry",
+    "oarlock.cli": "cli",
+}
+
+
+def files(pattern: str) -> list[str]:
+    return sorted(str(path) for path in Path().glob(pattern))
+
+
+packages = [
+    ".".join([package, *init.parent.relative_to(folder).parts])
+    for package, folder in FLOORS.items()
+    for init in sorted(Path(folder).rglob("__init__.py"))
+]
+native = Pybind11Extension(
+    "oarlock.op_registry._native",
+    files("op_registry/**/*.cc"),
+    depends=files("op_registry/**/*.h"),
+    include_dirs=["op_registry", "op_registry/include", numpy.get_include()],
+    cxx_std=17,
+    extra_compile_args=["-O2", "-Wextra", "-pthread"],
+    extra_link_args=["-pthread"],
+    libraries=["dl"],
+)
+
+with ParallelCompile():
+    setup(
+        packages=packages,
+        package_dir=FLOORS,
+        package_data={
+            "oarlock": ["py.typed", "include/**/*.h"],
+            "oarlock.op_registry": ["*.pyi", "include/**/*.h"],
+        },
+        include_package_data=False,
+        ext_modules=[native],
+    )

@@ -1,0 +1,33 @@
+"""What every test shares: a cache of its own, and Hypothesis settings that are seeded and quick."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "tests", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("tests")
+
+
+def pytest_configure(config):
+    """Keeps a run out of the user's cache. OARLOCK_TEST_CACHE names one that outlives the run."""
+    if hasattr(config, "workerinput"):
+        return  # An xdist worker inherits its controller's.
+    cache = os.environ.get("OARLOCK_TEST_CACHE")
+    if not cache:
+        cache = tempfile.mkdtemp(prefix="oarlock-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(cache))
+    os.environ["OARLOCK_CACHE"] = cache
+    for setting in ("OARLOCK_MAX_ISA", "OARLOCK_NUM_THREADS", "OARLOCK_TUNING"):
+        os.environ.pop(setting, None)
+
+
+@pytest.fixture(scope="session")
+def repo():
+    """The root of the checkout."""
+    return Path(__file__).parent.parent

@@ -1,0 +1,9 @@
+"""Prints the requirements of one of the project's extras, a line each."""
+
+import sys
+from pathlib import Path
+
+import tomllib
+
+project = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["project"]
+print(*project["optional-dependencies"][sys.argv[1]], sep="\n")
