@@ -24,7 +24,6 @@ class Op(_native.Caller):
     """An operator. Call it with arrays; `out=` takes arrays to write the outputs to."""
 
     def __init__(self, handle: _native.Op, library: Library) -> None:
-        super().__init__(handle)
         self._handle = handle
         self._library = library
         self.__name__ = self.__qualname__ = handle.name
@@ -76,9 +75,13 @@ class Op(_native.Caller):
             parameters.append(
                 inspect.Parameter(param.name, kind, default=default, annotation=_Text(param.text))
             )
-        returned = [f"{output.name}: {output.text}" for output in schema.outputs if not output.saved]
+        returned = [
+            f"{output.name}: {output.text}" for output in schema.outputs if not output.saved
+        ]
         if returned and all(p.name != "out" for p in parameters):
-            parameters.append(inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None))
+            parameters.append(
+                inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
+            )
         return inspect.Signature(parameters, return_annotation=_Text(f"({', '.join(returned)})"))
 
     def __repr__(self) -> str:

@@ -17,6 +17,8 @@ class Provider(NamedTuple):
     names: Callable[[], Iterable[str]]
     load: Callable[[str], object]
     """Registers the op of this name, if it is one of `names`."""
+    schemas: Callable[[], Mapping[str, str]] = dict
+    """The text of those of its ops' schemas that it knows without loading them."""
 
 
 providers: list[Provider] = []
@@ -70,3 +72,12 @@ class Registry(Mapping[str, Op]):
 
 
 registry = Registry()
+
+
+def schemas() -> dict[str, str]:
+    """The text of each op's schema, by name. It loads only ops that no provider can describe."""
+    known = {name: text for provider in providers for name, text in provider.schemas().items()}
+    return {
+        name: known[name] if name in known and not _find(name) else registry[name].schema
+        for name in registry
+    }

@@ -35,7 +35,7 @@
 #define OL_SHAPE(op, ...) OARLOCK_FUNCTIONS(SHAPE, #op, nullptr, nullptr, __VA_ARGS__)
 
 // Fails the call unless the condition holds. The message joins strings, numbers and shapes.
-#define OL_CHECK(condition, ...)                                             \
-  do {                                                                       \
+#define OL_CHECK(condition, ...)                                               \
+  do {                                                                         \
     if (__builtin_expect(!(condition), 0)) oarlock::detail::fail(__VA_ARGS__); \
   } while (false)

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 namespace oarlock::detail {
 
@@ -85,13 +86,19 @@ template <class T>
 struct Param<List<T>, std::enable_if_t<std::is_base_of_v<Shape, T>>>
     : Sequence<List<T>, T, const oarlock_tensor*> {};
 
+// Unlike std::void_t, this keeps two specialisations apart for clang 14.
+template <class>
+struct Void {
+  using type = void;
+};
+
 // The rest go by their members, so that std::string_view, std::string, std::optional and
 // std::vector serve as well as our own types do, without their headers being included here.
 template <class P>
-struct Param<P, std::void_t<typename P::traits_type>> : Text<P> {};
+struct Param<P, typename Void<typename P::traits_type>::type> : Text<P> {};
 
 template <class P>
-struct Param<P, std::void_t<decltype(P().has_value())>>
+struct Param<P, typename Void<decltype(P().has_value())>::type>
     : Wraps<typename P::value_type, OARLOCK_PARAM_IS_OPTIONAL> {
   static P read(void* argument) {
     return argument ? P(Param<typename P::value_type>::read(argument)) : P();
@@ -106,15 +113,15 @@ struct Param<P, IfNumbers<P>> : Sequence<P, typename P::value_type, typename P::
 
 template <auto Kernel, class... P>
 struct Function {
-  // Braces read the arguments from left to right, which a plain call doesn't promise.
-  struct Call {
-    Call(P... values) { Kernel(static_cast<P&&>(values)...); }
-  };
-  static void body(const void* arguments) {
-    [[maybe_unused]] auto next = static_cast<void* const*>(arguments);
+  template <std::size_t... I>
+  static void call([[maybe_unused]] void* const* arguments, std::index_sequence<I...>) {
     if constexpr (((Param<P>::param.kind != OARLOCK_PARAM_UNKNOWN) && ...)) {
-      Call{Param<P>::read(*next++)...};
+      // Named values, so that a kernel may take them by value or by reference.
+      [](P... values) { Kernel(values...); }(Param<P>::read(arguments[I])...);
     }
+  }
+  static void body(const void* arguments) {
+    call(static_cast<void* const*>(arguments), std::index_sequence_for<P...>());
   }
   static void invoke(const oarlock_context* context, void* const* arguments) {
     enter(context, body, arguments);
@@ -126,7 +133,8 @@ struct Function {
 
 template <auto Kernel, class Result, class... P>
 constexpr const oarlock_function* function_record(Result (*)(P...)) {
-  static_assert(std::is_void_v<Result>, "a kernel returns void: its outputs are ol::Out parameters");
+  static_assert(std::is_void_v<Result>,
+                "a kernel returns void: its outputs are ol::Out parameters");
   return &Function<Kernel, std::decay_t<P>...>::record;
 }
 
@@ -147,26 +155,59 @@ template <class F, class V>
 constexpr oarlock_record make_record(int kind, int order, const char* unit, const char* file,
                                      int line, const char* op, const char* variant,
                                      const char* text) {
-  return {sizeof(oarlock_record), kind, OARLOCK_DEVICE_CPU, order, unit, file, line, op, variant,
-          text, F::items, F::count, V::items, V::count};
+  return {sizeof(oarlock_record),
+          kind,
+          OARLOCK_DEVICE_CPU,
+          order,
+          unit,
+          file,
+          line,
+          op,
+          variant,
+          text,
+          F::items,
+          F::count,
+          V::items,
+          V::count};
 }
 
 }  // namespace oarlock::detail
 
 // The linker gathers the records into one section and defines its bounds, so nothing runs at load.
-#define OARLOCK_RECORD(order, kind, op, variant, text, ...)                                     \
-  static constexpr oarlock_record oarlock_record_##order =                                     \
-      oarlock::detail::make_record<__VA_ARGS__>(OARLOCK_RECORD_##kind, order, __BASE_FILE__,   \
-                                                __FILE__, __LINE__, op, variant, text);        \
-  [[gnu::used, gnu::section("oarlock_records")]] static const oarlock_record*                  \
-      oarlock_record_pointer_##order = &oarlock_record_##order
+#define OARLOCK_RECORD(order, kind, op, variant, text, ...)                                  \
+  static constexpr oarlock_record oarlock_record_##order =                                   \
+      oarlock::detail::make_record<__VA_ARGS__>(OARLOCK_RECORD_##kind, order, __BASE_FILE__, \
+                                                __FILE__, __LINE__, op, variant, text);      \
+  [[gnu::used,                                                                               \
+    gnu::section(                                                                            \
+        "oarlock_records")]] static const oarlock_record* oarlock_record_pointer_##order =   \
+      &oarlock_record_##order
 #define OARLOCK_EXPAND(...) OARLOCK_RECORD(__VA_ARGS__)
-#define OARLOCK_FUNCTIONS(kind, op, variant, text, ...)                                    \
+#define OARLOCK_FUNCTIONS(kind, op, variant, text, ...)                                         \
   OARLOCK_EXPAND(__COUNTER__, kind, op, variant, text, oarlock::detail::Functions<__VA_ARGS__>, \
                  oarlock::detail::Values<>)
 #define OARLOCK_KNOB(op, variant, name, ...)                                         \
   OARLOCK_EXPAND(__COUNTER__, KNOB, op, variant, name, oarlock::detail::Functions<>, \
                  oarlock::detail::Values<__VA_ARGS__>)
+
+// An ELF note names the CPUs that can run this source, for a loader to read before it opens a file.
+#if defined(__AVX512F__)
+#define OARLOCK_TARGET "avx512"
+#elif defined(__AVX__)
+#define OARLOCK_TARGET "avx2"
+#else
+#define OARLOCK_TARGET "baseline"
+#endif
+#if defined(__ELF__) && !defined(__CUDA_ARCH__)
+asm(".pushsection .note.oarlock, \"a\", %note\n"
+    ".balign 4\n"
+    ".long 8, 2f - 1f, 1\n"
+    ".asciz \"oarlock\"\n"
+    "1: .asciz \"" OARLOCK_TARGET
+    "\"\n"
+    "2: .balign 4\n"
+    ".popsection");
+#endif
 
 extern "C" {
 [[gnu::weak, gnu::visibility("hidden")]] extern const oarlock_record* __start_oarlock_records[];

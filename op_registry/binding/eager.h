@@ -1,0 +1,77 @@
+// One call from Python: from its objects to the core's Call, and back.
+#pragma once
+
+#include "binding/python.h"
+#include "core/services.h"
+
+namespace oarlock::binding {
+
+// An argument with this method takes the whole call over: `method(op, args, kwargs)`. It is how
+// the floors above trace calls.
+inline constexpr const char* kCallHook = "_oarlock_call";
+
+// Thrown for such an argument.
+struct Deferred : std::exception {
+  explicit Deferred(py::object hook) : hook(std::move(hook)) {}
+  const char* what() const noexcept override { return "a traced value has no data"; }
+  py::object hook;
+};
+
+// Its steps, in order: pass the arguments, infer(), direct any outputs, run(), take the results.
+// The arguments are borrowed.
+class EagerCall {
+ public:
+  explicit EagerCall(const Handle& handle);
+  ~EagerCall();
+
+  void pass(PyObject* const* args, size_t count);
+  void pass(PyObject* name, PyObject* value);
+  // Takes up to the output shapes; reads no data but that of `host` tensors.
+  void infer();
+
+  void direct_output(size_t param, PyObject* destination);
+  void drop_output(size_t param);
+  Choice choose(int threads) { return core::choose(handle_.op, call_, handle_.pin, threads); }
+  void run(const Choice& choice, Services& services);
+
+  py::object result(size_t param);
+  py::object results();  // as a call returns them
+  const Call& call() const { return call_; }
+
+ private:
+  // An array that the kernel writes, if need be through a dense stand-in.
+  struct Destination {
+    size_t param;
+    Tensor* tensor;
+    PyObject* given;
+    PyArrayObject* array;
+    Destination* next;
+  };
+  struct Held {
+    PyObject* object;
+    Held* next;
+  };
+
+  void set_tensors(size_t param, PyObject* object);
+  Tensor* to_tensor(size_t param, int64_t item, PyObject* object);
+  PyArrayObject* to_array(size_t param, int64_t item, PyObject* object);
+  void direct_out();
+  void add_destination(size_t param, int64_t item, Tensor* tensor, PyObject* given,
+                       PyArrayObject* array);
+  bool overlaps_input(const Destination& destination) const;
+  void give_memory(Tensor& tensor, py::handle contents = {});
+  void place_outputs();
+  void write_back();
+  py::object result(const Tensor& tensor);
+  PyObject* hold(py::object object);
+
+  const Handle& handle_;
+  Call call_;
+  PyObject** const given_;
+  PyObject* out_ = nullptr;
+  PyObject* foreign_ = nullptr;  // the first input that isn't numpy's; results are of its kind
+  Destination* destinations_ = nullptr;
+  Held* held_ = nullptr;
+};
+
+}  // namespace oarlock::binding

@@ -1,0 +1,221 @@
+// The second half of an eager call: memory for the kernel, running it, and its results.
+#include <unistd.h>
+
+#include "binding/arrays.h"
+#include "binding/eager.h"
+#include "core/invoke.h"
+
+namespace oarlock::binding {
+namespace {
+
+py::handle object_of(void* array) { return static_cast<PyObject*>(array); }
+
+bool is_sequence(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }
+
+// While Python shuts down, it ends a daemon thread that asks for the GIL by unwinding its stack.
+// Our destructors would then touch objects without the GIL, so such a thread sleeps instead.
+void take_gil(PyThreadState* state) {
+  struct Guard {
+    bool unwinding = true;
+    ~Guard() {
+      while (unwinding) pause();
+    }
+  } guard;
+  PyEval_RestoreThread(state);
+  guard.unwinding = false;
+}
+
+// The rows of a bounded output that its kernel kept.
+py::object kept_rows(py::handle array, const Tensor& tensor) {
+  if (tensor.length < 0) return py::reinterpret_borrow<py::object>(array);
+  return checked(PySequence_GetSlice(array.ptr(), 0, tensor.length));
+}
+
+}  // namespace
+
+void EagerCall::direct_out() {
+  const std::vector<int>& returned = handle_.returned;
+  // As with a ufunc, a single output may come in a tuple too.
+  const bool is_bare =
+      returned.size() == 1 && (!is_sequence(out_) || call_.schema.params[returned[0]].is_list);
+  if (is_bare) return direct_output(returned[0], out_);
+  if (!is_sequence(out_) || py::len(out_) != returned.size()) {
+    call_.refuse(Fault::kType, "out must be a tuple of ", returned.size(),
+                 " arrays, one for each output");
+  }
+  PyObject* items = hold(checked(PySequence_Tuple(out_)));
+  for (size_t i = 0; i < returned.size(); ++i) {
+    PyObject* item = PyTuple_GET_ITEM(items, i);
+    if (item != Py_None) direct_output(returned[i], item);
+  }
+}
+
+void EagerCall::direct_output(size_t param, PyObject* destination) {
+  const Param& declared = call_.schema.params[param];
+  const Span<Tensor* const> tensors = call_.tensors(param);
+  if (!call_.slots[param]) {
+    call_.refuse(Fault::kValue, "out has an array for ", declared.name, ", which this call lacks");
+  }
+  if (declared.is_list) {
+    if (!is_sequence(destination) || py::len(destination) != tensors.size()) {
+      call_.refuse(Fault::kType, "out for ", declared.name, " must be a list of ", tensors.count,
+                   " arrays");
+    }
+    destination = hold(checked(PySequence_Tuple(destination)));
+  }
+  for (int64_t item = 0; item < tensors.count; ++item) {
+    Tensor& tensor = *tensors[item];
+    PyObject* given = declared.is_list ? PyTuple_GET_ITEM(destination, item) : destination;
+    PyArrayObject* array = to_array(param, item, given);
+    if (dtype_of(array) != tensor.type) {
+      call_.refuse(Fault::kType, "out for ", call_.name_of(param, item), " has dtype ",
+                   std::string(py::str(object_of(PyArray_DESCR(array)))), ", expected ",
+                   info(tensor.type).numpy_name);
+    }
+    const Dims shape = dims_of(array, call_.arena);
+    if (!same(shape, tensor.dims())) {
+      call_.refuse(Fault::kValue, "out for ", call_.name_of(param, item), " has shape ",
+                   format_shape(shape), ", expected ", format_shape(tensor.dims()));
+    }
+    add_destination(param, item, &tensor, given, array);
+  }
+}
+
+void EagerCall::drop_output(size_t param) {
+  const Param& declared = call_.schema.params[param];
+  if (!declared.saved && !declared.optional) {
+    call_.refuse(Fault::kValue, declared.name, " is neither saved nor optional, so it is computed");
+  }
+  call_.slots[param] = nullptr;
+}
+
+void EagerCall::add_destination(size_t param, int64_t item, Tensor* tensor, PyObject* given,
+                                PyArrayObject* array) {
+  const auto refuse = [&](const auto&... problem) {
+    call_.refuse(Fault::kValue, param < call_.schema.input_count ? "" : "out for ",
+                 call_.name_of(param, item), problem...);
+  };
+  if (!PyArray_ISWRITEABLE(array)) refuse(" is read-only, but the op writes to it");
+  if (repeats_elements(array)) refuse(" has a stride of 0, but the op writes to it");
+  for (const Destination* other = destinations_; other; other = other->next) {
+    if (may_overlap(array, other->array) &&
+        py::module_::import("numpy")
+            .attr("shares_memory")(object_of(array), object_of(other->array))
+            .cast<bool>()) {
+      refuse(" overlaps ", call_.schema.params[other->param].name, ", and the op writes to both");
+    }
+  }
+  destinations_ = call_.arena.make(Destination{param, tensor, given, array, destinations_});
+}
+
+bool EagerCall::overlaps_input(const Destination& destination) const {
+  const Tensor& output = *destination.tensor;
+  for (size_t i = 0; i < call_.schema.input_count; ++i) {
+    if (call_.schema.params[i].mut) continue;
+    for (const Tensor* input : call_.tensors(i)) {
+      if (!input->owner || !may_overlap(as_array(input->owner), destination.array)) continue;
+      const bool in_place = call_.schema.params[destination.param].reuses == static_cast<int>(i) &&
+                            input->data == PyArray_DATA(destination.array) &&
+                            input->count == output.count && input->bytes() == output.bytes();
+      if (!in_place) return true;
+    }
+  }
+  return false;
+}
+
+void EagerCall::give_memory(Tensor& tensor, py::handle contents) {
+  PyObject* array = hold(new_array(tensor.type, tensor.dims()));
+  if (contents) copy_into(array, contents);
+  tensor.owner = array;
+  tensor.data = PyArray_DATA(as_array(array));
+}
+
+void EagerCall::place_outputs() {
+  for (const Destination* each = destinations_; each; each = each->next) {
+    const Param& param = call_.schema.params[each->param];
+    if (param.view >= 0) continue;
+    if (is_dense(each->array) && !overlaps_input(*each)) {
+      each->tensor->owner = each->array;
+      each->tensor->data = PyArray_DATA(each->array);
+    } else {
+      give_memory(*each->tensor, param.mut ? object_of(each->array) : py::handle());
+    }
+  }
+  for (size_t i = call_.schema.input_count; i < call_.schema.params.size(); ++i) {
+    const int viewed = call_.schema.params[i].view;
+    for (Tensor* output : call_.tensors(i)) {
+      if (viewed >= 0) {
+        const Tensor& input = call_.value<Tensor>(viewed);
+        output->data = input.data;
+        output->owner =
+            hold(view_of(input.data, output->type, output->dims(), nullptr,
+                         PyArray_ISWRITEABLE(as_array(input.owner)), object_of(input.owner)));
+      } else if (!output->owner) {
+        give_memory(*output);
+      }
+    }
+  }
+}
+
+void EagerCall::write_back() {
+  for (const Destination* each = destinations_; each; each = each->next) {
+    const Tensor& tensor = *each->tensor;
+    if (tensor.owner == each->array) continue;
+    copy_into(kept_rows(object_of(each->array), tensor),
+              kept_rows(object_of(tensor.owner), tensor));
+  }
+}
+
+void EagerCall::run(const Choice& choice, Services& services) {
+  for (size_t i = 0; i < call_.schema.input_count; ++i) {
+    if (call_.schema.params[i].mut) continue;
+    for (Tensor* input : call_.tensors(i)) {
+      if (input->owner && !input->data) give_memory(*input, object_of(input->owner));
+    }
+  }
+  place_outputs();
+
+  // The size of the arguments says little about a kernel's time, so every call lets go of the GIL.
+  std::exception_ptr failure;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    invoke(choice, call_, services);
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  take_gil(state);
+  if (failure) std::rethrow_exception(failure);
+  write_back();
+}
+
+py::object EagerCall::result(const Tensor& tensor) {
+  const Destination* directed = destinations_;
+  while (directed && directed->tensor != &tensor) directed = directed->next;
+  if (directed && tensor.length < 0) return py::reinterpret_borrow<py::object>(directed->given);
+  py::object array = kept_rows(object_of(directed ? directed->array : tensor.owner), tensor);
+  // A few rows shouldn't keep a large bound's memory alive.
+  if (!directed && tensor.length >= 0 && tensor.length < tensor.shape[0] / 2)
+    array = array.attr("copy")();
+  return foreign_ ? helper("foreign", "convert")(array, py::handle(foreign_)) : array;
+}
+
+py::object EagerCall::result(size_t param) {
+  const Param& declared = call_.schema.params[param];
+  // The gradient of an absent input may have had memory, but it has no value.
+  if (!call_.slots[param] || (declared.like >= 0 && !call_.slots[declared.like])) return py::none();
+  if (!declared.is_list) return result(call_.value<Tensor>(param));
+  py::list items;
+  for (const Tensor* tensor : call_.tensors(param)) items.append(result(*tensor));
+  return items;
+}
+
+py::object EagerCall::results() {
+  const std::vector<int>& returned = handle_.returned;
+  if (returned.empty()) return py::none();
+  if (returned.size() == 1) return result(returned[0]);
+  py::tuple items(returned.size());
+  for (size_t i = 0; i < returned.size(); ++i) items[i] = result(returned[i]);
+  return items;
+}
+
+}  // namespace oarlock::binding

@@ -1,0 +1,103 @@
+// `oarlock.op_registry._native`: libraries, the registry, the machine, and errors.
+#define OARLOCK_IMPORTS_NUMPY
+#include <pybind11/stl.h>
+
+#include "binding/python.h"
+#include "core/cpu.h"
+#include "core/pool.h"
+#include "core/registry.h"
+
+namespace oarlock::binding {
+namespace {
+
+py::object exception_type(Fault fault) {
+  switch (fault) {
+    case Fault::kType:
+      return py::reinterpret_borrow<py::object>(PyExc_TypeError);
+    case Fault::kValue:
+      return py::reinterpret_borrow<py::object>(PyExc_ValueError);
+    case Fault::kMemory:
+      return py::reinterpret_borrow<py::object>(PyExc_MemoryError);
+    case Fault::kSchema:
+      return helper("errors", "SchemaError");
+    case Fault::kLibrary:
+      return helper("errors", "BuildError");
+    default:
+      return helper("errors", "KernelError");
+  }
+}
+
+std::shared_ptr<Library> open_library(std::string name, std::string unit, std::string fingerprint,
+                                      std::vector<std::string> targets, py::object locate) {
+  const auto source = [locate = shared_with_core(std::move(locate))](const std::string& target) {
+    const py::gil_scoped_acquire gil;
+    return open_shared_object((*locate)(target).cast<std::string>(), target);
+  };
+  return std::make_shared<Library>(
+      Library::Identity{std::move(name), std::move(unit), std::move(fingerprint)},
+      std::move(targets), source);
+}
+
+void bind_libraries(py::module_& module) {
+  py::class_<Library, std::shared_ptr<Library>>(module, "Library")
+      .def_property_readonly("name", [](const Library& self) { return self.identity().name; })
+      .def_property_readonly("unit", [](const Library& self) { return self.identity().unit; })
+      .def_property_readonly("fingerprint",
+                             [](const Library& self) { return self.identity().fingerprint; })
+      .def_property_readonly("targets", &Library::targets)
+      .def("ops", [](const std::shared_ptr<Library>& self) {
+        std::vector<Handle> ops;
+        for (size_t i = 0; i < self->ops().size(); ++i) ops.emplace_back(Op{self, i});
+        return ops;
+      });
+  module.def("open_library", open_library);
+  module.def("register_library",
+             [](const std::shared_ptr<Library>& library) { register_library(library); });
+  module.def("find_op", [](const std::string& name) {
+    const std::optional<Op> op = find_op(name);
+    return op ? std::optional(Handle(*op)) : std::nullopt;
+  });
+  module.def("registered_names", registered_names);
+}
+
+void bind_machine(py::module_& module) {
+  module.attr("TARGETS") = all_targets();
+  module.def("cpu_targets", cpu_targets);
+  module.def("cpu_features", cpu_features);
+  module.def("cpu_model", cpu_model);
+  module.def("usable_cpus", usable_cpus);
+  module.def("cgroup_cpu_limit", cgroup_cpu_limit);
+  module.def("get_num_threads", num_threads, "The most threads that a call uses.");
+  module.def("set_num_threads", set_num_threads, py::arg("threads"),
+             "Sets the most threads that a call uses, for the whole process.");
+}
+
+}  // namespace
+
+void set_python_error(const Error& error) {
+  // A kernel's message may hold any bytes.
+  const std::string_view text = error.what();
+  const py::object message = checked(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
+  PyErr_SetObject(exception_type(error.fault).ptr(), message.ptr());
+}
+
+}  // namespace oarlock::binding
+
+PYBIND11_MODULE(_native, module) {
+  using namespace oarlock::binding;
+  if (PyArray_ImportNumPyAPI() < 0) throw py::error_already_set();
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      set_python_error(error);
+    }
+  });
+  module.attr("ABI_VERSION") = OARLOCK_ABI_VERSION;
+  bind_ops(module);
+  bind_libraries(module);
+  bind_machine(module);
+  bind_caller(module);
+  bind_dlpack(module);
+  bind_python_ops(module);
+}

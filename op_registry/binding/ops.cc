@@ -1,0 +1,156 @@
+// `_native.Op`: everything that can be asked of an op, but a plain call.
+#include <pybind11/stl.h>
+
+#include "binding/arrays.h"
+#include "binding/describe.h"
+#include "binding/eager.h"
+
+namespace oarlock::binding {
+namespace {
+
+void pass(EagerCall& eager, const py::dict& arguments) {
+  for (const auto& [name, value] : arguments) eager.pass(name.ptr(), value.ptr());
+  eager.infer();
+}
+
+py::list variants(const Handle& self, const std::optional<std::string>& only) {
+  const Library& library = *self.op.library;
+  if (only && library.find_target(*only) < 0) {
+    fail(Fault::kValue, "the target ", *only, " is not one of ", join(library.targets()));
+  }
+  py::list all;
+  for (size_t target = 0; target < library.targets().size(); ++target) {
+    if (only && *only != library.targets()[target]) continue;
+    const Definition* op = library.on_target(self.op.index, target);
+    if (!op) continue;
+    for (const Variant& variant : op->variants) all.append(describe(variant, op->schema));
+  }
+  return all;
+}
+
+std::string pinned_label(const Pin& pin) {
+  if (pin.variant) return pin.variant->label();
+  return pin.target ? "@" + pin.target->variants[0].target : "";
+}
+
+// Adds to what is pinned already, unless it names a variant.
+Handle pin(const Handle& self, const py::object& variant, const py::dict& knobs) {
+  const std::string& name = self.op.definition().name;
+  if (!variant.is_none() && !py::isinstance<py::str>(variant)) {
+    fail(Fault::kType, name, ": a variant is a str, such as \"default@baseline\"");
+  }
+  std::map<std::string, int64_t> values;
+  if (variant.is_none()) values.insert(self.pin.knobs.begin(), self.pin.knobs.end());
+  for (const auto& [knob, value] : knobs) {
+    const int64_t number = PyLong_AsLongLong(value.ptr());
+    if (number == -1 && PyErr_Occurred()) {
+      PyErr_Clear();
+      fail(Fault::kType, name, ": the knob ", knob.cast<std::string>(), " is ",
+           std::string(py::repr(value)), ", expected a 64-bit int");
+    }
+    values[knob.cast<std::string>()] = number;
+  }
+  const std::string label =
+      variant.is_none() ? pinned_label(self.pin) : variant.cast<std::string>();
+  return Handle(self.op, make_pin(self.op, label, {values.begin(), values.end()}));
+}
+
+std::string describe_pin(const Handle& self) {
+  std::string text = pinned_label(self.pin);
+  for (const auto& [knob, value] : self.pin.knobs) text += concat(" ", knob, "=", value);
+  return text;
+}
+
+py::tuple explain_call(const Handle& self, const py::tuple& args, const py::dict& kwargs) {
+  EagerCall eager(self);
+  eager.pass(PySequence_Fast_ITEMS(args.ptr()), args.size());
+  pass(eager, kwargs);
+  const Choice choice = eager.choose(num_threads());
+  py::dict knobs;
+  for (size_t i = 0; i < choice.variant->knob_names.size(); ++i) {
+    knobs[choice.variant->knob_names[i]] = choice.knobs[i];
+  }
+  return py::make_tuple(choice.variant->label(), knobs, choice.threads, explain(choice));
+}
+
+py::dict infer(const Handle& self, const py::dict& arguments) {
+  EagerCall eager(self);
+  pass(eager, arguments);
+  const Call& call = eager.call();
+  py::dict outputs;
+  for (size_t i = call.schema.input_count; i < call.schema.params.size(); ++i) {
+    py::list items;
+    for (const Tensor* tensor : call.tensors(i)) {
+      const py::handle dtype(reinterpret_cast<PyObject*>(descr_of(tensor->type)));
+      items.append(py::make_tuple(to_tuple(tensor->dims()), dtype));
+    }
+    const Param& param = call.schema.params[i];
+    outputs[py::str(param.name)] = !call.slots[i]  ? py::object(py::none())
+                                   : param.is_list ? py::object(items)
+                                                   : py::object(items[0]);
+  }
+  return outputs;
+}
+
+py::dict run(const Handle& self, const py::dict& arguments, const py::dict& outputs, int threads,
+             Services* services) {
+  EagerCall eager(self);
+  pass(eager, arguments);
+  const Schema& schema = eager.call().schema;
+  for (const auto& [key, destination] : outputs) {
+    const std::string name = key.cast<std::string>();
+    const int index = schema.find(name);
+    if (index < static_cast<int>(schema.input_count)) {
+      eager.call().refuse(Fault::kType, "there is no output ", name);
+    }
+    destination.is_none() ? eager.drop_output(index)
+                          : eager.direct_output(index, destination.ptr());
+  }
+  eager.run(eager.choose(threads > 0 ? threads : num_threads()),
+            services ? *services : default_services());
+  py::dict results;
+  for (size_t i = schema.input_count; i < schema.params.size(); ++i) {
+    results[py::str(schema.params[i].name)] = eager.result(i);
+  }
+  return results;
+}
+
+}  // namespace
+
+Handle::Handle(Op held, Pin fixed) : op(std::move(held)), pin(std::move(fixed)) {
+  const Schema& schema = op.definition().schema;
+  for (size_t i = 0; i < schema.params.size(); ++i) {
+    if (i < schema.input_count) {
+      names.push_back(checked(PyUnicode_InternFromString(schema.params[i].name.c_str())));
+    } else {
+      (schema.params[i].saved ? saved : returned).push_back(static_cast<int>(i));
+    }
+  }
+}
+
+void bind_ops(py::module_& module) {
+  py::class_<Services>(module, "Services");
+  py::class_<Handle>(module, "Op")
+      .def_property_readonly("name", [](const Handle& self) { return self.op.definition().name; })
+      .def_property_readonly("qualified_name",
+                             [](const Handle& self) { return self.op.qualified_name(); })
+      .def_property_readonly("unit",
+                             [](const Handle& self) { return self.op.library->identity().unit; })
+      .def_property_readonly("text",
+                             [](const Handle& self) { return self.op.definition().schema.text; })
+      .def_property_readonly("gradient",
+                             [](const Handle& self) { return self.op.definition().gradient; })
+      .def_property_readonly("pinned", describe_pin)
+      .def("schema", [](const Handle& self) { return describe(self.op.definition().schema); })
+      .def("variants", variants, py::arg("target") = py::none())
+      .def("using", pin)
+      .def("explain", explain_call)
+      .def("infer", infer)
+      .def("run", run);
+  module.def("parse_schema", [](const std::string& text) {
+    const Schema schema = parse_schema(text);
+    return py::make_tuple(schema.name, describe(schema));
+  });
+}
+
+}  // namespace oarlock::binding

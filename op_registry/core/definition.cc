@@ -1,0 +1,248 @@
+#include "core/definition.h"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <numeric>
+#include <set>
+
+#include "core/lexer.h"
+#include "core/picks.h"
+#include "core/signature.h"
+
+namespace oarlock::core {
+namespace {
+
+using Record = oarlock_record;
+
+// In the order of the ABI's OARLOCK_RECORD_ kinds, from 1.
+constexpr std::string_view kMacros[] = {"OL_OP",   "OL_GRAD",    "OL_VARIANT",
+                                        "OL_KNOB", "OL_PREPARE", "OL_SHAPE"};
+
+Definition make_definition(std::string name, Schema schema, std::vector<int> passed) {
+  Definition op;
+  op.name = std::move(name);
+  op.dtypes.assign(schema.variables.size(), 0);
+  op.schema = std::move(schema);
+  op.passed = std::move(passed);
+  return op;
+}
+
+// By kind, so that a record comes after those that it refers to; then as the sources have them.
+std::vector<const Record*> sorted_records(const oarlock_library& library) {
+  std::vector<const Record*> records(library.records_begin, library.records_end);
+  std::map<std::string_view, size_t> units;
+  for (const Record* record : records) units.emplace(record->unit, units.size());
+  const auto key = [&](const Record* r) { return std::tuple(r->kind, units[r->unit], r->order); };
+  std::sort(records.begin(), records.end(), [&](auto a, auto b) { return key(a) < key(b); });
+  return records;
+}
+
+void require_identifier(std::string_view name) {
+  if (!is_identifier(name)) fail(Fault::kSchema, name, " is not a name: write one without quotes");
+}
+
+class Reader {
+ public:
+  explicit Reader(const std::string& target) : target_(target) {}
+
+  std::vector<Definition> read(const oarlock_library& library) {
+    using Step = void (Reader::*)(const Record&);
+    static constexpr Step kSteps[] = {&Reader::op,   &Reader::grad,    &Reader::variant,
+                                      &Reader::knob, &Reader::prepare, &Reader::shape};
+    const std::vector<const Record*> records = sorted_records(library);
+    for (const Record* record : records) {
+      if (record->kind < 1 || record->kind > static_cast<int>(std::size(kSteps)) ||
+          record->device_type != OARLOCK_DEVICE_CPU) {
+        fail(Fault::kLibrary, record->file, ":", record->line, ": this needs a newer Oarlock");
+      }
+      apply(kSteps[record->kind - 1], *record);
+    }
+    for (const Record* record : records) {
+      if (record->kind == OARLOCK_RECORD_OP) apply(&Reader::require_shapes, *record);
+    }
+    return {std::make_move_iterator(ops_.begin()), std::make_move_iterator(ops_.end())};
+  }
+
+ private:
+  void apply(void (Reader::*step)(const Record&), const Record& record) {
+    try {
+      (this->*step)(record);
+    } catch (const Error& error) {
+      fail(error.fault, record.file, ":", record.line, ": ", kMacros[record.kind - 1], "(",
+           record.op, "): ", error.what());
+    }
+  }
+
+  void op(const Record& record) {
+    require_identifier(record.op);
+    Schema schema = parse_schema(record.text);
+    if (!schema.name.empty() && schema.name != record.op) {
+      fail(Fault::kSchema, "the schema names another op, ", schema.name);
+    }
+    add(define_op(record.op, std::move(schema)), record);
+  }
+
+  void grad(const Record& record) { add(define_gradient(find(record), record.text), record); }
+
+  void add(Definition op, const Record& record) {
+    for (const Definition& other : ops_) {
+      if (other.name == op.name) fail(Fault::kSchema, "the op ", op.name, " is declared twice");
+    }
+    add_variant(ops_.emplace_back(std::move(op)), "default", record);
+  }
+
+  void variant(const Record& record) {
+    Definition& op = find(record);
+    require_identifier(record.variant);
+    for (const Variant& other : op.variants) {
+      if (other.name == record.variant) {
+        fail(Fault::kSchema, "there already is a variant ", other.name);
+      }
+    }
+    Variant& added = add_variant(op, record.variant, record);
+    if (record.text) added.condition = parse_condition(op.schema, record.text);
+  }
+
+  Variant& add_variant(Definition& op, const char* name, const Record& record) {
+    const auto outputs = op.schema.params.begin() + op.schema.input_count;
+    const auto is_view = [](const Param& param) { return param.view >= 0; };
+    Variant& added = op.variants.emplace_back();
+    added.name = name;
+    added.target = target_;
+    if (std::any_of(outputs, op.schema.params.end(), is_view)) {
+      if (record.function_count || !std::all_of(outputs, op.schema.params.end(), is_view)) {
+        fail(Fault::kSchema, "an op with a view has no kernel, and only views as outputs");
+      }
+      op.dtypes.assign(op.dtypes.size(), set_of(DType::kAny));
+      return added;
+    }
+    added.kernels = functions(record, op.schema, op.passed, Purpose::kKernel);
+    for (const Function& kernel : added.kernels) {
+      for (size_t i = 0; i < op.dtypes.size(); ++i) op.dtypes[i] |= set_of(kernel.dtypes[i]);
+    }
+    return added;
+  }
+
+  void knob(const Record& record) {
+    require_identifier(record.text);
+    const std::vector<int64_t> values(record.values, record.values + record.value_count);
+    if (values.empty()) fail(Fault::kSchema, "the knob ", record.text, " has no values");
+    for (int64_t value : values) {
+      if (std::count(values.begin(), values.end(), value) > 1) {
+        fail(Fault::kSchema, "the knob ", record.text, " lists ", value, " twice");
+      }
+    }
+    const std::string key = concat(record.op, " ", record.variant ? record.variant : "", " ");
+    if (!knobs_.insert(key + record.text).second) {
+      fail(Fault::kSchema, "the knob ", record.text, " is declared twice");
+    }
+    if (record.variant) return set_knob(find_variant(record), record.text, values, true);
+    for (Variant& each : find(record).variants) set_knob(each, record.text, values, false);
+  }
+
+  static void set_knob(Variant& variant, const char* name, const std::vector<int64_t>& values,
+                       bool overrides) {
+    const int index = variant.find_knob(name);
+    if (index < 0) {
+      variant.knob_names.push_back(name);
+      variant.knob_values.push_back(values);
+      variant.knob_defaults.push_back(values[0]);
+    } else if (overrides) {
+      variant.knob_values[index] = values;
+      variant.knob_defaults[index] = values[0];
+    }
+  }
+
+  void prepare(const Record& record) {
+    const Schema& schema = find(record).schema;
+    Variant& prepared = find_variant(record);
+    if (!prepared.prepares.empty()) fail(Fault::kSchema, prepared.name, " is prepared twice");
+    prepared.prepares =
+        functions(record, schema, pick_inputs(schema, record.text), Purpose::kKernel);
+  }
+
+  void shape(const Record& record) {
+    Definition& op = find(record);
+    if (op.shape || record.function_count != 1)
+      fail(Fault::kSchema, "an op has one shape function");
+    op.shape = functions(record, op.schema, shape_params(op.schema), Purpose::kShape)[0];
+  }
+
+  void require_shapes(const Record& record) {
+    const Definition& op = find(record);
+    const std::vector<int> passed = shape_params(op.schema);
+    if (!op.shape && passed.size() > op.schema.input_count) {
+      fail(Fault::kSchema, "the shape of ", op.schema.params[passed.back()].name,
+           " is [?], so the op needs OL_SHAPE");
+    }
+  }
+
+  static std::vector<Function> functions(const Record& record, const Schema& schema,
+                                         const std::vector<int>& passed, Purpose purpose) {
+    if (!record.function_count) fail(Fault::kSchema, "no function is listed");
+    std::vector<Function> result;
+    for (int64_t i = 0; i < record.function_count; ++i) {
+      Function function = match_function(*record.functions[i], schema, passed, purpose);
+      for (size_t other = 0; other < result.size(); ++other) {
+        if (result[other].dtypes == function.dtypes) {
+          fail(Fault::kSchema, "functions ", other + 1, " and ", i + 1, " have the same dtypes");
+        }
+      }
+      result.push_back(std::move(function));
+    }
+    return result;
+  }
+
+  Definition& find(const Record& record) {
+    for (Definition& op : ops_) {
+      if (op.name == record.op) return op;
+    }
+    fail(Fault::kSchema, "no OL_OP or OL_GRAD declares the op ", record.op);
+  }
+
+  Variant& find_variant(const Record& record) {
+    for (Variant& each : find(record).variants) {
+      if (each.name == record.variant) return each;
+    }
+    fail(Fault::kSchema, "the op has no variant ", record.variant);
+  }
+
+  const std::string& target_;
+  std::deque<Definition> ops_;
+  std::set<std::string> knobs_;
+};
+
+}  // namespace
+
+int Variant::find_knob(std::string_view knob) const {
+  const auto found = std::find(knob_names.begin(), knob_names.end(), knob);
+  return found == knob_names.end() ? -1 : static_cast<int>(found - knob_names.begin());
+}
+
+std::vector<int> shape_params(const Schema& schema) {
+  std::vector<int> passed;
+  for (size_t i = 0; i < schema.params.size(); ++i) {
+    if (i < schema.input_count || schema.params[i].asks_shape()) passed.push_back(int(i));
+  }
+  return passed;
+}
+
+Definition define_op(std::string name, Schema schema) {
+  std::vector<int> passed(schema.params.size());
+  std::iota(passed.begin(), passed.end(), 0);
+  return make_definition(std::move(name), std::move(schema), std::move(passed));
+}
+
+Definition define_gradient(Definition& forward, std::string_view picks) {
+  GradientSchema derived = derive_gradient(forward.schema, picks);
+  forward.gradient = forward.name + "_grad";
+  return make_definition(forward.gradient, std::move(derived.schema), std::move(derived.passed));
+}
+
+std::vector<Definition> read_definitions(const oarlock_library& library,
+                                         const std::string& target) {
+  return Reader(target).read(library);
+}
+
+}  // namespace oarlock::core

@@ -1,0 +1,149 @@
+#include "core/dispatch.h"
+
+#include <algorithm>
+
+#include "core/evaluate.h"
+
+namespace oarlock::core {
+namespace {
+
+const Function* find_function(const std::vector<Function>& functions, const Call& call) {
+  for (const Function& function : functions) {
+    if (function.accepts(call.dtypes)) return &function;
+  }
+  return nullptr;
+}
+
+bool serves_dtypes(const Variant& variant, const Call& call) {
+  return variant.kernels.empty() || find_function(variant.kernels, call);
+}
+
+std::string describe_dtypes(const Schema& schema, const DType* dtypes) {
+  std::vector<std::string> parts;
+  for (size_t i = 0; i < schema.variables.size(); ++i) {
+    if (dtypes[i] == DType::kAny) continue;
+    parts.push_back(concat(schema.variables[i], " = ", info(dtypes[i]).numpy_name));
+  }
+  return concat("(", join(parts), ")");
+}
+
+[[noreturn]] void refuse_dtypes(const Variant& variant, const Call& call) {
+  const auto describe = [&](const Function& kernel) {
+    return describe_dtypes(call.schema, kernel.dtypes.data());
+  };
+  call.refuse(Fault::kType, "the variant ", variant.name, " has no kernel for ",
+              describe_dtypes(call.schema, call.dtypes), ", expected ",
+              join(variant.kernels, describe, " or "));
+}
+
+const Variant& untuned_variant(const Definition& op, const Call& call) {
+  for (size_t i = op.variants.size() - 1; i > 0; --i) {
+    const Variant& variant = op.variants[i];
+    if (variant.condition && serves_dtypes(variant, call) &&
+        evaluate(*variant.condition, call) == 1) {
+      return variant;
+    }
+  }
+  return op.variants[0];
+}
+
+// The index of a knob that has this value among its declared ones.
+int require_knob(const Definition& op, const Variant& variant, const std::string& name,
+                 int64_t value) {
+  const int index = variant.find_knob(name);
+  if (index < 0) {
+    fail(Fault::kValue, op.name, ": the variant ", variant.name, " has no knob ", name,
+         variant.knob_names.empty() ? "" : "; its knobs are ", join(variant.knob_names));
+  }
+  const std::vector<int64_t>& values = variant.knob_values[index];
+  if (!std::count(values.begin(), values.end(), value)) {
+    fail(Fault::kValue, op.name, ": the knob ", name, " is ", value, ", expected one of ",
+         join(values));
+  }
+  return index;
+}
+
+void pin_variant(Pin& pin, const Op& op, std::string_view label) {
+  const Library& library = *op.library;
+  const size_t at = label.find('@');
+  const std::string_view name = label.substr(0, at);
+  size_t first = 0, last = library.targets().size();
+  if (at != label.npos) {
+    const int target = library.find_target(label.substr(at + 1));
+    if (target < 0) {
+      fail(Fault::kValue, op.definition().name, ": ", label, " cannot run here; the targets are ",
+           join(library.targets()));
+    }
+    first = target, last = first + 1;
+  }
+  std::vector<std::string> known;
+  for (size_t target = first; target < last; ++target) {
+    pin.target = library.on_target(op.index, target);
+    if (!pin.target) continue;
+    if (name.empty()) return;
+    for (const Variant& variant : pin.target->variants) {
+      pin.variant = &variant;
+      if (variant.name == name) return;
+      known.push_back(variant.label());
+    }
+  }
+  fail(Fault::kValue, op.definition().name, ": there is no variant ", label,
+       known.empty() ? "" : "; the variants are ", join(known));
+}
+
+}  // namespace
+
+Pin make_pin(const Op& op, std::string_view label,
+             std::vector<std::pair<std::string, int64_t>> knobs) {
+  Pin pin{&op.definition(), nullptr, std::move(knobs)};
+  if (!label.empty()) pin_variant(pin, op, label);
+  const std::vector<Variant>& variants = pin.target->variants;
+  for (const auto& [name, value] : pin.knobs) {
+    // Without a variant, any that has the knob will do for now; each call checks its own.
+    const auto owner =
+        std::find_if(variants.begin(), variants.end(),
+                     [&name = name](const Variant& v) { return v.find_knob(name) >= 0; });
+    const Variant& variant = pin.variant               ? *pin.variant
+                             : owner == variants.end() ? variants[0]
+                                                       : *owner;
+    require_knob(*pin.target, variant, name, value);
+  }
+  return pin;
+}
+
+Choice choose(const Op&, Call& call, const Pin& pin, int threads) {
+  const Variant& variant =
+      pin.variant ? *pin.variant : untuned_variant(pin.target ? *pin.target : call.op, call);
+  if (pin.variant && variant.condition && evaluate(*variant.condition, call) != 1) {
+    call.refuse(Fault::kValue, "the variant ", variant.name, " needs ", variant.condition->text,
+                ", but was called", describe_values({&*variant.condition, 1}, call));
+  }
+  const Function* kernel = find_function(variant.kernels, call);
+  if (!kernel && !variant.kernels.empty()) refuse_dtypes(variant, call);
+
+  const int64_t* knobs = variant.knob_defaults.data();
+  if (!pin.knobs.empty()) {
+    int64_t* values = call.arena.copy(knobs, variant.knob_defaults.size());
+    for (const auto& [name, value] : pin.knobs) {
+      values[require_knob(call.op, variant, name, value)] = value;
+    }
+    knobs = values;
+  }
+  const Reason reason = !pin.empty()        ? Reason::kPinned
+                        : variant.condition ? Reason::kCondition
+                                            : Reason::kDefault;
+  return {&variant, kernel, find_function(variant.prepares, call), knobs, threads, reason};
+}
+
+std::string explain(const Choice& choice) {
+  switch (choice.reason) {
+    case Reason::kPinned:
+      return "chosen with using()";
+    case Reason::kCondition:
+      return concat("its condition holds: ", choice.variant->condition->text);
+    default:
+      return "the default, on the best target";
+  }
+}
+
+}  // namespace oarlock::core

@@ -1,0 +1,42 @@
+// Chooses the variant, target, kernel and knob values of a call.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/call.h"
+#include "core/library.h"
+
+namespace oarlock::core {
+
+// What `using` has fixed. A pinned call ignores tuning.
+struct Pin {
+  const Definition* target = nullptr;  // the op on the pinned target, or null for the best one
+  const Variant* variant = nullptr;
+  std::vector<std::pair<std::string, int64_t>> knobs;
+
+  bool empty() const { return !target && knobs.empty(); }
+};
+
+// `label` is "name@target", "name", "@target" or empty. It may load other targets.
+Pin make_pin(const Op& op, std::string_view label,
+             std::vector<std::pair<std::string, int64_t>> knobs);
+
+enum class Reason { kDefault, kCondition, kPinned };
+
+struct Choice {
+  const Variant* variant;
+  const Function* kernel;   // null for an op of views
+  const Function* prepare;  // or null
+  const int64_t* knobs;     // in the order of the variant's
+  int threads;
+  Reason reason;
+};
+
+// The call has been inferred. `threads` is the most that it may use.
+Choice choose(const Op& op, Call& call, const Pin& pin, int threads);
+
+std::string explain(const Choice& choice);
+
+}  // namespace oarlock::core

@@ -1,0 +1,111 @@
+// A parsed schema. Everything that the core knows about an op's arguments comes from here.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "core/dtype.h"
+
+namespace oarlock::core {
+
+inline constexpr size_t kMaxSchemaBytes = 8192;
+inline constexpr size_t kMaxParams = 64;
+inline constexpr int kMaxNesting = 64;
+
+// A literal. None is the monostate.
+using Constant = std::variant<std::monostate, int64_t, double, std::string, std::vector<int64_t>,
+                              std::vector<double>, DType>;
+
+// A dim or a condition.
+struct Expr {
+  // clang-format off
+  enum Op {
+    kConst, kDim, kGroup, kAttribute, kIndex, kLen, kRank, kIsNone, kBroadcast,
+    kAdd, kSub, kMul, kDiv, kMod, kNeg, kMin, kMax,
+    kLt, kLe, kGt, kGe, kEq, kNe, kIn, kAnd, kOr, kNot,
+  };
+  // clang-format on
+  Op op = kConst;
+  Constant constant;
+  std::string name;  // of a dim, a group or an input
+  int index = -1;    // of that name, in the schema's list of its kind
+  std::vector<Expr> args;
+  std::string text;
+  size_t offset = 0;  // of the text, in its source
+  int depth = 1;
+
+  bool reads_input() const { return op >= kAttribute && op <= kIsNone; }
+
+  template <class Visit>
+  void walk(const Visit& visit) const {
+    visit(*this);
+    for (const Expr& arg : args) arg.walk(visit);
+  }
+};
+
+enum class Kind { kTensor, kShape, kInt, kFloat, kBool, kStr, kDType };
+
+// What a parameter of a gradient op is to the forward op.
+enum class Role { kNone, kInput, kOutput, kGradOutput, kShape, kDType, kGradInput };
+
+struct Param {
+  std::string name;
+  std::string text;          // of the type
+  std::string default_text;  // empty without a default
+  size_t offset = 0;
+  Kind kind = Kind::kTensor;
+  bool is_list = false;
+  bool optional = false;
+  Constant default_value;
+
+  DType dtype = DType::kAny;  // where it is fixed
+  int variable = -1;
+  bool any_shape = false;
+  std::vector<Expr> dims;
+  // With at most one group, a shape can be matched from both ends, and its bare names take their
+  // values from it. Any other is computed and compared.
+  bool binds = false;
+  bool has_group = false;
+  bool has_arithmetic = false;
+
+  bool mut = false;
+  bool host = false;
+  bool saved = false;
+  bool bounded = false;
+  int view = -1;  // these three are indices of inputs
+  int reuses = -1;
+  int like = -1;
+
+  Role role = Role::kNone;
+  std::string source;
+
+  bool shaped() const { return kind == Kind::kTensor || kind == Kind::kShape; }
+  bool has_default() const { return !default_text.empty(); }
+  // Whether the op's shape function gives this output's shape.
+  bool asks_shape() const { return any_shape && like < 0; }
+  bool binds_name(const Expr& name) const;
+};
+
+struct Schema {
+  std::string name;           // empty unless the text starts with one
+  std::string text;           // without that name, and on one line
+  std::vector<Param> params;  // the inputs, then the outputs
+  size_t input_count = 0;
+  std::vector<Expr> conditions;
+  std::vector<std::string> variables, dims, groups;
+
+  // The index of a parameter, or -1.
+  int find(std::string_view param) const;
+  int find_input(std::string_view param) const;
+};
+
+// These throw Fault::kSchema, with the column. A derived schema is a gradient's: its outputs may
+// be optional.
+Schema parse_schema(std::string_view text, bool derived = false);
+Expr parse_condition(const Schema& schema, std::string_view text);
+
+}  // namespace oarlock::core

@@ -1,0 +1,154 @@
+"""Ops that are written in Python."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.op_registry import _native, dtypes
+from oarlock.op_registry.errors import KernelError, SchemaError
+from oarlock.op_registry.library import Library
+from oarlock.op_registry.op import Op
+from oarlock.op_registry.registry import register
+from oarlock.op_registry.schema import Param, Schema
+
+Function = Callable[..., Any]
+
+
+def define(
+    schema: str,
+    function: Function,
+    *,
+    grad: Function | tuple[str, Function] | None = None,
+    shape: Function | None = None,
+    library: str = "python",
+) -> Op:
+    """Registers a Python function as the op `library.name`, and returns the op.
+
+    `schema` starts with the op's name. `function` takes its parameters in order, changes the `mut`
+    ones in place, and returns its outputs, `saved` ones too, in a tuple if there are several.
+
+    `grad` names what it needs by its own parameters (any of the op's, its outputs, `grad_<output>`
+    and `shape_<tensor>`), and returns the gradient of each floating-point input. A pair of
+    OL_GRAD's string and a function says both outright.
+
+    `shape` is for `T[?]` outputs. It takes the parameters, with shapes in place of all tensors but
+    the `host` ones, and returns those outputs' shapes.
+    """
+    name, parsed = _native.parse_schema(schema)
+    if not name:
+        raise SchemaError(f"the schema must start with the op's name, as in: scale{parsed.text}")
+    if any(output.view for output in parsed.outputs):
+        raise SchemaError(f"{name}: a view has no function, so ol.define cannot make one")
+    open_shapes = [output for output in parsed.outputs if output.dims is None]
+    if open_shapes and shape is None:
+        raise SchemaError(f"{name}: the shape of {open_shapes[0].name} is [?], so it needs shape=")
+    _require_parameters(name, function, parsed)
+    picks, gradient = (_picks(parsed, grad), grad) if callable(grad) else grad or (None, None)
+
+    bounded = {output.name for output in parsed.outputs if output.bounded}
+    handle = _native.define_library(
+        library,
+        schema,
+        _kernel(name, function, bounded),
+        _shape_function(name, shape, open_shapes) if shape else None,
+        picks,
+        _kernel(f"{name}_grad", gradient, set()) if gradient else None,
+    )
+    defined = Library(handle, origin=None)
+    register(defined)
+    return defined[name]
+
+
+def _require_parameters(name: str, function: Function, schema: Schema) -> None:
+    names = [param.name for param in schema.inputs]
+    try:
+        inspect.signature(function).bind(*names)
+    except TypeError as error:
+        message = f"{name}: the function cannot take ({', '.join(names)}): {error}"
+        raise SchemaError(message) from None
+    except ValueError:
+        pass  # Some built-in functions don't tell their signature.
+
+
+def _picks(schema: Schema, grad: Function) -> str:
+    """OL_GRAD's string for a function that says by its parameters what it needs."""
+    declared = {param.name for param in schema.inputs + schema.outputs}
+    picked = [
+        f"shape({name.removeprefix('shape_')})"
+        if name.startswith("shape_") and name not in declared
+        else name
+        for name in inspect.signature(grad).parameters
+    ]
+    # A dtype variable that no output has is taken to be an index's.
+    variables = {output.variable for output in schema.outputs if output.variable}
+    yielded = [
+        f"grad_{param.name}{' | None' if param.optional else ''}"
+        for param in schema.inputs
+        if param.kind == "tensor"
+        and not param.mut
+        and (param.dtype in dtypes.FLOATS or param.variable in variables)
+    ]
+    return f"({', '.join(picked)}) -> ({', '.join(yielded)})"
+
+
+def _each(name: str, returned: Any, count: int) -> Sequence[Any]:
+    """What a function returned for `count` outputs, as a sequence."""
+    if count <= 1:
+        return [returned][:count]
+    if not isinstance(returned, tuple | list) or len(returned) != count:
+        raise KernelError(f"{name}: the function must return a tuple of {count} outputs")
+    return returned
+
+
+def _kernel(name: str, function: Function, bounded: set[str]) -> Function:
+    def run(arguments: dict[str, Any], outputs: dict[str, Any]) -> dict[str, int]:
+        returned = function(*arguments.values())
+        if len(outputs) == 1 and isinstance(returned, tuple) and len(returned) == 1:
+            (returned,) = returned
+        lengths = {}
+        for (output, memory), value in zip(
+            outputs.items(), _each(name, returned, len(outputs)), strict=True
+        ):
+            label = f"{name}: the function's {output}"
+            if isinstance(memory, list):
+                if not isinstance(value, tuple | list) or len(value) != len(memory):
+                    raise KernelError(f"{label} must be a list of {len(memory)} arrays")
+                for item_memory, item in zip(memory, value, strict=True):
+                    _store(label, item, item_memory)
+            elif memory is not None:
+                if output in bounded and np.ndim(value):
+                    lengths[output] = len(value)
+                    memory = memory[: len(value)]
+                _store(label, value, memory)
+        return lengths
+
+    return run
+
+
+def _store(label: str, value: Any, memory: NDArray[Any]) -> None:
+    if value is None:
+        raise KernelError(f"{label} is None, expected an array of shape {memory.shape}")
+    array = np.asarray(value)
+    if array.shape != memory.shape:
+        raise KernelError(f"{label} has shape {array.shape}, expected {memory.shape}")
+    # numpy widens freely, so a result may be narrowed, but never to another kind of number.
+    if not np.can_cast(array.dtype, memory.dtype, "same_kind"):
+        raise KernelError(f"{label} has dtype {array.dtype}, expected {memory.dtype}")
+    memory[...] = array
+
+
+def _shape_function(name: str, shape: Function, outputs: list[Param]) -> Function:
+    def run(arguments: dict[str, Any]) -> list[list[list[int]]]:
+        returned = _each(name, shape(*arguments.values()), len(outputs))
+        return [
+            [[operator.index(dim) for dim in dims] for dims in (value if out.is_list else [value])]
+            for out, value in zip(outputs, returned, strict=True)
+        ]
+
+    return run
