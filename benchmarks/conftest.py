@@ -1,11 +1,19 @@
 """What the benchmarks share. Every target is a ratio to a peer that ran in the same race."""
 
+import math
 import statistics
 import time
 
+import numpy as np
 import pytest
 
+import oarlock as ol
+
 _RATIOS = []
+
+# The built-ins whose geometric mean is the headline, and each one's speeds over PyTorch's.
+_CORE_OPS = "add matmul relu tanh gelu softmax layer_norm rms_norm sum transpose".split()  # noqa: SIM905
+_SPEEDS = {}
 
 
 class Race:
@@ -65,8 +73,49 @@ def race(benchmark, request):
     return Race(benchmark, request.node.name)
 
 
+@pytest.fixture(params=[1, 2], ids=["1 thread", "2 threads"])
+def beside_torch(request, race):
+    """`beside_torch(op, ours, theirs)` races two calls, and gives our speed over PyTorch's."""
+    torch = pytest.importorskip("torch")
+    threads, before = request.param, (ol.get_num_threads(), torch.get_num_threads())
+
+    def run(op, ours, theirs, rounds=7):
+        np.testing.assert_allclose(ours(), theirs(), rtol=1e-3, atol=1e-2)
+        start = time.perf_counter()
+        theirs()
+        calls = math.ceil(3e-3 / (time.perf_counter() - start))
+        pause = 0.02 if threads > 1 else 0
+        seconds = race({"oarlock": ours, "torch": theirs}, rounds=rounds, calls=calls, pause=pause)
+        speed = seconds["torch"] / seconds["oarlock"]
+        race.report("speed over torch's", speed, at_least=0.9)
+        _SPEEDS.setdefault(op, {}).setdefault(threads, []).append(speed)
+        return speed
+
+    ol.set_num_threads(threads)
+    torch.set_num_threads(threads)
+    yield run
+    ol.set_num_threads(before[0])
+    torch.set_num_threads(before[1])
+
+
+def _speed_summary():
+    """A line for each built-in, and one in which each core op weighs the same."""
+    mean = statistics.geometric_mean
+    cases = {op: [x for xs in speeds.values() for x in xs] for op, speeds in _SPEEDS.items()}
+    for op, speeds in _SPEEDS.items():
+        means = ", ".join(f"{mean(xs):.2f} on {threads}" for threads, xs in sorted(speeds.items()))
+        yield f"{op}, speed over torch's by threads: {means}; worst case {min(cases[op]):.2f}"
+    if core := [cases[op] for op in _CORE_OPS if op in cases]:
+        overall, worst = mean(map(mean, core)), min(map(min, core))
+        yield (
+            f"geometric mean over {len(core)} of the {len(_CORE_OPS)} core ops: {overall:.2f}, "
+            f"worst case {worst:.2f} (targets 1.2 and 0.9: "
+            f"{'met' if overall >= 1.2 and worst >= 0.9 else 'MISSED'})"
+        )
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter):
     if _RATIOS:
         terminalreporter.section("beside the peers")
-        terminalreporter.write_line("\n".join(_RATIOS))
+        terminalreporter.write_line("\n".join([*_RATIOS, *_speed_summary()]))

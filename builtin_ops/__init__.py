@@ -1,0 +1,5 @@
+"""The built-in ops: ordinary plugins, a family to each `NAME.cc`, built when first used.
+
+`catalog` reads what the sources declare, `families` builds and registers them, and `ol.ops` is
+`namespace.ops`. A new op or family is found by its file alone.
+"""

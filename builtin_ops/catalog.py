@@ -1,0 +1,47 @@
+"""What the families' sources declare, read from their text so that nothing has to be built."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+FOLDER = Path(__file__).parent
+LIBRARY = "oarlock"
+"""The built-ins are `oarlock.<op>` in the registry, whatever their family."""
+
+_LITERAL = r'"(?:[^"\\\n]|\\.)*"'
+_DECLARATION = re.compile(rf"^((?://.*\n)*)OL_OP\(\s*(\w+),((?:\s*{_LITERAL})+)", re.MULTILINE)
+
+
+class Entry(NamedTuple):
+    """One `OL_OP` at the start of a line, and the `//` comment above it."""
+
+    name: str
+    family: str
+    schema: str
+    doc: str
+
+
+@functools.cache
+def entries() -> dict[str, Entry]:
+    """Every built-in op, by its name."""
+    found = {}
+    for source in sorted(FOLDER.glob("*.cc")):
+        for comment, name, literals in _DECLARATION.findall(source.read_text(encoding="utf-8")):
+            schema = "".join(map(json.loads, re.findall(_LITERAL, literals)))
+            doc = " ".join(line.removeprefix("//").strip() for line in comment.splitlines())
+            found[name] = Entry(name, source.stem, schema, doc)
+    return found
+
+
+def families() -> list[str]:
+    """The families' names."""
+    return sorted({entry.family for entry in entries().values()})
+
+
+def schemas() -> dict[str, str]:
+    """The text of each schema, by the op's name in the registry."""
+    return {f"{LIBRARY}.{name}": entry.schema for name, entry in entries().items()}

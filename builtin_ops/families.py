@@ -1,0 +1,61 @@
+"""Builds, opens and registers the families."""
+
+from __future__ import annotations
+
+import runpy
+from collections.abc import Iterable
+
+from oarlock import builder
+from oarlock.builtin_ops import catalog
+from oarlock.op_registry import _native
+from oarlock.op_registry.library import Library
+from oarlock.op_registry.op import Op
+from oarlock.op_registry.registry import register
+
+_opened: dict[str, Library] = {}
+
+
+def recipe_of(family: str) -> builder.Recipe:
+    """A `NAME_build.py` beside the source has `options()`, which gives keywords of `ol.load`."""
+    script = catalog.FOLDER / f"{family}_build.py"
+    options = runpy.run_path(str(script))["options"]() if script.exists() else {}
+    return builder.make_recipe(catalog.FOLDER / f"{family}.cc", name=catalog.LIBRARY, **options)
+
+
+def build(families: Iterable[str], targets: Iterable[str]) -> dict[str, dict[str, str]]:
+    """Each family's shared object for each target. One ninja run builds all that the cache lacks."""
+    recipes, targets = {family: recipe_of(family) for family in families}, list(targets)
+    jobs = [(recipe, target) for recipe in recipes.values() for target in targets]
+    paths = iter(builder.build(jobs, notice=True))
+    return {family: {target: next(paths) for target in targets} for family in recipes}
+
+
+def open_family(family: str) -> Library:
+    """The family's library, the same one each time, with its ops registered."""
+    if family not in _opened:
+        # Threads that race here share one build, under the cache's lock, and keep the first result.
+        unit = f"{catalog.LIBRARY}/{family}"
+        library = builder.open_recipe(recipe_of(family), unit=unit, notice=True)
+        for op in library:
+            if entry := catalog.entries().get(op.__name__):
+                op.__doc__ = f"{op.__doc__}\n\n{entry.doc}"
+        _opened.setdefault(family, library)
+    register(_opened[family])
+    return _opened[family]
+
+
+def load(names: Iterable[str]) -> list[Op]:
+    """The built-in ops of these bare names. Families that need it are built together."""
+    wanted = [catalog.entries()[name] for name in names]
+    families = dict.fromkeys(entry.family for entry in wanted)
+    if len(lacking := [family for family in families if family not in _opened]) > 1:
+        build(lacking, _native.cpu_targets()[:1])
+    libraries = {family: open_family(family) for family in families}
+    return [libraries[entry.family][entry.name] for entry in wanted]
+
+
+def provide(name: str) -> None:
+    """Registers the op that has this name in the registry, if it is a built-in."""
+    library, _, bare = name.partition(".")
+    if library == catalog.LIBRARY and bare in catalog.entries():
+        load([bare])
