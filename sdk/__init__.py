@@ -5,13 +5,21 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from oarlock import plugins as _plugins
 from oarlock.op_registry._native import get_num_threads, set_num_threads
 from oarlock.op_registry.errors import BuildError, Error, KernelError, SchemaError
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
+from oarlock.op_registry.registry import Provider as _Provider
+from oarlock.op_registry.registry import providers as _providers
 from oarlock.op_registry.registry import registry
 
 if TYPE_CHECKING:
+    from oarlock.builder.extension import OpExtension, build_ext
+    from oarlock.builtin_ops.namespace import ops
+    from oarlock.checker.checking import check
+    from oarlock.checker.references import indices, reference
+    from oarlock.loader import load, load_inline
     from oarlock.python_ops import define
 
 __version__ = "0.1.0"
@@ -22,17 +30,48 @@ __all__ = [
     "KernelError",
     "Library",
     "Op",
+    "OpExtension",
     "SchemaError",
+    "build_ext",
+    "check",
     "define",
     "get_num_threads",
+    "indices",
+    "load",
+    "load_inline",
+    "ops",
+    "reference",
     "registry",
     "set_num_threads",
 ]
 
 # Imported on first use, so that `import oarlock` costs no setuptools, Hypothesis or framework.
 _LAZY = {
+    "OpExtension": "oarlock.builder.extension",
+    "build_ext": "oarlock.builder.extension",
+    "check": "oarlock.checker.checking",
     "define": "oarlock.python_ops",
+    "indices": "oarlock.checker.references",
+    "load": "oarlock.loader",
+    "load_inline": "oarlock.loader",
+    "ops": "oarlock.builtin_ops.namespace",
+    "reference": "oarlock.checker.references",
 }
+
+
+def _builtin_schemas() -> dict[str, str]:
+    from oarlock.builtin_ops import catalog
+
+    return catalog.schemas()
+
+
+def _provide_builtin(name: str) -> None:
+    from oarlock.builtin_ops import families
+
+    families.provide(name)
+
+
+_providers += [_Provider(_builtin_schemas, _provide_builtin, _builtin_schemas), _plugins.provider]
 
 
 def __getattr__(name: str) -> Any:

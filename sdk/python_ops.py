@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
@@ -60,7 +61,8 @@ def define(
         picks,
         _kernel(f"{name}_grad", gradient, set()) if gradient else None,
     )
-    defined = Library(handle, origin=None)
+    again = functools.partial(define, schema, function, grad=grad, shape=shape, library=library)
+    defined = Library(handle, origin=again)
     register(defined)
     return defined[name]
 

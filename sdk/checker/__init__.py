@@ -1,0 +1,12 @@
+"""The checker: holds every variant of an op, and its gradient, against a numpy reference.
+
+| step | modules |
+|---|---|
+| what to try | `space`, `sweep`, `values`, `draws`, `cases` |
+| running kernels, in a child process | `child`, `worker`, `builds`, `diagnosis` |
+| what is right | `references`, `oracle`, `tolerance`, `differences` |
+| one input; all inputs; the smallest | `trial`; `campaign`; `shrinking` |
+| telling the user | `checking`, `report`, `wording`, `replay` |
+
+The child process imports this package, so this file imports nothing.
+"""

@@ -1,0 +1,112 @@
+"""References: `ol.reference`, `ol.indices`, and finding an op's beside its source."""
+
+from __future__ import annotations
+
+import os
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from oarlock.builder import Recipe, files
+from oarlock.op_registry import introspection
+from oarlock.op_registry.op import Op
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+_ATTRIBUTE = "__oarlock_reference__"
+
+
+@dataclass(frozen=True)
+class Indices:
+    """What `ol.indices` returns."""
+
+    bound: str | int
+
+
+@dataclass(frozen=True)
+class Domain:
+    """What `ol.reference` said about a function."""
+
+    narrowed: dict[str, Any] = field(default_factory=dict)
+    inputs: Any = None
+    compare: Function | None = None
+
+
+def indices(bound: str | int) -> Indices:
+    """For `ol.reference`: integers with `0 <= i < bound`, which names a dim or an int attribute."""
+    if not isinstance(bound, str | int):
+        raise TypeError(f"indices: expected the name of a dim, got {type(bound).__name__}")
+    return Indices(bound)
+
+
+def reference(
+    *, inputs: Any = None, compare: Function | None = None, **narrowed: Any
+) -> Callable[[F], F]:
+    """Tells the checker about a reference's arguments and results.
+
+    `name=` narrows an argument to `ol.indices(...)` or to a Hypothesis strategy; a tensor's gives
+    elements or whole arrays. `inputs=` is a strategy for whole dicts of arguments, in which a tuple
+    may stand for a tensor of that shape. `compare(got, expected, ...)` says whether a result is
+    right, where several are; further parameters receive the op's arguments of those names.
+    """
+
+    def decorate(function: F) -> F:
+        setattr(function, _ATTRIBUTE, Domain(narrowed, inputs, compare))
+        return function
+
+    return decorate
+
+
+def domain_of(function: Function) -> Domain:
+    """What `ol.reference` said, or nothing."""
+    return getattr(function, _ATTRIBUTE, None) or Domain()
+
+
+def reference_files(op: Op) -> list[str]:
+    """The files in which the op's reference is looked for, whether or not they exist."""
+    library = introspection.library_of(op)
+    origin = introspection.origin_of(library)
+    name = introspection.name_of(library)
+    if isinstance(origin, Recipe):
+        stems = [os.path.splitext(source)[0] for source in origin.sources]
+        stems.append(os.path.join(os.path.dirname(origin.sources[0]), name))
+    elif isinstance(origin, str):
+        folder = origin if os.path.isdir(origin) else os.path.dirname(origin)
+        own_name = os.path.basename(origin).partition(".")[0]
+        stems = [os.path.join(folder, stem) for stem in (name, own_name)]
+    else:
+        stems = []
+    return [f"{stem}_ref.py" for stem in dict.fromkeys(stems)]
+
+
+def find_reference(op: Op) -> Function | None:
+    """The function of the op's name in a `_ref.py` beside its source, as that file is now."""
+    for path in reference_files(op):
+        if os.path.isfile(path):
+            function = getattr(load_module(path), op.__name__, None)
+            if callable(function):
+                return function  # type: ignore[no-any-return]
+    return None
+
+
+def load_module(path: str) -> types.ModuleType:
+    """Runs a Python file, once for each of its contents. It may import its neighbours."""
+    with open(path, "rb") as file:
+        source = file.read()
+    name = f"_oarlock_reference_{files.digest(os.fsencode(path) + source)}"
+    if name not in sys.modules:
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = path
+        folder = os.path.dirname(path)
+        sys.path.append(folder)
+        try:
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        except Exception as error:
+            del sys.modules[name]
+            raise ValueError(f"cannot import {path}: {type(error).__name__}: {error}") from error
+        finally:
+            sys.path.remove(folder)
+    return sys.modules[name]

@@ -1,0 +1,53 @@
+"""What a repro script runs."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from oarlock.checker import calibration, checking, records, sources
+from oarlock.checker.builds import Builds
+from oarlock.checker.campaign import Effort
+from oarlock.checker.inquest import Inquest
+from oarlock.checker.references import find_reference
+from oarlock.checker.sweep import Sweep
+from oarlock.checker.trial import make_subject
+from oarlock.op_registry import introspection
+from oarlock.op_registry.errors import Error
+
+
+def replay(failure: dict[str, Any]) -> int:
+    """Prints the failure as it is now. Gives 1 if it is there, 0 if not, and 2 if it cannot tell."""
+    for name, value in failure["environment"].items():
+        os.environ.setdefault(name, value)
+    try:
+        message = _still_fails(failure)
+    except (Error, ValueError, OSError, ImportError) as error:
+        print(f"cannot replay the failure: {error}", file=sys.stderr)
+        return 2
+    print(message or "the failure is gone")
+    return 1 if message else 0
+
+
+def _still_fails(failure: dict[str, Any]) -> str | None:
+    op, given = sources.restore(failure["source"])
+    if op is None:
+        raise ValueError(f"the library no longer has the op {failure['source']['op']}")
+    reference = given or find_reference(op)
+    # Some failures belong to no one input, and only the whole check shows them.
+    if "effort" in failure or reference is None:
+        parts = [checking.Part(op, given, Effort(**failure.get("effort", {})))]
+        report = checking.conclude(parts, list(checking.run_parts(parts)))
+        return None if report.passed else str(report)
+
+    evidence = records.decode(failure)
+    with Builds(introspection.library_of(op), eager=False) as builds:
+        subject = make_subject(op, reference)
+        variants = subject.levels[0].variants
+        calibration.calibrate(subject, Sweep(subject.space, variants, variants, 0), builds.plain)
+        found = Inquest(subject, builds).retry(evidence, patient=True)
+    if found is None:
+        return None
+    name = subject.levels[found.call.level].name
+    return f"{name} ({found.call.run.variant}): {found.kind}\n{found.message}"

@@ -1,0 +1,139 @@
+"""What a check found, as data and as text."""
+
+from __future__ import annotations
+
+import io
+import textwrap
+from collections import Counter
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One variant's first failure."""
+
+    op: str
+    variant: str
+    """`name@target`; empty if the fault is no one variant's."""
+    kind: str
+    message: str
+    repro: str
+    """The path of a script that exits 1 while the failure is there, and 0 once it is gone."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How many inputs one variant passed, and on how many there was no telling."""
+
+    op: str
+    variant: str
+    passed: int
+    inconclusive: int
+
+
+@dataclass
+class Findings:
+    """What one part of a check saw of one op and its gradients. Parts add up."""
+
+    op: str
+    failures: list[Failure] = field(default_factory=list)
+    tallies: dict[tuple[str, str], Counter[str]] = field(default_factory=dict)
+    """Each status of a `Result`, by op and variant."""
+    accepted: int = 0
+    rejected: int = 0
+    rejection: str = ""
+    """The reference's first error, with its input."""
+    refusal: str = ""
+    """Why the op itself last refused a plan."""
+    notes: list[str] = field(default_factory=list)
+    sanitizers: set[str] = field(default_factory=set)
+
+    def note(self, text: str) -> None:
+        """Says once what the check could not do."""
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def reject(self, reason: str, arguments: str) -> None:
+        """Counts an input on which the reference failed."""
+        self.rejected += 1
+        self.rejection = self.rejection or f"{reason}\ninput: {arguments}"
+
+    def add(self, other: Findings) -> None:
+        """Takes in another part of the same op's check."""
+        known = {(failure.op, failure.variant) for failure in self.failures}
+        self.failures += [x for x in other.failures if (x.op, x.variant) not in known]
+        for key, tally in other.tallies.items():
+            self.tallies.setdefault(key, Counter()).update(tally)
+        self.accepted += other.accepted
+        self.rejected += other.rejected
+        self.rejection = self.rejection or other.rejection
+        self.refusal = self.refusal or other.refusal
+        self.notes += [note for note in other.notes if note not in self.notes]
+        self.sanitizers |= other.sanitizers
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `ol.check`. It prints as a table and a list of failures."""
+
+    failures: list[Failure]
+    coverage: list[Coverage]
+    notes: list[str]
+    """What the check could not do."""
+    sanitizers: list[str]
+    """Those that ran."""
+    seed: int
+
+    @property
+    def passed(self) -> bool:
+        """Whether nothing failed, and enough was checked to say so."""
+        return not self.failures
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def to_json(self) -> dict[str, Any]:
+        """The object that `oarlock check --json` prints."""
+        return {"passed": self.passed, **asdict(self), "version": FORMAT_VERSION}
+
+    def __str__(self) -> str:
+        parts = [self._table(), *self._failures(), "\n".join(f"note: {x}" for x in self.notes)]
+        under = f", also under {' and '.join(self.sanitizers)}" if self.sanitizers else ""
+        count = len(self.failures)
+        verdict = f"FAILED: {count} failure{'s' * (count > 1)}" if count else f"passed{under}"
+        return "\n\n".join(filter(None, [*parts, f"{verdict} (seed {self.seed})"]))
+
+    __repr__ = __str__
+
+    def _table(self) -> str:
+        from rich.console import Console
+        from rich.table import Table
+
+        kinds = {(failure.op, failure.variant): failure.kind for failure in self.failures}
+        rows: dict[tuple[str, str], dict[str, str]] = {}
+        for item in self.coverage:
+            name, _, target = item.variant.partition("@")
+            kind = kinds.get((item.op, item.variant))
+            good = f"ok, {item.passed} inputs" if item.passed else "not checked"
+            rows.setdefault((item.op, name), {})[target] = f"FAILED: {kind}" if kind else good
+        targets = list(dict.fromkeys(target for cells in rows.values() for target in cells))
+        table = Table("op", "variant", *targets, box=None, pad_edge=False)
+        for (op, name), cells in rows.items():
+            table.add_row(op, name, *(cells.get(target, "") for target in targets))
+        text = io.StringIO()
+        Console(file=text, width=400, color_system=None, force_jupyter=False).print(table)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines()) if rows else ""
+
+    def _failures(self) -> list[str]:
+        alike: dict[Failure, list[Failure]] = {}
+        for failure in self.failures:
+            alike.setdefault(replace(failure, variant="", repro=""), []).append(failure)
+        texts = []
+        for first, *others in alike.values():
+            variants = ", ".join(failure.variant for failure in (first, *others))
+            body = textwrap.indent(f"{first.message}\nrepro: {first.repro}", "  ")
+            texts.append(f"{first.op}{f' ({variants})' if variants else ''}: {first.kind}\n{body}")
+        return texts

@@ -1,0 +1,80 @@
+"""How another process gets the op and the reference that this one has, as they are by then."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import inspect
+import os
+import pickle
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from oarlock.builder import Recipe, open_recipe
+from oarlock.builder.prebuilt import open_built
+from oarlock.checker.references import Function
+from oarlock.op_registry import introspection
+from oarlock.op_registry.op import Op
+
+Source = dict[str, Any]
+"""Plain data, which survives JSON and `repr`."""
+
+
+def describe(op: Op, reference: Function | None) -> Source:
+    """`reference` is one that was given, and so cannot be found by its name."""
+    library = introspection.library_of(op)
+    origin = introspection.origin_of(library)
+    source: Source = {"op": op.__name__, "library": introspection.name_of(library)}
+    functions = [] if reference is None else [reference]
+    if isinstance(origin, Recipe):
+        source["recipe"] = asdict(origin)
+    elif isinstance(origin, str):
+        source["built"] = origin
+    else:
+        functions += [*origin.args, *origin.keywords.values()]
+    if functions:
+        source["path"] = [os.path.abspath(folder) for folder in sys.path]
+        source["pickled"] = _pickle((reference, origin), functions)
+    return source
+
+
+def restore(source: Source) -> tuple[Op | None, Function | None]:
+    """The op, if its library still has it, and the reference, if one was given."""
+    reference = origin = None
+    if "pickled" in source:
+        if source["pickled"] is None:
+            raise ValueError(f"the reference of {source['op']} cannot be pickled; put it in a file")
+        sys.path += [folder for folder in source["path"] if folder not in sys.path]
+        reference, origin = pickle.loads(base64.b64decode(source["pickled"]))
+    if "recipe" in source:
+        library = open_recipe(Recipe(**source["recipe"]))
+    elif "built" in source:
+        library = open_built(source["built"], source["library"])
+    else:
+        assert origin is not None
+        library = introspection.library_of(origin())
+    return vars(library).get(source["op"]), reference
+
+
+def _pickle(value: Any, functions: list[Any]) -> str | None:
+    """Functions go by name where `import` will find them, so that a fix is seen; else by value."""
+    import cloudpickle
+
+    flat = [x for item in functions for x in (item if isinstance(item, tuple) else [item])]
+    modules = {inspect.getmodule(x) for x in flat if inspect.isfunction(x)}
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            if module and module.__name__ in sys.modules and not _importable(module):
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return base64.b64encode(cloudpickle.dumps(value)).decode()
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
+            return None
+
+
+def _importable(module: Any) -> bool:
+    file = os.path.abspath(getattr(module, "__file__", None) or "")
+    stems = [os.path.abspath(os.path.join(x, *module.__name__.split("."))) for x in sys.path]
+    return any(file in (f"{stem}.py", os.path.join(stem, "__init__.py")) for stem in stems)

@@ -1,0 +1,306 @@
+"""One input, put to the reference and to any variants of an op and of its gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oarlock.checker import oracle, wording
+from oarlock.checker.arrays import (
+    Arguments,
+    Tensors,
+    flatten,
+    is_float,
+    name_of,
+    transform,
+    widened,
+)
+from oarlock.checker.builds import Build
+from oarlock.checker.cases import MOST_ELEMENTS, Unfit, make_arguments
+from oarlock.checker.child import HANG_SECONDS
+from oarlock.checker.differences import Differences, Disagreement
+from oarlock.checker.references import Function, find_reference
+from oarlock.checker.space import Plan, Space
+from oarlock.checker.tolerance import Judge, Mismatch
+from oarlock.checker.worker import Outcome, Run
+from oarlock.op_registry import introspection
+from oarlock.op_registry.op import Op
+from oarlock.op_registry.schema import Schema, Variant
+
+MOST_LINES = 2_000_000
+# Differences call the reference dozens of times.
+_MOST_LINES_FOR_DIFFERENCES = 60_000
+_SANITIZER_SLOWDOWN = 5
+
+
+class Level(NamedTuple):
+    """An op, or its gradient, or the gradient of that."""
+
+    name: str
+    schema: Schema
+    variants: list[Variant]
+    reference: Function | None
+    """A gradient needs none: differences stand in."""
+
+
+@dataclass
+class Subject:
+    """What is being checked."""
+
+    op: Op
+    levels: list[Level]
+    space: Space
+    infinities_cancel: bool = True
+
+
+def make_subject(op: Op, reference: Function) -> Subject:
+    """An op with its chain of gradients."""
+    levels = []
+    current: Op | None = op
+    while current is not None:
+        own = find_reference(current) if levels else reference
+        schema, variants = introspection.schema_of(current), introspection.variants_of(current)
+        levels.append(Level(current.__name__, schema, variants, own))
+        current = current.grad
+    return Subject(op, levels, Space(levels[0].schema, reference))
+
+
+class Call(NamedTuple):
+    """One way to run one level."""
+
+    level: int
+    run: Run
+    after: tuple[str, ...] = ()
+    """For each level below, the variant whose results this one is given."""
+
+
+class Result(NamedTuple):
+    """`status` is "passed", "inconclusive", "empty", "skipped", or "failed" with a kind."""
+
+    status: str
+    kind: str = ""
+    message: str = ""
+    most_chunks: int = 0
+
+
+class Crashed(Exception):
+    """The op's shape function ended its process."""
+
+
+class Trial:
+    """Creating one raises Unfit, Crashed or what `oracle` raises, if there is nothing to run."""
+
+    def __init__(
+        self, subject: Subject, plan: Plan, plain: Build, most_lines: int = MOST_LINES
+    ) -> None:
+        self.subject, self.plan, self._plain = subject, plan, plain
+        self.arguments = make_arguments(subject.space, plan)
+        level = subject.levels[0]
+        assert level.reference is not None
+        self.elements = sum(x.size for x in flatten(self.arguments).values())
+        self.elements += self._output_elements(level)
+        if self.elements > 2 * MOST_ELEMENTS:
+            raise Unfit
+        with oracle.counting_lines(level.reference, most_lines) as count:
+            self.judge = Judge(
+                level.schema,
+                level.reference,
+                self.arguments,
+                infinities_cancel=subject.infinities_cancel,
+            )
+        self.lines = count[0]
+        self._gradient_arguments = functools.cache(self._derive_arguments)
+        self._differences: dict[int, Differences] = {}
+        self._verdicts: dict[Any, Result] = {}
+
+    def _output_elements(self, level: Level) -> int:
+        if any(param.dims is None for param in level.schema.outputs):
+            outcome = self._plain.child.infer(self._plain.code, level.name, self.arguments)
+            if outcome.kind == "refused":
+                raise Unfit(outcome.message)
+            if outcome.kind != "returned":
+                raise Crashed(outcome.kind, f"in its shape function, {outcome.message}")
+            shapes = outcome.results
+        else:
+            try:
+                shapes = introspection.infer(self.subject.op, self.arguments)
+            except (TypeError, ValueError) as error:
+                raise Unfit(str(error)) from error
+        specs = [
+            x for spec in shapes.values() for x in (spec if isinstance(spec, list) else [spec])
+        ]
+        return sum(math.prod(spec[0]) for spec in specs if spec)
+
+    def attempt(
+        self, build: Build, calls: Sequence[Call], seconds: float = HANG_SECONDS
+    ) -> list[Result]:
+        """A result for each call, as far as the first that ends the process.
+
+        The calls differ only in their runs.
+        """
+        if not calls:
+            return []
+        arguments = self._arguments_of(calls[0].after)
+        if arguments is None:
+            return [Result("skipped")] * len(calls)
+        name = self.subject.levels[calls[0].level].name
+        seconds *= _SANITIZER_SLOWDOWN if build.sanitizer else 1
+        outcomes = build.child.run(build.code, name, arguments, [c.run for c in calls], seconds)
+        return [self._judge(build, *pair) for pair in zip(calls, outcomes, strict=False)]
+
+    def _judge(self, build: Build, call: Call, outcome: Outcome) -> Result:
+        if outcome.kind == "refused":
+            return Result("skipped")
+        if outcome.kind == "error" and self.judge.answer.signals & {"divide", "invalid"}:
+            return Result("skipped")  # numpy warned of what the kernel refuses
+        if outcome.kind == "error":
+            message = f"it refused an input that the reference accepts: {outcome.message}"
+            return Result("failed", "error", message)
+        if outcome.kind != "returned":
+            return Result("failed", outcome.kind, outcome.message)
+        if build.sanitizer == "thread":
+            return Result("skipped")
+        key = call.after, *((k, x.shape, x.tobytes()) for k, x in flatten(outcome.results).items())
+        if key not in self._verdicts:
+            self._verdicts[key] = self._verdict(call, outcome.results)
+        return self._verdicts[key]._replace(most_chunks=outcome.most_chunks)
+
+    def _verdict(self, call: Call, results: Arguments) -> Result:
+        level = self.subject.levels[call.level]
+        if level.reference is None:
+            return self._gradient_verdict(call, results)
+        judge = self.judge
+        if call.level:
+            try:
+                judge = Judge(level.schema, level.reference, self._arguments_of(call.after) or {})
+            except (oracle.Rejected, oracle.Malformed):
+                return Result("inconclusive")
+        status, mismatch = judge.verdict(results)
+        if mismatch is None:
+            return Result("passed" if not results else status)
+        if mismatch.got.shape != mismatch.want.shape:
+            # References are seldom written with care for the shape of nothing.
+            bounded = any(p.bounded and p.name == mismatch.label for p in level.schema.outputs)
+            empty = any(x.size == 0 for x in flatten(self.arguments).values())
+            if not bounded and (empty or mismatch.got.size == 0 == mismatch.want.size):
+                return Result("skipped")
+            if mismatch.got.size == 0 == mismatch.want.size:
+                return Result("empty")
+        return Result("failed", _kind_of(mismatch, call), wording.mismatch(mismatch))
+
+    def _arguments_of(self, after: tuple[str, ...]) -> Arguments | None:
+        return self._gradient_arguments(after) if after else self.arguments
+
+    def _results(self, level: int, arguments: Arguments | None, variant: str) -> Arguments | None:
+        if arguments is None:
+            return None
+        child, code, _ = self._plain
+        [outcome] = child.run(code, self.subject.levels[level].name, arguments, [Run(variant)])
+        return outcome.results if outcome.kind == "returned" else None
+
+    def _derive_arguments(
+        self, after: tuple[str, ...], below: Arguments | None = None
+    ) -> Arguments | None:
+        """A gradient's arguments, from those of the level below, its results and a random upstream."""
+        below = below or self._arguments_of(after[:-1])
+        results = self._results(len(after) - 1, below, after[-1])
+        if below is None or results is None:
+            return None
+        rng = np.random.default_rng([self.plan.seed, len(after)])
+        upstream = transform(results, lambda _, y: rng.standard_normal(y.shape).astype(y.dtype))
+        known = {**results, **below}
+        arguments = {}
+        for param in self.subject.levels[len(after)].schema.inputs:
+            assert param.source is not None
+            role, name = param.source
+            value = upstream[name] if role == "grad_output" else known[name]
+            if role == "shape" and value is not None:
+                value = [x.shape for x in value] if param.is_list else value.shape
+            elif role == "dtype" and isinstance(value, list | np.ndarray):
+                value = next((x.dtype for x in flatten({name: value}).values()), None)
+            arguments[param.name] = value
+        return arguments
+
+    def _gradient_verdict(self, call: Call, results: Arguments) -> Result:
+        schema = self.subject.levels[call.level].schema
+        arguments = self._arguments_of(call.after) or {}
+        below = self._arguments_of(call.after[:-1]) or {}
+        if call.level not in self._differences:
+            function = functools.partial(self._exactly, call.after)
+            affordable = self.judge.finite and self.lines <= _MOST_LINES_FOR_DIFFERENCES
+            outputs = function(widened(below)) if affordable else None
+            upstream = _by_source(schema.inputs, "grad_output", arguments)
+            if outputs is None or not all(
+                label in outputs
+                and outputs[label].size == g.size
+                and (np.abs(outputs[label]) < (1e300 if g.itemsize == 8 else 1e30)).all()
+                for label, g in upstream.items()
+            ):
+                return Result("skipped")
+            self._differences[call.level] = Differences(function, below, outputs, upstream)
+
+        def rerun(moved: Arguments) -> Tensors | None:
+            derived = self._derive_arguments(call.after, moved)
+            again = self._results(call.level, derived, call.run.variant)
+            return again and _by_source(schema.outputs, "grad_input", again)
+
+        gradients = _by_source(schema.outputs, "grad_input", results)
+        gradients = {
+            k: x for k, x in gradients.items() if is_float(x.dtype) and k in flatten(below)
+        }
+        seen = [x.dtype for x in (*flatten(arguments).values(), *gradients.values())]
+        coarsest = min(filter(is_float, seen), key=lambda d: (d.itemsize, d.kind), default=None)
+        if coarsest is None:
+            return Result("skipped")
+        found = self._differences[call.level].verdict(gradients, coarsest, rerun)
+        if isinstance(found, Disagreement):
+            return Result("failed", "gradient", wording.disagreement(found, gradients[found.label]))
+        return Result(found)
+
+    def _exactly(self, after: tuple[str, ...], arguments: Arguments) -> Tensors | None:
+        """The level below in float64: by its reference, or else by its kernel, checked before."""
+        level = self.subject.levels[len(after) - 1]
+        arguments = {
+            name: np.dtype(np.float64) if isinstance(x, np.dtype) and is_float(x) else x
+            for name, x in arguments.items()
+        }
+        if level.reference is None:
+            results = self._results(len(after) - 1, arguments, after[-1])
+            return results and flatten(results)
+        with contextlib.suppress(oracle.Rejected, oracle.Malformed):
+            return oracle.ask(level.schema, level.reference, arguments).tensors
+        return None
+
+    def depends_on_poison(self, build: Build, call: Call) -> str | None:
+        """A sentence, if the results depend on what was in memory before the call."""
+        name, arguments = self.subject.levels[call.level].name, self._arguments_of(call.after)
+        runs = [replace(call.run, poison=poison) for poison in (0xFF, 0x7B, 0xFB, 0xFF)]
+        outcomes = build.child.run(build.code, name, arguments or {}, runs)
+        if len(outcomes) < len(runs) or any(outcome.kind != "returned" for outcome in outcomes):
+            return None
+        *poisoned, again = (flatten(outcome.results) for outcome in outcomes)
+        if any(again[label].tobytes() != x.tobytes() for label, x in poisoned[0].items()):
+            return None
+        return wording.poisoned([run.poison for run in runs[:-1]], poisoned)
+
+
+def _kind_of(mismatch: Mismatch, call: Call) -> str:
+    if mismatch.got.shape != mismatch.want.shape:
+        return "shape"
+    return "gradient" if call.level else "value"
+
+
+def _by_source(params: Sequence[Any], role: str, values: Arguments) -> Tensors:
+    """The tensors of one role, under the labels of the forward op's parameters."""
+    names = {param.name: param.source[1] for param in params if param.source[0] == role}
+    return {
+        label.replace(name_of(label), names[name_of(label)], 1): array
+        for label, array in flatten(values).items()
+        if name_of(label) in names
+    }

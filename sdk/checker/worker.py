@@ -1,0 +1,226 @@
+"""The child process: runs kernels on guarded, poisoned memory, and says how each call ended.
+
+It forks once more, so that a crash costs a fork and not a new interpreter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import resource
+import signal
+import sys
+import traceback
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from oarlock.checker.arrays import Arguments, Array, flatten, transform
+from oarlock.op_registry import _native, introspection
+from oarlock.op_registry.errors import Error, KernelError
+from oarlock.op_registry.library import Library, open_library
+from oarlock.op_registry.op import Op
+
+# A hang is measured in CPU time, which load doesn't stretch. A deadlock uses none, so the clock
+# also ends a call, after this many times as long.
+_CLOCK_FACTOR = 10
+
+
+class Code(NamedTuple):
+    """Where a child finds a library."""
+
+    name: str
+    paths: tuple[tuple[str, str], ...] = ()
+    """Each target's shared object."""
+    built: str | None = None
+    """Or else what `ol.load` was given."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Everything about a call but its arguments. The defaults are the plainest."""
+
+    variant: str
+    knobs: dict[str, int] = field(default_factory=dict)
+    chunking: str = "whole"
+    threads: int = 1
+    placement: str = "end"
+    poison: int = 0xFF
+    """The byte that fills outputs and scratch. This one makes NaN and -1."""
+    in_place: bool = False
+    """Whether `reuses` outputs lie over their inputs."""
+    unwanted: tuple[str, ...] = ()
+    """The `saved` and `| None` outputs that are left out."""
+
+
+class Request(NamedTuple):
+    """One outcome is sent for each run. Without runs, one is sent that holds the output shapes."""
+
+    code: Code
+    op: str
+    arguments: Arguments
+    runs: list[Run]
+    seconds: float
+    task: Callable[[Op], Outcome] | None = None
+    """Or else this makes the one outcome."""
+
+
+class Outcome(NamedTuple):
+    """How a call ended."""
+
+    kind: str
+    """"returned", "refused" for arguments that the variant doesn't take, or a kind of failure."""
+    results: Arguments = {}  # noqa: RUF012 - never changed
+    """The outputs and the `mut` inputs."""
+    message: str = ""
+    most_chunks: int = 0
+
+
+def supervise(connection: Connection, find: Callable[[Code], Library]) -> NoReturn:
+    """Keeps a worker alive, and sends the wait status of each that ends."""
+    try:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        for number in (signal.SIGALRM, signal.SIGPROF):
+            signal.signal(number, signal.SIG_DFL)
+        while True:
+            connection.send("ready")
+            worker = os.fork()
+            if worker == 0:
+                _serve(connection, functools.cache(find))
+                break
+            connection.send(os.waitpid(worker, 0)[1])
+    except (EOFError, BrokenPipeError, ConnectionResetError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _serve(connection: Connection, find: Callable[[Code], Library]) -> None:
+    while (request := connection.recv()) is not None:
+        try:
+            op = find(request.code)[request.op]
+        except Error as error:
+            connection.send(str(error))
+            continue
+        if request.task:
+            with _time_limit(request.seconds):
+                outcome = request.task(op)
+            connection.send(outcome)
+            continue
+        try:
+            with _time_limit(request.seconds):
+                shapes = introspection.infer(op, request.arguments)
+        except (TypeError, ValueError) as error:
+            for _ in request.runs or [None]:
+                connection.send(Outcome("refused", message=str(error)))
+            continue
+        if not request.runs:
+            connection.send(Outcome("returned", shapes))
+        for run in request.runs:
+            connection.send(call(op, request, shapes, run))
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    signal.setitimer(signal.ITIMER_REAL, seconds * _CLOCK_FACTOR)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+@functools.cache
+def _schema(op: Op) -> Any:
+    return introspection.schema_of(op)
+
+
+def call(op: Op, request: Request, shapes: dict[str, Any], run: Run) -> Outcome:
+    """One run, in this process. `shapes` is what `introspection.infer` gives."""
+    schema = _schema(op)
+    given = flatten(request.arguments)
+    seed = zlib.crc32(repr([x.shape for x in given.values()]).encode())
+    probe = _native.Probe(run.chunking, run.placement, run.poison, seed)
+
+    def copy(label: str, array: Array) -> Array:
+        placed: Array = probe.place(label, array.shape, array.dtype)
+        placed[...] = array
+        return placed
+
+    arguments = transform(request.arguments, copy)
+    writable = {param.name for param in schema.inputs if param.mut}
+    outputs: dict[str, Any] = {}
+    for param in schema.outputs:
+        spec = shapes[param.name]
+        if param.name in run.unwanted:
+            outputs[param.name] = None
+        elif spec is None or param.view:
+            continue
+        elif param.is_list:
+            outputs[param.name] = [
+                probe.place(f"{param.name}[{i}]", *x) for i, x in enumerate(spec)
+            ]
+        else:
+            outputs[param.name] = own = probe.place(param.name, *spec)
+            over = arguments.get(param.reuses) if run.in_place else None
+            if over is not None and (over.shape, over.dtype) == (own.shape, own.dtype):
+                outputs[param.name] = over
+                writable.add(param.reuses)
+
+    try:
+        with _time_limit(request.seconds):
+            pinned = op.using(run.variant, **run.knobs)
+            results = introspection.run(
+                pinned, arguments, outputs, threads=run.threads, services=probe
+            )
+    except KernelError as error:
+        return Outcome("error", message=str(error))
+    except Exception as error:
+        # An op written in Python may raise anything, and has no variants to refuse a call.
+        if isinstance(error, TypeError | ValueError) and not _came_from_python(error):
+            return Outcome("refused", message=str(error))
+        return Outcome("error", message=f"{type(error).__name__}: {error}")
+
+    if damage := probe.damage():
+        return Outcome("out-of-bounds", message=f"it wrote {damage}")
+    for label, array in flatten(arguments).items():
+        if label.partition("[")[0] not in writable and array.tobytes() != given[label].tobytes():
+            return Outcome("input-changed", message=_describe_change(label, given[label], array))
+    results.update({param.name: arguments[param.name] for param in schema.inputs if param.mut})
+    return Outcome("returned", transform(results, lambda _, x: x.copy()), "", probe.most_chunks)
+
+
+def _came_from_python(error: Exception) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    return frames[-1].filename not in (introspection.__file__, Op.using.__code__.co_filename)
+
+
+def _describe_change(label: str, before: Array, after: Array) -> str:
+    bits = f"u{before.itemsize}"
+    index = tuple(map(int, np.argwhere(before.view(bits) != after.view(bits))[0]))
+    return (
+        f"it changed {label}{list(index) if index else ''} from {before[index]} to {after[index]}, "
+        f"and {label} is not mut"
+    )
+
+
+def _open(code: Code) -> Library:
+    if code.built:
+        from oarlock.builder.prebuilt import open_built
+
+        return open_built(code.built, code.name)
+    paths = dict(code.paths)
+    return open_library(code.name, list(paths), paths.__getitem__, fingerprint="")
+
+
+def main() -> NoReturn:
+    """The entry of a new interpreter, whose one argument is the descriptor of its socket."""
+    supervise(Connection(int(sys.argv[1])), _open)
