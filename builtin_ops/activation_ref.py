@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-_erf = np.vectorize(math.erf, otypes=[np.float64])
+from oarlock.builtin_ops.unary_ref import erf
 
 
 def relu(x):
@@ -26,7 +26,7 @@ def silu(x):
 def gelu(x, approximate="none"):
     if approximate == "tanh":
         return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    return x / 2 * (1 + _erf(x / math.sqrt(2)).astype(x.dtype))
+    return x / 2 * (1 + erf(x / math.sqrt(2)))
 
 
 def hard_sigmoid(x, alpha=0.2, beta=0.5):

@@ -1,0 +1,49 @@
+// Powers, whose base and exponent may differ in dtype.
+#include "detail/dtypes.h"
+#include "detail/elementwise.h"
+
+namespace builtin {
+
+template <class T, class U>
+T raise(T base, U exponent) {
+  if constexpr (std::is_integral_v<T> && std::is_integral_v<U>) {
+    OL_CHECK(exponent >= 0, "an integer cannot be raised to the negative power ", exponent);
+    uint64_t product = 1;
+    for (uint64_t square = base; exponent; exponent /= 2, square *= square) {
+      if (exponent % 2) product *= square;
+    }
+    return T(product);
+  } else if constexpr (std::is_same_v<T, float> && std::is_same_v<U, float>) {
+    return __builtin_powf(base, exponent);
+  } else {
+    return convert_number<T>(__builtin_pow(double(base), double(exponent)));
+  }
+}
+
+template <class T, class U>
+void raise_all(const Stream* in, void* out, int64_t n, const void*) {
+  for (int64_t i = 0; i < n; ++i) static_cast<T*>(out)[i] = raise(*in[0].at<T>(i), *in[1].at<U>(i));
+}
+
+// Models square and cube whole tensors, in variances and in GELU.
+template <class T>
+bool raise_by_multiplying(ol::In<T> a, double exponent, ol::Out<T> y) {
+  if (exponent == 2) map(a, y, kLightGrain, [](ol::Vec<T> v) { return v * v; });
+  if (exponent == 3) map(a, y, kLightGrain, [](ol::Vec<T> v) { return v * v * v; });
+  return exponent == 2 || exponent == 3;
+}
+
+template <class T, class U>
+void power(ol::In<T> a, ol::In<U> b, ol::Out<T> y) {
+  if constexpr (std::is_floating_point_v<T>) {
+    if (b.size() == 1 && raise_by_multiplying(a, double(b[0]), y)) return;
+  }
+  map_runs<2>({a, b}, y, y.data(), sizeof(T), kHeavyGrain, raise_all<T, U>);
+}
+#define EXPONENTS(T) power<T, float>, power<T, double>, power<T, int32_t>, power<T, int64_t>
+// `a ** b`, in the dtype of `a`. An integer to a float power is converted as by `cast`; to a
+// negative integer power it is an error. ONNX: Pow.
+OL_OP(power, "(a: T[...a], b: U[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)])",
+      EXPONENTS(float), EXPONENTS(double), EXPONENTS(int32_t), EXPONENTS(int64_t));
+
+}  // namespace builtin

@@ -1,0 +1,164 @@
+// Reductions over any axes.
+#include "detail/dtypes.h"
+#include "detail/reduce.h"
+
+namespace builtin {
+
+using Axes = ol::Optional<ol::List<int64_t>>;
+
+// A bit for each axis that is reduced.
+uint64_t mask_of(ol::Shape x, Axes axes) {
+  if (!axes) return ~uint64_t{0};
+  uint64_t mask = 0;
+  for (int64_t axis : *axes) {
+    OL_CHECK(axis >= -x.rank() && axis < x.rank(), "axes has ", axis,
+             ", which is out of range for x of shape ", x);
+    const uint64_t bit = uint64_t{1} << (axis < 0 ? axis + x.rank() : axis);
+    OL_CHECK(!(mask & bit), "axes names axis ", axis, " twice");
+    mask |= bit;
+  }
+  return mask;
+}
+
+void reduced_shape(ol::Shape x, Axes axes, bool keepdims, ol::OutShape y) {
+  const uint64_t mask = mask_of(x, axes);
+  ol::Dims dims;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    const bool is_reduced = mask >> axis & 1;
+    if (!is_reduced || keepdims) dims.push_back(is_reduced ? 1 : x.dim(axis));
+  }
+  y.set(dims);
+}
+
+// Each pass folds one run of neighbouring axes: the largest, so that little is left for the next.
+void reduce_runs(const Folder& folder, const void* x, ol::Dims dims, uint64_t mask, void* y,
+                 int64_t results) {
+  int64_t size = 1;
+  for (int64_t dim : dims) size *= dim;
+  Around best{1, 1, size};
+  int best_first = 0, best_end = 0;
+  int64_t outer = 1;
+  for (int first = 0; first < dims.rank(); outer *= dims[first++]) {
+    int end = first;
+    int64_t n = 1;
+    while (end < dims.rank() && (mask >> end & 1 || dims[end] == 1)) n *= dims[end++];
+    if (n > best.n) best = {outer, n, size / outer / n}, best_first = first, best_end = end;
+  }
+  if (size / best.n == results) return reduce_axis(folder, x, best, y);
+  const ol::Scratch<char> rest(size / best.n * folder.itemsize);
+  reduce_axis(folder, x, best, rest.data());
+  for (int axis = best_first; axis < best_end; ++axis) dims[axis] = 1;
+  reduce_runs(folder, rest.data(), dims, mask, y, results);
+}
+
+template <class How, class T>
+void reduce(ol::In<T> x, Axes axes, ol::Out<T> y) {
+  if (x.size())
+    return reduce_runs(kFolder<How, T>, x.data(), x, mask_of(x, axes), y.data(), y.size());
+  for (int64_t i = 0; i < y.size(); ++i) y[i] = How::template identity<T>;
+}
+
+template <class T>
+void sum(ol::In<T> x, Axes axes, bool, ol::Out<T> y) {
+  reduce<Sum>(x, axes, y);
+}
+// The sum over `axes`: all of them for None, and none for an empty list. Floats are added pairwise;
+// integers keep their dtype, and wrap. ONNX: ReduceSum.
+OL_OP(sum, "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: T[?])",
+      NUMBERS(sum));
+OL_SHAPE(sum, reduced_shape);
+
+template <class T>
+void mean(ol::In<T> x, Axes axes, bool, ol::Out<T> y) {
+  reduce<Sum>(x, axes, y);
+  const T count = T(x.size() / y.size());
+  for (int64_t i = 0; i < y.size(); ++i) y[i] /= count;
+}
+// The mean over `axes`, which is NaN for no elements. ONNX: ReduceMean, GlobalAveragePool.
+OL_OP(mean, "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: T[?])",
+      FLOATS(mean));
+OL_SHAPE(mean, reduced_shape);
+
+template <class T>
+void largest(ol::In<T> x, Axes axes, bool, ol::Out<T> y) {
+  reduce<Max>(x, axes, y);
+}
+// The largest element over `axes`; NaN if any is. Of no elements it is -inf, or the dtype's lowest
+// value. ONNX: ReduceMax, GlobalMaxPool.
+OL_OP(max, "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: T[?])",
+      NUMBERS(largest), largest<bool>);
+OL_SHAPE(max, reduced_shape);
+
+template <class T>
+void smallest(ol::In<T> x, Axes axes, bool, ol::Out<T> y) {
+  reduce<Min>(x, axes, y);
+}
+// The smallest element over `axes`; NaN if any is. Of no elements it is inf, or the dtype's highest
+// value. ONNX: ReduceMin.
+OL_OP(min, "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: T[?])",
+      NUMBERS(smallest), smallest<bool>);
+OL_SHAPE(min, reduced_shape);
+
+using Axis = ol::Optional<int64_t>;
+
+void index_shape(ol::Shape x, Axis axis, bool keepdims, bool, ol::OutShape y) {
+  OL_CHECK(axis ? x.dim(*axis) : x.size(), "x has shape ", x, ", with no element to point to");
+  reduced_shape(x, axis ? Axes({&*axis, &*axis + 1}) : Axes(), keepdims, y);
+}
+
+// Where the extreme of n elements, `stride` apart, first or last stands. Only a NaN extreme can
+// have a NaN among its elements.
+template <class T>
+int64_t find(const T* x, int64_t n, int64_t stride, T extreme, bool last) {
+  using V = ol::Vec<T>;
+  int64_t begin = 0, end = n;
+  while (stride == 1 && end - begin > V::size) {
+    const V v = V::load(x + (last ? end - V::size : begin));
+    if (any((v == extreme) | (v != v))) break;
+    last ? end -= V::size : begin += V::size;
+  }
+  int64_t i = last ? end - 1 : begin;
+  while (--end > begin && x[i * stride] != extreme && x[i * stride] == x[i * stride]) {
+    i += last ? -1 : 1;
+  }
+  return i;
+}
+
+template <class T>
+[[gnu::noinline]] void locate(const Folder& folder, ol::In<T> x, Axis axis, bool last,
+                              ol::Out<int64_t> y) {
+  const Around split = axis ? around(x, *axis) : Around{1, x.size(), 1};
+  const ol::Scratch<T> extremes(y.size());
+  reduce_axis(folder, x.data(), split, extremes.data());
+  ol::parallel_for(y.size(), tasks_in(kReduceGrain, split.n + 16), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t column = i % split.inner;
+      y[i] = find(&x[(i - column) * split.n + column], split.n, split.inner, extremes[i], last);
+    }
+  });
+}
+
+template <class T>
+void argmax(ol::In<T> x, Axis axis, bool, bool select_last_index, ol::Out<int64_t> y) {
+  locate(kFolder<Max, T>, x, axis, select_last_index, y);
+}
+// The index of the largest element along `axis`, or in the flattened `x` for None: the first of
+// equal ones, or the last. NaN counts as the largest. ONNX: ArgMax.
+OL_OP(argmax,
+      "(x: T[?], axis: int | None = None, keepdims: bool = False, select_last_index: bool = False)"
+      " -> (index: i64[?]) where axis >= -rank(x), axis < rank(x)",
+      NUMBERS(argmax));
+OL_SHAPE(argmax, index_shape);
+
+template <class T>
+void argmin(ol::In<T> x, Axis axis, bool, bool select_last_index, ol::Out<int64_t> y) {
+  locate(kFolder<Min, T>, x, axis, select_last_index, y);
+}
+// As `argmax`, for the smallest element. NaN counts as the smallest. ONNX: ArgMin.
+OL_OP(argmin,
+      "(x: T[?], axis: int | None = None, keepdims: bool = False, select_last_index: bool = False)"
+      " -> (index: i64[?]) where axis >= -rank(x), axis < rank(x)",
+      NUMBERS(argmin));
+OL_SHAPE(argmin, index_shape);
+
+}  // namespace builtin

@@ -1,0 +1,126 @@
+"""The elementwise families, at sizes and on values that the checker's small budget may not reach."""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import oarlock as ol
+from oarlock.builtin_ops import cast_ref
+
+INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.int64]
+DTYPES = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64, *INTEGERS, np.bool_]
+
+
+def numbers(shape, dtype=np.float32, seed=0):
+    return np.asarray(np.random.default_rng(seed).integers(-100, 100, shape)).astype(dtype)
+
+
+@st.composite
+def broadcast_shapes(draw, count):
+    """Sizes lie on both sides of a short row, a gathered tile and the longest run."""
+    result, room = [], 300_000
+    for size in draw(st.lists(st.sampled_from([2, 3, 1, 7, 31, 32, 171, 513, 4099]), max_size=5)):
+        result.append(size if size <= room else 1)
+        room //= result[-1]
+    ranks = st.integers(0, len(result))
+    return [
+        tuple(draw(st.sampled_from([size, 1])) for size in result[draw(ranks) :])
+        for _ in range(count)
+    ]
+
+
+@given(broadcast_shapes(2), st.sampled_from([np.float32, np.float64, np.int16, np.uint8]))
+def test_two_operands_broadcast_as_in_numpy(shapes, dtype):
+    a, b = (numbers(shape, dtype, seed) for seed, shape in enumerate(shapes))
+    assert_array_equal(ol.ops.subtract(a, b), np.subtract(a, b), strict=True)
+    assert_array_equal(ol.ops.greater(a, b), a > b, strict=True)
+
+
+@given(broadcast_shapes(3), st.sampled_from(DTYPES))
+def test_three_operands_broadcast_as_in_numpy(shapes, dtype):
+    condition, a, b = (
+        numbers(shapes[0]) > 0,
+        numbers(shapes[1], dtype),
+        numbers(shapes[2], dtype, 1),
+    )
+    assert_array_equal(ol.ops.where(condition, a, b), np.where(condition, a, b), strict=True)
+
+
+@pytest.mark.parametrize("other", [(3001, 37), (37,), (3001, 1), ()])
+def test_a_result_may_replace_its_first_operand(other):
+    a, b = numbers((3001, 37)), numbers(other, seed=1)
+    expected = np.maximum(a + b, 0)
+    ol.ops.relu(ol.ops.add(a, b, out=a), out=a)
+    assert_array_equal(a, expected)
+
+
+def test_shapes_that_do_not_broadcast_and_mixed_dtypes_are_refused():
+    with pytest.raises(ValueError, match=r"add: .*\(2, 3\).*\(4,\)"):
+        ol.ops.add(numbers((2, 3)), numbers(4))
+    with pytest.raises(TypeError, match="add: b has dtype float64"):
+        ol.ops.add(numbers(3), numbers(3, np.float64))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
+def test_integers_wrap_and_divide_toward_zero(dtype):
+    lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    a, b = np.array([[7, -7, 7, lowest], [2, 2, -2, -1]], dtype)
+    assert ol.ops.divide(a, b).tolist() == [3, -3, -3, lowest]
+    assert ol.ops.add(dtype(highest), dtype(1)) == lowest
+    assert ol.ops.abs(dtype(lowest)) == ol.ops.negative(dtype(lowest)) == lowest
+    with pytest.raises(ol.KernelError, match="division by zero"):
+        ol.ops.divide(a, dtype(0))
+
+
+def test_powers_keep_the_dtype_of_the_base():
+    assert_array_equal(ol.ops.power(np.int32([4, 2]), np.float32([0.5, 40])), [2, 2**31 - 1])
+    assert_array_equal(ol.ops.power(np.float32([2]), np.int64(-2)), np.float32([0.25]), strict=True)
+    assert ol.ops.power(np.int64(3), np.int32(39)).item() == 3**39
+    assert ol.ops.power(np.int32(3), np.int32(39)).item() == (3**39 + 2**31) % 2**32 - 2**31
+    with pytest.raises(ol.KernelError, match="negative power -1"):
+        ol.ops.power(np.int32(2), np.int32(-1))
+
+
+def test_clip_gives_the_upper_bound_when_the_bounds_cross():
+    x = np.float32([-5, 0, 5, np.nan])
+    assert_array_equal(ol.ops.clip(x, np.float32(2), np.float32(1)), [1, 1, 1, np.nan])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_every_dtype_casts_to_every_other():
+    ends = [0, 1, -1, 127, 128, 255, 256, -129, 32768, 2**31 - 1, 2**31, -(2**31), 2**63 - 1]
+    reals = [*ends, 0.5, -0.5, 2.75, -2.75, -(2.0**63), 1e30, -1e30, np.inf, -np.inf, np.nan]
+    for source, target in itertools.product(DTYPES, repeat=2):
+        x = np.tile(np.array(ends if source in INTEGERS else reals).astype(source), 100)
+        got, expected = ol.ops.cast(x, target), cast_ref.cast(x, target)
+        assert got.dtype == target
+        wide = np.int64 if target in INTEGERS else np.float64
+        assert_array_equal(got.astype(wide), expected.astype(wide), f"{source} to {target}")
+
+
+def test_floats_saturate_as_integers():
+    x = np.float32([np.nan, 1e10, -1e10, -1.9, 1.9])
+    assert ol.ops.cast(x, np.int8).tolist() == [0, 127, -128, -1, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "torch_name", "options"),
+    [
+        ("gelu", "gelu", {}),
+        ("gelu", "gelu", {"approximate": "tanh"}),
+        ("silu", "silu", {}),
+        ("sigmoid", "sigmoid", {}),
+        ("leaky_relu", "leaky_relu", {}),
+        ("hard_swish", "hardswish", {}),
+    ],
+)
+def test_activations_agree_with_pytorch(name, torch_name, options):
+    torch = pytest.importorskip("torch")
+    x = np.linspace(-120, 120, 100_003, dtype=np.float32)
+    expected = getattr(torch.nn.functional, torch_name)(torch.tensor(x).double(), **options)
+    assert_allclose(getattr(ol.ops, name)(x, **options), expected, rtol=1e-6, atol=5e-7)
