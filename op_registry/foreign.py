@@ -26,6 +26,8 @@ def export(tensor: Any, label: str) -> tuple[Any, bool]:
             f"{label} requires grad, which a direct call would lose: "
             "call the op through ol.to_torch(op), or pass tensor.detach()"
         )
+    if hasattr(tensor, "is_neg") and tensor.is_neg():  # PyTorch exports these without their sign.
+        raise TypeError(f"{label} is lazily negated: pass tensor.resolve_neg()")
     try:
         try:
             capsule = tensor.__dlpack__(max_version=(1, 0))

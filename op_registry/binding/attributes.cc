@@ -115,7 +115,9 @@ py::object numbers_to_python(const Param& param, const void* slot) {
 void refuse_type(const Call& call, size_t param, py::handle object) {
   const Param& declared = call.schema.params[param];
   call.refuse(Fault::kType, declared.name, declared.is_list ? " is or holds " : " is ",
-              object.is_none() ? "None" : concat("of type ", Py_TYPE(object.ptr())->tp_name),
+              object.is_none() ? "None"
+                               : concat(declared.is_list ? "something " : "", "of type ",
+                                        Py_TYPE(object.ptr())->tp_name),
               ", expected ", declared.kind == Kind::kTensor ? "numpy or DLPack data: " : "",
               declared.text);
 }
