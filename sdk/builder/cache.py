@@ -1,0 +1,150 @@
+"""The cache's layout, and finding a build in it. Reading it takes no lock and needs no writing.
+
+    ROOT/builds-1/STEM-TARGET-SLOT/KEY/{STEM.TARGET.so, build.json}
+    ROOT/builds-1/files/DIGEST/NAME    inline sources, and private copies of built libraries
+    ROOT/builds-1/.work/, .locks/      builds under way
+
+SLOT covers what is known before a build: the command lines, the ABI version and the sources.
+KEY covers what only the build tells: the compiler and every other file that it read. An entry
+appears by one rename and never changes, so a path stands for one piece of code for good.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from typing import Any, NamedTuple
+
+from oarlock.builder import files
+from oarlock.builder.recipe import Recipe, stem
+from oarlock.builder.toolchain import MACHINE, Toolchain, link_flags
+from oarlock.op_registry import _native
+from oarlock.op_registry.errors import BuildError
+
+FORMAT_VERSION = 1
+MANIFEST = "build.json"
+
+Contents = dict[str, str | None]
+"""The digest of each of some files; None says that there is no such file."""
+
+
+class Job(NamedTuple):
+    """One shared object to find or to build."""
+
+    recipe: Recipe
+    target: str
+
+
+class Built(NamedTuple):
+    """An entry of the cache."""
+
+    path: str
+    fingerprint: str
+    own: Contents
+    """The user's sources and headers, and the places where a new header would hide one."""
+
+
+def cache_root() -> str:
+    """The folder of everything that Oarlock keeps between runs. It may not exist yet."""
+    root = os.environ.get("OARLOCK_CACHE")
+    if not root:
+        root = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "oarlock")
+    return files.absolute(os.path.expanduser(root))
+
+
+def builds_folder() -> str:
+    """The part of the cache that the builder owns."""
+    return os.path.join(cache_root(), f"builds-{FORMAT_VERSION}")
+
+
+def unwritable(error: OSError) -> BuildError:
+    """The error for a cache that refuses a write."""
+    return BuildError(
+        f"cannot write to the cache {cache_root()}: {error.strerror}. "
+        "Set OARLOCK_CACHE to a folder that you can write to"
+    )
+
+
+def label(job: Job) -> str:
+    """The first source's stem, as far as it is safe in any file name."""
+    name = stem(job.recipe.sources[0])[:40]
+    return "".join(c if c.isascii() and c.isalnum() else "_" for c in name)
+
+
+def slot_of(toolchain: Toolchain, job: Job, known: Contents) -> str:
+    """The folder of the job's entries. `known` overrides the disk, and learns what is read."""
+    key = files.digest_of(
+        _native.ABI_VERSION,
+        MACHINE,
+        toolchain.setting,
+        toolchain.environment,
+        toolchain.compile_flags,
+        job.recipe.flags,
+        link_flags(toolchain, *job),
+        [(path, _digest(path, known)) for path in job.recipe.sources],
+    )
+    return os.path.join(builds_folder(), f"{label(job)}-{job.target}-{key}")
+
+
+def find(toolchain: Toolchain, slot: str, known: Contents) -> Built | None:
+    """The entry of the slot that a build would reproduce, if there is a whole one."""
+    try:
+        with os.scandir(slot) as entries:
+            latest_first = sorted(entries, key=_last_use, reverse=True)
+    except OSError:
+        return None
+    for entry in latest_first:
+        # A manifest that is damaged in any way is a miss.
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+            manifest = json.loads(files.read(os.path.join(entry.path, MANIFEST)) or b"")
+            path = os.path.join(entry.path, manifest["file"])
+            if _holds(manifest, toolchain, known) and files.file_digest(path) == manifest["digest"]:
+                mark_used(entry.path)
+                return Built(path, manifest["fingerprint"], manifest["own"])
+    return None
+
+
+def _last_use(entry: os.DirEntry[str]) -> int:
+    try:
+        return entry.stat().st_mtime_ns
+    except OSError:  # Evicted meanwhile.
+        return 0
+
+
+def _holds(manifest: dict[str, Any], toolchain: Toolchain, known: Contents) -> bool:
+    if any(_digest(path, known) != digest for path, digest in manifest["own"].items()):
+        return False
+    # A machine without a compiler has no system headers either, and can do no better than this.
+    if not toolchain.command:
+        return True
+    return manifest["compiler"] == toolchain.identity and all(
+        (stamp is not None and files.stamp(path) == stamp) or _digest(path, known) == digest
+        for path, digest, stamp in manifest["others"]
+    )
+
+
+def _digest(path: str, known: Contents) -> str | None:
+    if path not in known:
+        known[path] = files.file_digest(path)
+    return known[path]
+
+
+def mark_used(entry: str) -> None:
+    """Puts the entry at the back of the queue for eviction, if the cache can be written."""
+    with contextlib.suppress(OSError):
+        os.utime(entry)
+
+
+def store_file(name: str, data: bytes) -> str:
+    """Keeps the data as a file of this name, in a folder named after its contents."""
+    entry = os.path.join(builds_folder(), "files", files.digest(data))
+    path = os.path.join(entry, name)
+    mark_used(entry)
+    if files.read(path) != data:
+        try:
+            os.makedirs(entry, exist_ok=True)
+            files.write_atomically(path, data)
+        except OSError as error:
+            raise unwritable(error) from error
+    return path

@@ -1,0 +1,218 @@
+"""The cold path: builds jobs aside, notes what they read, and renames them into the cache."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+import shlex
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from oarlock.builder import cache, files, includes, ninja_run, upkeep
+from oarlock.builder.cache import Built, Contents, Job
+from oarlock.builder.ninja_run import Step
+from oarlock.builder.recipe import paths_of
+from oarlock.builder.toolchain import (
+    FAMILY_FLAGS,
+    INCLUDE_DIRS,
+    SEARCH_PATHS,
+    Toolchain,
+    compile_flags,
+    compiler_command,
+    link_flags,
+)
+from oarlock.op_registry.errors import BuildError
+
+_VERSION_SCRIPT = "{ global: oarlock_library_entry; local: *; };\n"
+# A file may change again within one tick of its file system's clock (2 s on FAT), so a younger
+# one is not known by its stamp.
+_SETTLED_NS = 2 * 10**9
+
+_log = logging.getLogger("oarlock")
+
+
+class Compiler(NamedTuple):
+    """What a compiler says about itself."""
+
+    family: str
+    version: str
+    system_dirs: list[str]
+
+
+class _Plan(NamedTuple):
+    slot: str
+    job: Job
+    texts: includes.Texts
+    """The user's files before the build."""
+    stamps: dict[str, list[int] | None]
+    compiles: list[Step]
+    link: Step
+
+
+def probe(toolchain: Toolchain) -> Compiler:
+    """Asks the compiler for its family, version and own include folders."""
+    command = compiler_command(toolchain)
+    try:
+        result = subprocess.run(
+            [*command, "-E", "-v", "-x", "c++", os.devnull],
+            env=_environment(toolchain),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+    except OSError as error:
+        raise BuildError(f"cannot run the C++ compiler {shlex.join(command)}: {error}") from error
+    text = os.fsdecode(result.stderr)
+    if result.returncode:
+        last_lines = "".join(f"\n{line}" for line in text.splitlines()[-3:])
+        raise BuildError(
+            f"{shlex.join(command)} doesn't work as a C++ compiler (status {result.returncode}); "
+            f"set CXX to g++ or clang++{last_lines}"
+        )
+    version = re.search(r"(gcc|clang) version (\S+)", text)
+    listing = text.partition("#include <...> search starts here:")[2].partition("\nEnd of")[0]
+    folders = [os.path.realpath(line.strip()) for line in listing.splitlines() if line]
+    return Compiler(version[1], version[2], folders) if version else Compiler("", "", folders)
+
+
+def _environment(toolchain: Toolchain) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in SEARCH_PATHS}
+    return {**inherited, **toolchain.environment, "LC_ALL": "C"}  # We read its English.
+
+
+def fill_slots(toolchain: Toolchain, jobs: Mapping[str, Job]) -> dict[str, Built]:
+    """An entry for each slot, but for those whose files were edited meanwhile."""
+    compiler_command(toolchain)
+    cap_bytes = upkeep.size_cap()
+    try:
+        with upkeep.locked(jobs):
+            # Whoever held a lock before us has probably built the same.
+            found = {slot: built for slot in jobs if (built := cache.find(toolchain, slot, {}))}
+            if misses := {slot: job for slot, job in jobs.items() if slot not in found}:
+                with upkeep.work_folder() as folder:
+                    found |= _build(toolchain, misses, folder)
+        upkeep.trim_if_due(cap_bytes)
+    except OSError as error:
+        raise cache.unwritable(error) from error
+    return found
+
+
+def _build(toolchain: Toolchain, jobs: Mapping[str, Job], folder: Path) -> dict[str, Built]:
+    compiler = probe(toolchain)
+    script = folder / "exports.map"
+    script.write_text(_VERSION_SCRIPT)
+    started_ns = script.stat().st_ctime_ns
+    plans = [_plan(toolchain, compiler, str(i), *item) for i, item in enumerate(jobs.items())]
+    steps = [step for plan in plans for step in (*plan.compiles, plan.link)]
+    failure = ninja_run.run_steps(folder, steps, _environment(toolchain))
+
+    found = {}
+    for plan in plans:
+        finished = (folder / plan.link.output).exists()
+        if finished and (built := _publish(toolchain, compiler, plan, folder, started_ns)):
+            found[plan.slot] = built
+    if failure is not None:
+        raise BuildError(_first_failure(plans, folder) or failure)
+    for warnings in dict.fromkeys(ninja_run.log_of(folder, step) for step in steps):
+        if warnings:
+            _log.warning("%s", warnings)
+    return found
+
+
+def _plan(toolchain: Toolchain, compiler: Compiler, tag: str, slot: str, job: Job) -> _Plan:
+    texts = includes.scan(job.recipe, toolchain.compile_flags, compiler.system_dirs)
+    for source in job.recipe.sources:
+        if texts[files.absolute(source)] is None:
+            raise BuildError(f"cannot read the source {source}")
+    command = [*toolchain.command, *FAMILY_FLAGS.get(compiler.family, ())]
+    flags = compile_flags(toolchain, *job)
+    compiles = []
+    for index, source in enumerate(job.recipe.sources):
+        output = f"{tag}-{index}.o"
+        words = [*command, *flags, "-MD", "-MF", f"{output}.d", "-c", "-x", "c++", source]
+        compiles.append(Step(output, words))
+    objects = [step.output for step in compiles]
+    words = [*command, *objects, "-Wl,--version-script=exports.map", *link_flags(toolchain, *job)]
+    stamps = {path: files.stamp(path) for path in texts}
+    return _Plan(slot, job, texts, stamps, compiles, Step(f"{tag}.so", words, objects))
+
+
+def _first_failure(plans: Sequence[_Plan], folder: Path) -> str | None:
+    for plan in plans:
+        for step in (*plan.compiles, plan.link):
+            log = ninja_run.log_of(folder, step)
+            if log is not None and not (folder / step.output).exists():
+                verb = "linking" if step is plan.link else "compiling"
+                what = f"{verb} {plan.job.recipe.name} for {plan.job.target}"
+                return ninja_run.explain_failure(log, what)
+    return None
+
+
+def _publish(
+    toolchain: Toolchain, compiler: Compiler, plan: _Plan, folder: Path, started_ns: int
+) -> Built | None:
+    """Moves a finished build into its slot, unless it is unknown which contents it has."""
+    texts = dict(plan.texts)
+    others = dict.fromkeys(_archives(plan.link.words))
+    foreign = [*compiler.system_dirs, *map(os.path.realpath, INCLUDE_DIRS)]
+    foreign += map(os.path.realpath, paths_of(plan.link.words, "-isystem", "-idirafter"))
+    prefixes = tuple(os.path.join(path, "") for path in foreign)
+    for step in plan.compiles:
+        for name in ninja_run.read_dependencies(folder / f"{step.output}.d"):
+            path = files.absolute(os.path.join(folder, name))
+            if path in texts or path in others:
+                continue
+            if path.startswith(prefixes) or os.path.realpath(path).startswith(prefixes):
+                others[path] = None
+            else:  # Named by a macro, so the scan missed it.
+                texts[path] = files.read(path)
+
+    # Contents are read before stamps, so that an edit between the two shows in the stamp.
+    own: Contents = {p: None if text is None else files.digest(text) for p, text in texts.items()}
+    digests = {path: files.file_digest(path) for path in others}
+    if cache.slot_of(toolchain, plan.job, dict(own)) != plan.slot:
+        return None
+    if any(files.read(path) != text for path, text in plan.texts.items() if text is not None):
+        return None
+    stamps = {path: files.stamp(path) for path in (*own, *others)}
+    now_ns = time.time_ns()
+    for path, stamp in stamps.items():
+        if path in plan.stamps:
+            if stamp != plan.stamps[path]:
+                return None
+        elif stamp and started_ns <= stamp[-1] <= now_ns:
+            return None
+
+    output = folder / plan.link.output
+    settled = {p: s for p, s in stamps.items() if s and s[-1] < started_ns - _SETTLED_NS}
+    name = f"{cache.label(plan.job)}.{plan.job.target}.so"
+    digest = files.digest(output.read_bytes())
+    fingerprint = includes.fingerprint(plan.job.recipe, texts)
+    manifest = {
+        "file": name,
+        "digest": digest,
+        "fingerprint": fingerprint,
+        "compiler": toolchain.identity,
+        "own": own,
+        "others": [[path, digests[path], settled.get(path)] for path in others],
+    }
+    aside = output.with_suffix(".entry")
+    aside.mkdir()
+    output.rename(aside / name)
+    (aside / cache.MANIFEST).write_text(json.dumps(manifest))
+    entry = Path(plan.slot, files.digest_of(toolchain.identity, own, digests, digest))
+    upkeep.discard(entry)  # If it is there, it is damaged.
+    entry.parent.mkdir(exist_ok=True)
+    aside.rename(entry)
+    return Built(str(entry / name), fingerprint, own)
+
+
+def _archives(link: Sequence[str]) -> list[str]:
+    """The user's files whose code a link may copy."""
+    names = [word[2:] for word in link if word.startswith("-l")]
+    searched = [os.path.join(folder, f"lib{x}.a") for folder in paths_of(link, "-L") for x in names]
+    return [word for word in link if os.path.isabs(word) and word.endswith((".a", ".o"))] + searched

@@ -1,0 +1,58 @@
+"""How the builder names files, and tells that they have changed."""
+
+import hashlib
+import os
+
+
+def absolute(path: str) -> str:
+    """An absolute path without `..`, which is resolved as the kernel would: through symlinks."""
+    if os.pardir in path.split(os.sep):
+        folder, name = os.path.split(path)
+        path = os.path.join(os.path.realpath(folder), name)
+    return os.path.abspath(path)
+
+
+def digest(data: bytes) -> str:
+    """128 bits of SHA-256, in hex."""
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def digest_of(*values: object) -> str:
+    """The digest of some plain data."""
+    return digest(ascii(values).encode())
+
+
+def read(path: str) -> bytes | None:
+    """The file's contents, or None if there is no such file to read."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return None
+
+
+def file_digest(path: str) -> str | None:
+    """The digest of the file's contents, or None without a file."""
+    data = read(path)
+    return None if data is None else digest(data)
+
+
+def stamp(path: str) -> list[int] | None:
+    """Size, mtime and ctime, or None without a file. No edit can keep the ctime."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def write_atomically(path: str, data: bytes, mode: int = 0o666) -> None:
+    """Readers see the old file or the new one, and whoever has the old one mapped keeps it."""
+    aside = os.path.join(os.path.dirname(path), f".{os.urandom(8).hex()}.part")
+    try:
+        with open(os.open(aside, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+        os.replace(aside, path)
+    finally:
+        if os.path.exists(aside):
+            os.unlink(aside)

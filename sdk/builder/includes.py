@@ -1,0 +1,70 @@
+"""Finds the user's own headers by reading `#include` lines, whatever `#if` they stand under.
+
+The compiler's own list is exact, but holds for one target, and leaves out the places where it
+looked in vain. This one is the same for every target, and has them.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+
+from oarlock.builder import files
+from oarlock.builder.recipe import FORCED_INCLUDES, Recipe, is_file_name, parse_flags, paths_of
+from oarlock.builder.toolchain import INCLUDE_DIRS
+
+_INCLUDE = re.compile(
+    rb'(?:#[ \t]*include|__has_include[ \t]*\()[ \t]*(?:"([^"\0\n]+)"|<([^>\0\n]+)>)'
+)
+
+Texts = dict[str, bytes | None]
+"""The contents of some files; None says that there is no such file."""
+
+
+def scan(recipe: Recipe, extra_flags: Sequence[str] = (), system_dirs: Sequence[str] = ()) -> Texts:
+    """The sources, the headers that they may include, and every path that is tried before one."""
+    flags = [*extra_flags, *recipe.flags]
+    search = [*recipe.include_dirs, *paths_of(flags, "-I")]
+    search = [folder for folder in search if os.path.realpath(folder) not in system_dirs]
+    quoted = paths_of(flags, "-iquote")
+    texts: Texts = {}
+    queue: list[str] = []
+
+    def look_for(name: str, folders: Sequence[str]) -> None:
+        for folder in folders:
+            path = files.absolute(os.path.join(folder, name))
+            if folder in INCLUDE_DIRS:
+                if os.path.exists(path):
+                    return
+                continue
+            if path not in texts:
+                # A device or a pipe would never end.
+                texts[path] = files.read(path) if os.path.isfile(path) else None
+                queue.append(path)
+            if texts[path] is not None:
+                return
+
+    for source in recipe.sources:
+        look_for(source, [""])
+    for name in paths_of(flags, *FORCED_INCLUDES):
+        look_for(name, [""] if os.path.isabs(name) else [*quoted, *INCLUDE_DIRS, *search])
+    for path in queue:
+        for in_quotes, in_angles in _INCLUDE.findall(texts[path] or b""):
+            near = [os.path.dirname(path), *quoted] if in_quotes else []
+            look_for(os.fsdecode(in_quotes or in_angles), [*near, *INCLUDE_DIRS, *search])
+    return texts
+
+
+def fingerprint(recipe: Recipe, texts: Texts) -> str:
+    """Identifies the user's code and flags, whatever their folder, line ends and BOM."""
+    contents = [
+        files.digest(text.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n"))
+        for text in texts.values()
+        if text is not None
+    ]
+    flags = [
+        flag
+        for option, flag in parse_flags(recipe.flags)
+        if not option and not flag.startswith((os.sep, "-Wl,-rpath"))
+    ]
+    libraries = [os.path.basename(x) if is_file_name(x) else x for x in recipe.libraries]
+    return files.digest_of(contents, flags, libraries)

@@ -1,0 +1,154 @@
+"""Built libraries, which load without a compiler: a folder, or one shared object.
+
+The folder has `NAME.TARGET.so` for each target, and `NAME.oarlock.json`, which lists them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+
+from oarlock.builder import cache, elf, files
+from oarlock.builder.cache import Job
+from oarlock.builder.jobs import obtain
+from oarlock.builder.recipe import Recipe, checked_name
+from oarlock.builder.toolchain import current_toolchain
+from oarlock.op_registry import _native
+from oarlock.op_registry.errors import BuildError
+from oarlock.op_registry.library import Library, open_library
+
+FORMAT_VERSION = 1
+MANIFEST_SUFFIX = ".oarlock.json"
+
+# The digests that each file has had when it was opened where it lies.
+_opened_in_place: dict[str, list[str]] = {}
+
+
+def file_names(name: str) -> list[str]:
+    """The files of a built library: one for each target, then the manifest."""
+    return [*(f"{name}.{target}.so" for target in _native.TARGETS), name + MANIFEST_SUFFIX]
+
+
+def write_libraries(outputs: Sequence[tuple[Recipe, str]], *, notice: bool = False) -> None:
+    """Builds every target of each `(recipe, folder)`. A failed build leaves the folders alone."""
+    jobs = [Job(recipe, target) for recipe, _ in outputs for target in _native.TARGETS]
+    found = dict(zip(jobs, obtain(current_toolchain(), jobs, notice=notice), strict=True))
+    for recipe, folder in outputs:
+        *names, manifest_name = file_names(recipe.name)
+        targets = dict(zip(_native.TARGETS, names, strict=True))
+        os.makedirs(folder, exist_ok=True)
+        for target, name in targets.items():
+            with open(found[Job(recipe, target)].path, "rb") as file:
+                files.write_atomically(os.path.join(folder, name), file.read(), 0o777)
+        manifest = {
+            "version": FORMAT_VERSION,
+            "name": recipe.name,
+            "fingerprint": found[Job(recipe, _native.TARGETS[0])].fingerprint,
+            "targets": targets,
+        }
+        text = json.dumps(manifest, indent=2) + "\n"
+        files.write_atomically(os.path.join(folder, manifest_name), text.encode())
+
+
+def open_built(path: str, name: str | None = None) -> Library:
+    """Opens a folder, a manifest or a shared object, without registering it.
+
+    The library's origin is the path, which opens it again in another process.
+    """
+    path = files.absolute(path)
+    if os.path.isdir(path) or path.endswith(MANIFEST_SUFFIX):
+        own_name, fingerprint, paths = _read_manifest(_manifest_in(path))
+    else:
+        own_name, fingerprint, paths = _read_shared_object(path)
+    name = checked_name(own_name if name is None else name)
+    stamps = {target: files.stamp(file) for target, file in paths.items()}
+
+    def locate(target: str) -> str:
+        file = paths[target]
+        data = files.read(file)
+        if files.stamp(file) != stamps[target]:
+            raise BuildError(f"{file} has changed since {name} was loaded; load it again")
+        if data is None:
+            raise BuildError(f"cannot read {file}, which is part of {name}")
+        for needed in elf.targets_in(file, data):
+            _runnable(file, [needed])
+        return _private_path(file, data)
+
+    return open_library(name, _runnable(path, paths), locate, fingerprint=fingerprint, origin=path)
+
+
+def _manifest_in(path: str) -> str:
+    if not os.path.isdir(path):
+        return path
+    names = sorted(name for name in os.listdir(path) if name.endswith(MANIFEST_SUFFIX))
+    if not names:
+        raise ValueError(
+            f"{path} is a folder, but not a built library: it has no *{MANIFEST_SUFFIX}. "
+            "To load sources, name their files"
+        )
+    if len(names) > 1:
+        raise ValueError(f"{path} holds several libraries; name one of {', '.join(names)}")
+    return os.path.join(path, names[0])
+
+
+def _read_manifest(path: str) -> tuple[str, str, dict[str, str]]:
+    with open(path, "rb") as file:
+        text = file.read()
+    try:
+        manifest = json.loads(text)
+        if manifest["version"] != FORMAT_VERSION:
+            raise BuildError(
+                f"{path} has format version {manifest['version']}, and this Oarlock reads "
+                f"version {FORMAT_VERSION}. Upgrade Oarlock, or build the library again"
+            )
+        folder = os.path.dirname(path)
+        paths = {target: os.path.join(folder, name) for target, name in manifest["targets"].items()}
+        return checked_name(manifest["name"]), str(manifest["fingerprint"]), paths
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise BuildError(f"{path} is damaged ({error!r}); build the library again") from error
+
+
+def _read_shared_object(path: str) -> tuple[str, str, dict[str, str]]:
+    with open(path, "rb") as file:
+        data = file.read()
+    needed = elf.targets_in(path, data)
+    target = next((target for target in _native.TARGETS if target in needed), "baseline")
+    name = os.path.basename(path).rpartition(".so")[0].removesuffix(f".{target}")
+    return name, files.digest(data), {target: path}
+
+
+def _runnable(path: str, targets: Iterable[str]) -> list[str]:
+    allowed = _native.cpu_targets()
+    runnable = [target for target in allowed if target in targets]
+    if not runnable:
+        cause = (
+            "OARLOCK_MAX_ISA and this CPU allow"
+            if os.getenv("OARLOCK_MAX_ISA")
+            else "this CPU runs"
+        )
+        raise BuildError(
+            f"{path} was built for {', '.join(targets) or 'no target'}, "
+            f"and {cause} only {', '.join(allowed)}"
+        )
+    return runnable
+
+
+def _private_path(path: str, data: bytes) -> str:
+    """A path under which dlopen gives this very code, whatever later happens to the file."""
+    folder, name = os.path.split(path)
+    if path.startswith(cache.builds_folder() + os.sep):
+        return path
+    # A copy survives a `cp` over the file, but would not find the libraries beside it.
+    if b"$ORIGIN" not in data and b"${ORIGIN}" not in data:
+        with contextlib.suppress(BuildError):
+            copy = cache.store_file(name, data)
+            if not os.statvfs(copy).f_flag & os.ST_NOEXEC:
+                return copy
+    # dlopen answers a spelling that it has seen with the code that it opened then.
+    versions = _opened_in_place.setdefault(path, [])
+    digest = files.digest(data)
+    if digest not in versions:
+        versions.append(digest)
+    return os.path.join(folder, *[os.curdir] * versions.index(digest), name)

@@ -1,0 +1,141 @@
+"""What a library is built from."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from oarlock.builder.files import absolute
+
+StrPath = str | os.PathLike[str]
+
+SOURCE_SUFFIXES = (".cc", ".cpp", ".cxx", ".c++", ".c")
+
+# Options whose value is a path, given in the same word or in the next.
+PATH_OPTIONS = ("-I", "-L", "-isystem", "-iquote", "-idirafter", "-include", "-imacros")
+# The compiler also looks for these options' files on the include path.
+FORCED_INCLUDES = ("-include", "-imacros")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The arguments of a load, with absolute paths. `Recipe(**asdict(recipe))` survives JSON."""
+
+    name: str
+    sources: tuple[str, ...]
+    flags: tuple[str, ...] = ()
+    include_dirs: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for field in ("sources", "flags", "include_dirs", "libraries"):
+            object.__setattr__(self, field, tuple(getattr(self, field)))
+
+
+def make_recipe(
+    sources: StrPath | Iterable[StrPath],
+    *,
+    name: str | None = None,
+    flags: str | Iterable[str] | None = None,
+    include_dirs: StrPath | Iterable[StrPath] | None = None,
+    libraries: StrPath | Iterable[StrPath] | None = None,
+) -> Recipe:
+    """Checks a user's arguments, and frees them from the working directory."""
+    paths = tuple(dict.fromkeys(map(absolute, strings("source", sources))))
+    if not paths:
+        raise ValueError("a library needs at least one source")
+    for path in paths:
+        os.stat(path)  # Raises the OSError that names the cause.
+        if not path.lower().endswith(SOURCE_SUFFIXES):
+            raise ValueError(f"{path} is not a C++ source ({', '.join(SOURCE_SUFFIXES)})")
+    if isinstance(flags, str):
+        flags = split_words("flags", flags)
+    return Recipe(
+        checked_name(stem(paths[0]) if name is None else name),
+        paths,
+        anchor_flags(strings("flags", flags)),
+        tuple(map(absolute, strings("include_dirs", include_dirs))),
+        tuple(absolute(x) if is_file_name(x) else x for x in strings("libraries", libraries)),
+    )
+
+
+def stem(path: str) -> str:
+    """The file's name without its last suffix."""
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def checked_name(name: str) -> str:
+    """The name, if a library can have it: it becomes part of file names."""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {type(name).__name__}")
+    if not name.strip(".") or os.sep in name or not name.isprintable() or len(name.encode()) > 200:
+        raise ValueError(
+            f"{name!r} cannot name a library: a name is up to 200 bytes of text without a slash"
+        )
+    return name
+
+
+def strings(what: str, values: StrPath | Iterable[StrPath] | None) -> list[str]:
+    """None, one string or path, or several, as a list of strings."""
+    if values is None:
+        return []
+    several = isinstance(values, Iterable) and not isinstance(values, str | bytes)
+    result = []
+    for value in values if several else [values]:  # type: ignore[union-attr]
+        if not isinstance(value, str | os.PathLike):
+            raise TypeError(f"{what}: expected a string or a path, got {type(value).__name__}")
+        text = os.fsdecode(value)
+        if "\n" in text or "\r" in text or not text:
+            hint = "; ol.load_inline takes source text" if text and what == "source" else ""
+            raise ValueError(f"{what}: expected one line of text, got {text[:60]!r}{hint}")
+        result.append(text)
+    return result
+
+
+def split_words(what: str, text: str) -> list[str]:
+    """The words that a shell would see."""
+    if not text:
+        return []
+    import shlex
+
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise ValueError(f"cannot split {what} {text!r} into words: {error}") from None
+
+
+def is_file_name(library: str) -> bool:
+    """Whether an item of `libraries` is a file, and not a name for `-l`."""
+    return os.sep in library or library.endswith((".a", ".o", ".so")) or ".so." in library
+
+
+def parse_flags(flags: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Gives `(option, path)` for each flag that takes a path, and `("", flag)` for the rest."""
+    words = iter(flags)
+    for word in words:
+        option = next((x for x in PATH_OPTIONS if word.startswith(x)), "")
+        path = word[len(option) :]
+        if path.startswith("-"):  # Another option, such as -include-pch.
+            yield "", word
+        else:
+            yield option, path or next(words, "")
+
+
+def paths_of(flags: Iterable[str], *options: str) -> list[str]:
+    """The values of these options."""
+    return [path for option, path in parse_flags(flags) if option in options]
+
+
+def anchor_flags(flags: Iterable[str]) -> tuple[str, ...]:
+    """The flags with absolute paths, since the compiler runs in a folder of its own."""
+    result: list[str] = []
+    for option, value in parse_flags(flags):
+        if not option:
+            is_object = not value.startswith("-") and is_file_name(value) and os.path.isfile(value)
+            result.append(absolute(value) if is_object else value)
+        elif option in FORCED_INCLUDES:
+            result += [option, absolute(value) if os.path.isfile(value) else value]
+        else:
+            result.append(option + absolute(value))
+    return tuple(result)

@@ -1,0 +1,152 @@
+"""Which compiler builds, and with which flags. Nothing here starts a process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from oarlock import op_registry
+from oarlock.builder.files import absolute
+from oarlock.builder.recipe import Recipe, anchor_flags, is_file_name, paths_of, split_words
+from oarlock.op_registry import _native
+from oarlock.op_registry.errors import BuildError
+
+INCLUDE_DIRS = (
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), "include"),
+    os.path.join(os.path.dirname(op_registry.__file__), "include"),
+)
+MACHINE = os.uname().machine
+
+DEFAULT_COMPILERS = ("c++", "g++", "clang++")
+OLDEST_VERSIONS = {"gcc": 11, "clang": 12}  # The first to know -march=x86-64-v3.
+# These also stand on the PATH under a compiler's name, and then run the next one of that name.
+LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
+# What the compiler itself reads from the environment.
+SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX")
+
+BASE_FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "-fno-math-errno",
+    "-ffp-contract=fast",  # gcc's default. clang would fuse only within an expression.
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-pipe",
+)
+FAMILY_FLAGS = {
+    "gcc": ("-fno-gnu-unique",),  # A unique symbol is shared by all libraries, RTLD_LOCAL or not.
+    "clang": ("-Qunused-arguments",),  # One list of flags serves the compile and the link.
+}
+# These come last, so that neither -march=native nor -mavx2 lifts a target above its CPUs.
+TARGET_FLAGS = {
+    ("x86_64", "baseline"): ("-march=x86-64", "-mno-avx"),
+    ("x86_64", "avx2"): ("-march=x86-64-v3", "-mno-avx512f"),
+    ("x86_64", "avx512"): ("-march=x86-64-v4",),
+    ("aarch64", "baseline"): ("-march=armv8-a",),
+}
+# At link time these add a constructor that makes the whole process flush denormals to zero.
+NOT_FOR_LINKING = ("-ffast-math", "-Ofast", "-funsafe-math-optimizations")
+
+
+class Toolchain(NamedTuple):
+    """The compiler and its settings, as the environment gave them at one moment."""
+
+    setting: str
+    """The text of CXX."""
+    command: tuple[str, ...]
+    """Empty if there is no such compiler."""
+    identity: str
+    """The path, size and time of each of the command's programs."""
+    compile_flags: tuple[str, ...]
+    link_flags: tuple[str, ...]
+    environment: dict[str, str]
+
+
+def current_toolchain() -> Toolchain:
+    """What CXX, CXXFLAGS and LDFLAGS say now."""
+    setting = os.environ.get("CXX", "").strip()
+    words = split_words("CXX", setting)
+    if not words:
+        words = [next((name for name in DEFAULT_COMPILERS if any(_programs(name))), "c++")]
+    command = []
+    identity = []
+    for word in words:
+        program = next(_programs(word), None)
+        if program is None and not command:
+            break
+        command.append(program or word)
+        identity += _identify(word)
+    return Toolchain(
+        setting,
+        tuple(command),
+        " ".join(identity),
+        anchor_flags(split_words("CXXFLAGS", os.environ.get("CXXFLAGS", ""))),
+        anchor_flags(split_words("LDFLAGS", os.environ.get("LDFLAGS", ""))),
+        {name: os.environ[name] for name in SEARCH_PATHS if name in os.environ},
+    )
+
+
+def compiler_command(toolchain: Toolchain | None = None) -> list[str]:
+    """The words that start the compiler. Raises BuildError if there is none."""
+    toolchain = toolchain or current_toolchain()
+    if toolchain.command:
+        return list(toolchain.command)
+    if toolchain.setting:
+        raise BuildError(
+            f"the C++ compiler was not found: CXX is {toolchain.setting!r}. "
+            "Install it, or change or unset CXX"
+        )
+    raise BuildError(
+        f"no C++ compiler was found: none of {', '.join(DEFAULT_COMPILERS)} is on the PATH. "
+        "Install one (`apt install g++`, `dnf install gcc-c++`), or name yours in CXX"
+    )
+
+
+def _programs(word: str) -> Iterator[str]:
+    """Every program that the word may mean, in the order of the PATH."""
+    for folder in [""] if os.sep in word else os.get_exec_path():
+        path = os.path.join(folder, word)
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            yield absolute(path)
+
+
+def _identify(word: str) -> Iterator[str]:
+    for program in _programs(word):
+        real = os.path.realpath(program)
+        name = os.path.basename(word)
+        if os.path.basename(real) in LAUNCHERS and name not in LAUNCHERS:
+            if os.sep in word:
+                yield from _identify(name)
+            continue
+        status = os.stat(real)
+        yield f"{real}:{status.st_size}:{status.st_mtime_ns}"
+        return
+
+
+def compile_flags(toolchain: Toolchain, recipe: Recipe, target: str) -> list[str]:
+    """The flags of one compile, without those of the compiler's family."""
+    if target not in _native.TARGETS:
+        raise ValueError(f"unknown target {target!r}; the targets are {', '.join(_native.TARGETS)}")
+    return [
+        *BASE_FLAGS,
+        *(f"-I{folder}" for folder in (*INCLUDE_DIRS, *recipe.include_dirs)),
+        *toolchain.compile_flags,
+        *recipe.flags,
+        *TARGET_FLAGS.get((MACHINE, target), ()),
+    ]
+
+
+def link_flags(toolchain: Toolchain, recipe: Recipe, target: str) -> list[str]:
+    """What follows the objects on the linker's command line."""
+    flags = [x for x in compile_flags(toolchain, recipe, target) if x not in NOT_FOR_LINKING]
+    flags += ["-shared", *toolchain.link_flags]
+    # A sanitizer's runtime is preloaded, so clang leaves its symbols undefined.
+    if not any(flag.startswith("-fsanitize=") for flag in flags):
+        flags.insert(0, "-Wl,-z,defs")
+    shared = [x for x in recipe.libraries if is_file_name(x) and not x.endswith((".a", ".o"))]
+    for folder in dict.fromkeys([*paths_of(recipe.flags, "-L"), *map(os.path.dirname, shared)]):
+        flags += ["-Xlinker", f"-rpath={folder}"]
+    return flags + [
+        x if is_file_name(x) or x.startswith("-") else f"-l{x}" for x in recipe.libraries
+    ]

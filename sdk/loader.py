@@ -1,0 +1,74 @@
+"""`ol.load` and `ol.load_inline`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from oarlock.builder import cache, make_recipe, open_recipe
+from oarlock.builder.recipe import SOURCE_SUFFIXES, StrPath, checked_name, strings
+from oarlock.op_registry.library import Library
+from oarlock.op_registry.registry import register
+
+
+def load(
+    source: StrPath | Iterable[StrPath],
+    *,
+    name: str | None = None,
+    flags: str | Iterable[str] | None = None,
+    include_dirs: StrPath | Iterable[StrPath] | None = None,
+    libraries: StrPath | Iterable[StrPath] | None = None,
+) -> Library:
+    """Loads a C++ file, a list of them or a built library, and registers its ops as `name.op`.
+
+    Sources are compiled for the best target of this CPU, unless the cache has them. `name` defaults
+    to the first source's stem. `flags` reach the compiler and the linker, after Oarlock's own.
+    `libraries` are names, as for `-l`, or paths.
+    """
+    paths = strings("source", source)
+    if len(paths) == 1 and _is_built(paths[0]):
+        from oarlock.builder.prebuilt import open_built
+
+        if flags or include_dirs or libraries:
+            raise ValueError(
+                f"{paths[0]} is already built: flags, include_dirs and libraries need sources"
+            )
+        library = open_built(paths[0], name)
+    else:
+        library = open_recipe(
+            make_recipe(
+                paths, name=name, flags=flags, include_dirs=include_dirs, libraries=libraries
+            )
+        )
+    register(library)
+    return library
+
+
+def load_inline(
+    source: str,
+    name: str = "inline",
+    *,
+    flags: str | Iterable[str] | None = None,
+    include_dirs: StrPath | Iterable[StrPath] | None = None,
+    libraries: StrPath | Iterable[StrPath] | None = None,
+) -> Library:
+    """Loads C++ text as `load` would the file `name.cc`. Errors count lines from its start."""
+    if not isinstance(source, str):
+        raise TypeError(f"source must be C++ text, not {type(source).__name__}; see ol.load")
+
+    def store() -> str:
+        return cache.store_file(f"{checked_name(name)}.cc", source.encode())
+
+    recipe = make_recipe(
+        store(), name=name, flags=flags, include_dirs=include_dirs, libraries=libraries
+    )
+    library = open_recipe(recipe, restore=store)
+    register(library)
+    return library
+
+
+def _is_built(path: str) -> bool:
+    name = os.path.basename(path)
+    if os.path.isdir(path) or name.endswith((".so", ".oarlock.json")):
+        return True
+    return ".so." in name and not name.lower().endswith(SOURCE_SUFFIXES)
