@@ -9,6 +9,7 @@ from setuptools import setup
 FLOORS = {
     "oarlock": "sdk",
     "oarlock.op_registry": "op_registry",
+    "oarlock.builtin_ops": "builtin_ops",
     "oarlock.cli": "cli",
 }
 
@@ -38,7 +39,8 @@ with ParallelCompile():
         packages=packages,
         package_dir=FLOORS,
         package_data={
-            "oarlock": ["py.typed", "include/**/*.h"],
+            "oarlock": ["py.typed", "include/**/*.h", "templates/*.in"],
+            "oarlock.builtin_ops": ["*.cc", "detail/*.h"],
             "oarlock.op_registry": ["*.pyi", "include/**/*.h"],
         },
         include_package_data=False,

@@ -1,0 +1,5 @@
+"""`python -m oarlock.cli`."""
+
+from oarlock.cli.main import main
+
+raise SystemExit(main())

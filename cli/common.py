@@ -1,0 +1,40 @@
+"""Options and output that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+from oarlock.builder.recipe import split_words
+
+
+def print_json(value: dict[str, Any]) -> None:
+    """The one object that `--json` puts on stdout."""
+    print(json.dumps(value, indent=2))
+
+
+def add_load_options(parser: argparse.ArgumentParser) -> None:
+    """The options that stand for the keywords of `ol.load`."""
+    group = parser.add_argument_group("building")
+    group.add_argument("--name", help="the library's name (default: the first source's stem)")
+    for option, dest, metavar, text in (
+        ("--flags", "flags", "FLAGS", "compiler flags, written as --flags='-g -Wall'"),
+        ("-D", "defines", "NAME[=VALUE]", "define a macro"),
+        ("-I", "include_dirs", "DIR", "look for headers here too"),
+        ("-l", "libraries", "LIBRARY", "link a library, by its name or path"),
+    ):
+        group.add_argument(
+            option, dest=dest, metavar=metavar, help=text, action="append", default=[]
+        )
+
+
+def load_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `ol.load`."""
+    flags = [word for text in args.flags for word in split_words("--flags", text)]
+    return {
+        "name": args.name,
+        "flags": [*flags, *(f"-D{macro}" for macro in args.defines)],
+        "include_dirs": args.include_dirs,
+        "libraries": args.libraries,
+    }

@@ -1,0 +1,168 @@
+"""What `oarlock doctor` finds out about this machine."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich import filesize
+
+from oarlock import builder, plugins
+from oarlock.builder import cache, compilation, toolchain, upkeep
+from oarlock.op_registry import _native
+from oarlock.op_registry.errors import Error
+
+_TRIAL = """\
+#include <oarlock/op.h>
+
+void twice(ol::In<float> x, ol::Out<float> y) {
+  ol::parallel_for(x.size(), 64, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) y[i] = 2 * x[i];
+  });
+}
+
+OL_OP(twice, "(x: f32[n]) -> (y: f32[n])", twice);
+"""
+_TOOL_TIMEOUT_SECONDS = 20
+
+
+@dataclass
+class Finding:
+    """The same facts as text and as data. `problem` says what is wrong and how to mend it."""
+
+    lines: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+
+
+def size_text(size_bytes: int) -> str:
+    """A size for people to read."""
+    return filesize.decimal(size_bytes)
+
+
+def _output(*command: str) -> list[str]:
+    """The lines that a tool prints, also when it fails. None of them if it isn't installed."""
+    if not shutil.which(command[0]):
+        return []
+    try:
+        result = subprocess.run(
+            command, capture_output=True, errors="replace", timeout=_TOOL_TIMEOUT_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return [str(error)]
+    return (result.stdout or result.stderr).strip().splitlines()
+
+
+def _versions() -> Finding:
+    facts = {name: metadata.version(name) for name in ("oarlock", "numpy", "ninja")}
+    facts |= {"python": platform.python_version(), "abi": str(_native.ABI_VERSION)}
+    return Finding([", ".join(map(" ".join, facts.items())), sys.executable], facts)
+
+
+def _cpu() -> Finding:
+    model, features, targets = _native.cpu_model(), _native.cpu_features(), _native.cpu_targets()
+    cpus, threads = _native.usable_cpus(), _native.get_num_threads()
+    limit = os.environ.get("OARLOCK_MAX_ISA")
+    lines = [
+        f"{model} ({toolchain.MACHINE}); usable CPUs: {cpus}, threads: {threads}",
+        f"features: {' '.join(features)}",
+        f"targets: {' '.join(targets)}" + (f" (OARLOCK_MAX_ISA={limit})" if limit else ""),
+    ]
+    facts = {"model": model, "features": features, "targets": targets}
+    return Finding(lines, {**facts, "usable_cpus": cpus, "threads": threads})
+
+
+def _compiler() -> Finding:
+    current = toolchain.current_toolchain()
+    found = compilation.probe(current)
+    others = [path for name in ("g++", "clang++") if (path := shutil.which(name))]
+    lines = [f"{shlex.join(current.command)}: {found.family or 'unknown'} {found.version}"]
+    lines += [f"{name}={os.environ[name]}" for name in ("CXXFLAGS", "LDFLAGS") if os.getenv(name)]
+    lines += [f"on the PATH: {', '.join(others)}"] if others else []
+    facts = {"command": current.command, "family": found.family, "version": found.version}
+    oldest = toolchain.OLDEST_VERSIONS.get(found.family)
+    major = found.version.partition(".")[0]
+    too_old = oldest and major.isdigit() and int(major) < oldest
+    problem = f"install {found.family} {oldest} or later, and name it in CXX" if too_old else None
+    return Finding(lines, facts, problem)
+
+
+def _gpu() -> Finding:
+    query = "--query-gpu=name,compute_cap,memory.total,driver_version"
+    cards = _output("nvidia-smi", query, "--format=csv,noheader")
+    said = _output(os.environ.get("CUDACXX") or "nvcc", "--version")
+    nvcc = next((line for line in said if "release" in line), None)
+    lines = [*(cards or ["no NVIDIA driver"]), f"nvcc: {nvcc or 'not found'}"]
+    return Finding(lines, {"driver": cards, "nvcc": nvcc})
+
+
+def _cache() -> Finding:
+    root, entries, cap_bytes = builder.cache_root(), upkeep.entries(), upkeep.size_cap()
+    size_bytes = sum(entry.size_bytes for entry in entries)
+    finding = Finding(
+        [root, f"entries: {len(entries)}, {size_text(size_bytes)} of {size_text(cap_bytes)}"],
+        {"path": root, "entries": len(entries), "size_bytes": size_bytes, "cap_bytes": cap_bytes},
+    )
+    try:
+        with upkeep.work_folder():
+            pass
+    except OSError as error:
+        finding.problem = str(cache.unwritable(error))
+    return finding
+
+
+def _plugins() -> Finding:
+    names = [plugin.name for plugin in plugins.installed()]
+    plugins.provider.names()
+    problems = [f"reinstall or uninstall {x}: {why}" for x, why in plugins.failures.items()]
+    return Finding([", ".join(names) or "none"], {"names": names}, "\n".join(problems) or None)
+
+
+def _trial() -> Finding:
+    x = np.arange(1000, dtype=np.float32)
+    try:
+        with upkeep.work_folder() as folder:  # A new path, so the cache cannot answer.
+            source = Path(folder, "doctor.cc")
+            source.write_text(_TRIAL)
+            start = time.perf_counter()
+            op = builder.open_recipe(builder.make_recipe(source)).twice
+            seconds = time.perf_counter() - start
+    except OSError as error:
+        raise cache.unwritable(error) from error
+    variant = op.explain(x).variant
+    right = np.array_equal(op(x), 2 * x)
+    return Finding(
+        [f"built an op in {seconds:.2f} s and ran it as {variant}"],
+        {"seconds": seconds, "variant": variant},
+        None if right else "its result is wrong; try without CXXFLAGS, or with another CXX",
+    )
+
+
+TOPICS: dict[str, Callable[[], Finding]] = {
+    "versions": _versions,
+    "cpu": _cpu,
+    "compiler": _compiler,
+    "gpu": _gpu,
+    "cache": _cache,
+    "plugins": _plugins,
+    "trial": _trial,
+}
+
+
+def examine(topic: str) -> Finding:
+    """One of TOPICS. An error becomes its problem, so that the others are still looked at."""
+    try:
+        return TOPICS[topic]()
+    except (Error, ValueError, OSError, ImportError) as error:
+        return Finding(problem=str(error))
