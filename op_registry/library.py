@@ -18,6 +18,7 @@ class Library:
     def __init__(self, handle: _native.Library, origin: Any) -> None:
         self._handle = handle
         self._origin = origin
+        _native.follow_tuning_file()
         vars(self).update({op.name: Op(op, self) for op in handle.ops()})
 
     def __iter__(self) -> Iterator[Op]:

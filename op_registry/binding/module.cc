@@ -99,5 +99,7 @@ PYBIND11_MODULE(_native, module) {
   bind_machine(module);
   bind_caller(module);
   bind_dlpack(module);
+  bind_probe(module);
   bind_python_ops(module);
+  bind_tuning(module);
 }

@@ -65,12 +65,14 @@ py::tuple explain_call(const Handle& self, const py::tuple& args, const py::dict
   EagerCall eager(self);
   eager.pass(PySequence_Fast_ITEMS(args.ptr()), args.size());
   pass(eager, kwargs);
+  follow_tuning_file();
   const Choice choice = eager.choose(num_threads());
   py::dict knobs;
   for (size_t i = 0; i < choice.variant->knob_names.size(); ++i) {
     knobs[choice.variant->knob_names[i]] = choice.knobs[i];
   }
-  return py::make_tuple(choice.variant->label(), knobs, choice.threads, explain(choice));
+  return py::make_tuple(choice.variant->label(), knobs, choice.threads,
+                        explain(self.op, eager.call(), self.pin, num_threads()));
 }
 
 py::dict infer(const Handle& self, const py::dict& arguments) {

@@ -50,10 +50,15 @@ std::shared_ptr<T> shared_with_core(T value) {
 
 void set_python_error(const Error& error);
 
+// Reads the tuning file again if it has changed, and warns once if it cannot be followed.
+void follow_tuning_file();
+
 // Each adds its part to the module.
 void bind_caller(py::module_& module);
 void bind_dlpack(py::module_& module);
 void bind_ops(py::module_& module);
+void bind_probe(py::module_& module);
 void bind_python_ops(py::module_& module);
+void bind_tuning(py::module_& module);
 
 }  // namespace oarlock::binding

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "core/evaluate.h"
+#include "core/tuning.h"
+#include "core/tuning_key.h"
 
 namespace oarlock::core {
 namespace {
@@ -36,15 +38,9 @@ std::string describe_dtypes(const Schema& schema, const DType* dtypes) {
               join(variant.kernels, describe, " or "));
 }
 
-const Variant& untuned_variant(const Definition& op, const Call& call) {
-  for (size_t i = op.variants.size() - 1; i > 0; --i) {
-    const Variant& variant = op.variants[i];
-    if (variant.condition && serves_dtypes(variant, call) &&
-        evaluate(*variant.condition, call) == 1) {
-      return variant;
-    }
-  }
-  return op.variants[0];
+bool applies(const Variant& variant, const Call& call) {
+  return serves_dtypes(variant, call) &&
+         (!variant.condition || evaluate(*variant.condition, call) == 1);
 }
 
 // The index of a knob that has this value among its declared ones.
@@ -93,6 +89,13 @@ void pin_variant(Pin& pin, const Op& op, std::string_view label) {
 
 }  // namespace
 
+const Variant& untuned_variant(const Definition& op, const Call& call) {
+  for (size_t i = op.variants.size() - 1; i > 0; --i) {
+    if (op.variants[i].condition && applies(op.variants[i], call)) return op.variants[i];
+  }
+  return op.variants[0];
+}
+
 Pin make_pin(const Op& op, std::string_view label,
              std::vector<std::pair<std::string, int64_t>> knobs) {
   Pin pin{&op.definition(), nullptr, std::move(knobs)};
@@ -111,9 +114,20 @@ Pin make_pin(const Op& op, std::string_view label,
   return pin;
 }
 
-Choice choose(const Op&, Call& call, const Pin& pin, int threads) {
+Choice choose(const Op& op, Call& call, const Pin& pin, int threads) {
   const Variant& variant =
       pin.variant ? *pin.variant : untuned_variant(pin.target ? *pin.target : call.op, call);
+  if (pin.empty() && may_be_tuned(op)) {
+    const Tuned* tuned = find_tuned(op, call, variant, threads);
+    if (tuned && tuned->variant && applies(*tuned->variant, call)) {
+      return {tuned->variant,
+              find_function(tuned->variant->kernels, call),
+              find_function(tuned->variant->prepares, call),
+              tuned->knobs.data(),
+              std::min(tuned->record->threads, threads),
+              Reason::kTuned};
+    }
+  }
   if (pin.variant && variant.condition && evaluate(*variant.condition, call) != 1) {
     call.refuse(Fault::kValue, "the variant ", variant.name, " needs ", variant.condition->text,
                 ", but was called", describe_values({&*variant.condition, 1}, call));
@@ -135,15 +149,19 @@ Choice choose(const Op&, Call& call, const Pin& pin, int threads) {
   return {&variant, kernel, find_function(variant.prepares, call), knobs, threads, reason};
 }
 
-std::string explain(const Choice& choice) {
-  switch (choice.reason) {
-    case Reason::kPinned:
-      return "chosen with using()";
-    case Reason::kCondition:
-      return concat("its condition holds: ", choice.variant->condition->text);
-    default:
-      return "the default, on the best target";
+std::string explain(const Op& op, const Call& call, const Pin& pin, int threads) {
+  if (!pin.empty()) return "chosen with using()";
+  const Variant& untuned = untuned_variant(call.op, call);
+  const Tuned* tuned = find_tuned(op, call, untuned, threads);
+  if (tuned && tuned->variant && applies(*tuned->variant, call)) {
+    return concat("tuned on this device, with a gain of ", tuned->record->gain);
   }
+  const std::string miss =
+      !tuned ? explain_miss(tuning_key(op, call, untuned, threads))
+             : concat("the record for ", tuned->record->variant, " is ignored: ",
+                      tuned->variant ? "that variant does not take this call" : tuned->misfit);
+  return untuned.condition ? concat("its condition holds: ", untuned.condition->text, "; ", miss)
+                           : concat("the default, on the best target; ", miss);
 }
 
 }  // namespace oarlock::core

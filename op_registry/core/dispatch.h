@@ -23,7 +23,7 @@ struct Pin {
 Pin make_pin(const Op& op, std::string_view label,
              std::vector<std::pair<std::string, int64_t>> knobs);
 
-enum class Reason { kDefault, kCondition, kPinned };
+enum class Reason { kDefault, kCondition, kTuned, kPinned };
 
 struct Choice {
   const Variant* variant;
@@ -37,6 +37,10 @@ struct Choice {
 // The call has been inferred. `threads` is the most that it may use.
 Choice choose(const Op& op, Call& call, const Pin& pin, int threads);
 
-std::string explain(const Choice& choice);
+// The last conditional variant that holds, or else `default`.
+const Variant& untuned_variant(const Definition& op, const Call& call);
+
+// Why `choose` gives this call what it does.
+std::string explain(const Op& op, const Call& call, const Pin& pin, int threads);
 
 }  // namespace oarlock::core

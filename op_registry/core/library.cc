@@ -14,7 +14,7 @@ Library::Library(Identity identity, std::vector<std::string> targets, Source sou
       source_(std::move(source)),
       loaded_(std::make_unique<std::atomic<const Target*>[]>(targets_.size())) {
   if (targets_.empty()) fail(Fault::kLibrary, identity_.name, " has no target that can run here");
-  load(0);
+  tuning_ = std::make_unique<TuningSlot[]>(load(0).ops.size());
 }
 
 Library::~Library() {

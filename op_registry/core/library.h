@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/definition.h"
+#include "core/tuning_slot.h"
 
 namespace oarlock::core {
 
@@ -33,6 +34,8 @@ class Library {
   // ops()[op] as another target defines it, or null if that lacks it. Thread-safe.
   const Definition* on_target(size_t op, size_t target) const;
 
+  TuningSlot& tuning(size_t op) const { return tuning_[op]; }
+
  private:
   struct Target {
     std::vector<Definition> ops;
@@ -44,6 +47,7 @@ class Library {
   std::vector<std::string> targets_;
   Source source_;
   std::unique_ptr<std::atomic<const Target*>[]> loaded_;
+  std::unique_ptr<TuningSlot[]> tuning_;
 };
 
 // An op, which keeps its library alive.

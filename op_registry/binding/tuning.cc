@@ -1,0 +1,67 @@
+// What the tuner needs of the core: keys, and the tuning file's format.
+#include <pybind11/stl.h>
+
+#include "binding/eager.h"
+#include "core/tuning_file.h"
+#include "core/tuning_key.h"
+
+namespace oarlock::binding {
+namespace {
+
+std::string key_of(const Handle& handle, const py::dict& arguments, int threads) {
+  EagerCall eager(handle);
+  for (const auto& [name, value] : arguments) eager.pass(name.ptr(), value.ptr());
+  eager.infer();
+  const Call& call = eager.call();
+  return tuning_key(handle.op, call, untuned_variant(call.op, call), threads);
+}
+
+std::string format_record(const std::string& key, const std::string& variant,
+                          const std::map<std::string, int64_t>& knobs, int threads,
+                          const std::string& gain) {
+  Record record{escape(variant), {}, threads, gain};
+  for (const auto& [knob, value] : knobs) record.knobs.emplace_back(escape(knob), value);
+  return concat(key, kFieldSeparator, record.text());
+}
+
+Records parse_lines(const std::vector<std::string>& lines) {
+  std::string text(kTuningHeader);
+  for (const std::string& line : lines) text += "\n" + line;
+  TuningFile file = parse_tuning(text);
+  if (!file.problem.empty()) fail(Fault::kValue, "a new tuning record ", file.problem);
+  return std::move(file.records);
+}
+
+py::tuple merge(const py::bytes& path, const std::vector<std::string>& lines) {
+  TuningFile file = read_tuning(path);
+  if (!file.problem.empty() && !file.damaged) fail(Fault::kValue, "it ", file.problem);
+  for (auto& [key, record] : parse_lines(lines)) file.records[key] = std::move(record);
+  std::string text = concat(kTuningHeader, "\n");
+  for (const std::string& comment : file.comments) text += comment + "\n";
+  for (const auto& [key, record] : file.records) {
+    text += concat(key, kFieldSeparator, record.text(), "\n");
+  }
+  return py::make_tuple(py::bytes(text), file.damaged);
+}
+
+}  // namespace
+
+void follow_tuning_file() {
+  const std::string warning = refresh_tuning();
+  if (warning.empty()) return;
+  const py::object text = checked(PyUnicode_DecodeFSDefault(warning.c_str()));
+  if (PyErr_WarnFormat(PyExc_UserWarning, 1, "%U", text.ptr())) throw py::error_already_set();
+}
+
+void bind_tuning(py::module_& module) {
+  module.def("tuning_path", [] { return py::bytes(tuning_path()); });
+  module.def("tuning_device", tuning_device);
+  module.def("tuning_key", key_of);
+  module.def("format_record", format_record);
+  module.def("merge_records", merge);
+  module.def("remember_records",
+             [](const std::vector<std::string>& lines) { remember_tuning(parse_lines(lines)); });
+  module.def("follow_tuning_file", follow_tuning_file);
+}
+
+}  // namespace oarlock::binding
