@@ -10,6 +10,7 @@ FLOORS = {
     "oarlock": "sdk",
     "oarlock.op_registry": "op_registry",
     "oarlock.builtin_ops": "builtin_ops",
+    "oarlock.runtime": "runtime",
     "oarlock.cli": "cli",
 }
 

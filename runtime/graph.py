@@ -1,0 +1,76 @@
+"""A graph, as plain data. Importers and tracing make one, passes rewrite it, a predictor runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from oarlock.op_registry.errors import Error
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Values: TypeAlias = dict[str, str | list[str]]
+"""For each of an op's tensor parameters, the name of its value, or a list's names."""
+
+
+class ModelError(Error):
+    """A model cannot be read, or cannot be run."""
+
+    __module__ = "oarlock.runtime"
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """An input or an output of a graph. None stands for what is not known."""
+
+    name: str
+    dtype: np.dtype[Any] | None = None
+    shape: tuple[int | str | None, ...] | None = None
+    """A str is a dynamic dim that has a name."""
+
+
+@dataclass(slots=True)
+class Node:
+    """One call of a registered op, with its arguments by the names in its schema.
+
+    A parameter that is left out takes its default; an output that is left out is not read.
+    """
+
+    op: str
+    inputs: Values = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    """Each is None, a bool, a number, a list of numbers, or a str, which also names a dtype."""
+    outputs: Values = field(default_factory=dict)
+    name: str = ""
+
+    def reads(self) -> Iterator[str]:
+        """The names of the values that it takes."""
+        return _flatten(self.inputs)
+
+    def writes(self) -> Iterator[str]:
+        """The names of the values that it gives."""
+        return _flatten(self.outputs)
+
+
+@dataclass(eq=False, repr=False)
+class Graph:
+    """Nodes in run order. Each value is named once: by an input, a constant or a node."""
+
+    inputs: list[Spec] = field(default_factory=list)
+    outputs: list[Spec] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    constants: dict[str, Array] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(s.name for s in side) for side in (self.inputs, self.outputs))
+        return f"<graph ({inputs}) -> ({outputs}), {len(self.nodes)} nodes>"
+
+
+def _flatten(values: Mapping[str, str | list[str]]) -> Iterator[str]:
+    for names in values.values():
+        if isinstance(names, str):
+            yield names
+        else:
+            yield from names
