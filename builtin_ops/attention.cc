@@ -1,0 +1,284 @@
+// Scaled dot-product attention. Keys are taken a block at a time and queries a strip at a time,
+// with a running maximum and sum for each query, so no more than a strip's scores ever exist.
+#include <oarlock/op.h>
+#include <oarlock/vec.h>
+
+#include "detail/broadcast.h"
+#include "detail/gemm.h"
+#include "detail/gemm_shapes.h"
+#include "detail/gemm_thin.h"
+
+namespace {
+
+namespace gemm = builtin::gemm;
+using gemm::least;
+using gemm::Range;
+
+template <class T>
+constexpr T kMasked = -__builtin_inf();
+
+ol::Dims batch_of(ol::Shape x) { return {x.dims(), x.dims() + gemm::most(x.rank() - 2, 0)}; }
+
+// The mask of one head, which is at most one of these. A step is 0 where the mask is repeated.
+template <class T>
+struct Mask {
+  const T* added = nullptr;
+  const bool* kept = nullptr;
+  int64_t query_step = 0, key_step = 0;
+
+  void set(const T* values) { added = values; }
+  void set(const bool* values) { kept = values; }
+  Mask at(int64_t offset) const {
+    return {added ? added + offset : nullptr, kept ? kept + offset : nullptr, query_step, key_step};
+  }
+};
+
+template <class T>
+struct Head {
+  const T *q, *k, *v;
+  Mask<T> mask;
+  T* y;
+  int64_t queries, keys, depth, width;  // l, s, d and e
+  bool causal;
+  T scale;
+};
+
+// Scales and masks a query's first `count` scores in place, and gives the largest.
+template <class T>
+T mask_scores(T* scores, int64_t count, T scale, const Mask<T>& mask) {
+  using V = ol::Vec<T>;
+  V tops = kMasked<T>;
+  const auto each = [&](auto masked) {
+    ol::for_lanes<T>(count, [&](int64_t i, auto lanes) {
+      V x = masked(V::load(scores + i) * scale, i, lanes);
+      if (lanes < V::size) x = select(V::Mask::first(lanes), x, kMasked<T>);
+      x.store(scores + i);
+      tops = select(x > tops, x, tops);  // a NaN spreads through the sum
+    });
+  };
+  const T* added = mask.added;
+  const bool* kept = mask.kept;
+  if (mask.key_step && added) {
+    each([&](V x, int64_t i, auto lanes) { return x + V::load(added + i, lanes); });
+  } else if (mask.key_step && kept) {
+    each([&](V x, int64_t i, auto lanes) {
+      return select(V::load(kept + i, lanes) != T(0), x, kMasked<T>);
+    });
+  } else if (added || (kept && !*kept)) {
+    each([&](V x, int64_t, auto) { return added ? x + *added : V(kMasked<T>); });
+  } else {
+    each([](V x, int64_t, auto) { return x; });
+  }
+  return reduce_max(tops);
+}
+
+// exp(x) for x <= 0, without subnormal results, which some CPUs take a hundred cycles over.
+template <class T>
+OL_VEC_INLINE ol::Vec<T> weight_of(ol::Vec<T> x) {
+  constexpr T kLowest = sizeof(T) == 4 ? -80 : -700;
+  return select(x < kLowest, T(0), exp(max(x, kLowest)));
+}
+
+template <class T>
+void scale_row(T* row, int64_t n, T factor) {
+  ol::for_lanes<T>(n, [&](int64_t i, auto lanes) {
+    (ol::Vec<T>::load(row + i, lanes) * factor).store(row + i, lanes);
+  });
+}
+
+// A query's softmax so far: its row of y is the sum of exp(score - top) v, to be divided by `sum`.
+template <class T>
+struct Running {
+  T top, sum;
+};
+
+// Turns a query's scores for a block of keys into weights.
+template <class T>
+void weigh(const Head<T>& head, int64_t query, Range keys, T* scores, Running<T>& running) {
+  using V = ol::Vec<T>;
+  const int64_t seen =
+      head.causal ? gemm::most(least(keys.end, query + 1) - keys.begin, 0) : keys.size();
+  const Mask<T> mask = head.mask.at(query * head.mask.query_step + keys.begin * head.mask.key_step);
+  const T before = keys.begin ? running.top : kMasked<T>;
+  const T here = mask_scores(scores, seen, head.scale, mask), top = here > before ? here : before;
+  const T shift = top == kMasked<T> ? 0 : top;
+  V sums;
+  int64_t i = 0;
+  for (; i < seen; i += V::size) {
+    const V weights = weight_of(V::load(scores + i) - shift);
+    weights.store(scores + i);
+    sums += weights;
+  }
+  for (; i < keys.size(); i += V::size) V().store(scores + i);
+  T sum = reduce_sum(sums);
+  if (keys.begin) {
+    const T factor = top == before ? 1 : weight_of(V(before - shift))[0];
+    if (factor != 1) scale_row(head.y + query * head.width, head.width, factor);
+    sum += running.sum * factor;
+  }
+  running = {top, sum};
+}
+
+// A query whose keys are all masked gets zeros.
+template <class T>
+void normalise(T* row, int64_t n, T sum) {
+  if (sum != 0) return scale_row(row, n, 1 / sum);
+  for (int64_t i = 0; i < n; ++i) row[i] = 0;
+}
+
+// One thread's memory, and its work on the heads that it is given.
+template <class T>
+class Worker {
+ public:
+  Worker(const Head<T>& head, int64_t block)
+      : block_(block),
+        thin_(sizeof(T) == 4 && head.queries <= gemm::kThin),
+        scores_(tile_.rows * block),
+        keys_(thin_ ? 0 : gemm::packed_size<T>(head.depth, block)),
+        values_(thin_ ? 0 : gemm::packed_size<T>(block, head.width)),
+        running_(head.queries) {
+    // Whole vectors of scores are loaded, and the lanes beyond the keys then masked.
+    for (int64_t i = 0; i < scores_.size(); ++i) scores_[i] = 0;
+  }
+
+  // Takes every `parts`-th strip of queries, so that a causal head is shared evenly.
+  void run(const Head<T>& head, int64_t part, int64_t parts) {
+    const auto last_key = [&](int64_t queries) {
+      return head.causal ? least(head.keys, queries) : head.keys;
+    };
+    for (int64_t first = 0; first < last_key(head.queries); first += block_) {
+      const Range block{first, least(first + block_, last_key(head.queries))};
+      if (!thin_) pack(head, block);
+      for (int64_t row = part * tile_.rows; row < head.queries; row += parts * tile_.rows) {
+        const Range queries{row, least(row + tile_.rows, head.queries)};
+        const Range keys{first, least(block.end, last_key(queries.end))};
+        if (keys.size() <= 0) continue;
+        score(head, queries, keys, block.size());
+        for (int64_t i = 0; i < queries.size(); ++i) {
+          weigh(head, row + i, keys, scores_.data() + i * block_, running_[row + i]);
+        }
+        accumulate(head, queries, keys, block.size());
+        for (int64_t i = row; i < queries.end && keys.end == last_key(queries.end); ++i) {
+          normalise(head.y + i * head.width, head.width, running_[i].sum);
+        }
+      }
+    }
+  }
+
+ private:
+  void pack(const Head<T>& head, Range keys) {
+    gemm::pack<T>({head.k + keys.begin * head.depth, head.depth, true},
+                  {keys_.data(), head.depth, keys.size(), tile_.width()});
+    gemm::pack<T>({head.v + keys.begin * head.width, head.width},
+                  {values_.data(), keys.size(), head.width, tile_.width()});
+  }
+
+  // `packed` keys are in the panels, and a strip that needs fewer still takes whole panels.
+  void score(const Head<T>& head, Range queries, Range keys, int64_t packed) {
+    const T* q = head.q + queries.begin * head.depth;
+    const gemm::Store<T> store{scores_.data()};
+    if constexpr (sizeof(T) == 4) {
+      if (thin_) {
+        return gemm::dots(q, queries.size(), head.k + keys.begin * head.depth, keys.size(),
+                          head.depth, store, block_);
+      }
+    }
+    const int64_t columns =
+        least(gemm::round_up(keys.size(), tile_.width()), gemm::round_up(packed, ol::Vec<T>::size));
+    gemm::multiply_block<T>(tile_, {q, head.depth}, queries.size(), {0, head.depth}, keys_.data(),
+                            head.depth, columns, store, block_);
+  }
+
+  void accumulate(const Head<T>& head, Range queries, Range keys, int64_t packed) {
+    T* const y = head.y + queries.begin * head.width;
+    const gemm::Store<T> store{y, nullptr, keys.begin ? y : nullptr};
+    const gemm::Matrix<T> weights{scores_.data(), block_};
+    if constexpr (sizeof(T) == 4) {
+      if (thin_) {
+        return gemm::combine<T>(weights, queries.size(), keys.size(),
+                                {head.v + keys.begin * head.width, head.width}, head.width, store,
+                                head.width);
+      }
+    }
+    gemm::multiply_block(tile_, weights, queries.size(), {0, keys.size()}, values_.data(), packed,
+                         head.width, store, head.width);
+  }
+
+  const gemm::Tile<T>& tile_ = gemm::default_tile<T>();
+  int64_t block_;
+  bool thin_;
+  ol::Scratch<T> scores_, keys_, values_;
+  ol::Scratch<Running<T>> running_;
+};
+
+// `first` is the first head, and `walk` gives each head's index in q, k, v and the mask.
+template <class T>
+void attend(const Head<T>& first, const builtin::Broadcast<4>& walk, int64_t mask_size) {
+  const int64_t heads = walk.size(), rows = gemm::default_tile<T>().rows;
+  const int64_t panel = gemm::default_tile<T>().width(), both = first.depth + first.width;
+  const int64_t fitting = gemm::kBlockKib * 1024 / sizeof(T) / both;
+  const int64_t block =
+      gemm::Split{first.keys, panel, 1}.within(least(ol::knob("keys"), fitting)).longest();
+  // A score costs about 16 multiply-adds besides its products, and a key as much as 4 queries.
+  const int threads =
+      gemm::useful_threads<T>(double(heads) * (first.queries + 4) * first.keys * (both + 16));
+  const bool goes_round = heads % threads == 0 || heads >= 8 * threads;
+  const int64_t parts = goes_round ? 1 : least(threads, gemm::ceil_div(first.queries, 4 * rows));
+  gemm::share(heads * parts, threads, [&](int64_t begin, int64_t end) {
+    Worker<T> worker(first, block);
+    for (int64_t task = begin; task < end; ++task) {
+      const builtin::Cursor<4> at(walk, task / parts);
+      Head<T> head = first;
+      head.q += at.offset(0) * head.queries * head.depth;
+      head.k += at.offset(1) * head.keys * head.depth;
+      head.v += at.offset(2) * head.keys * head.width;
+      head.mask = head.mask.at(at.offset(3) * mask_size);
+      head.y += task / parts * head.queries * head.width;
+      worker.run(head, task % parts, parts);
+    }
+  });
+}
+
+void attention_shape(ol::Shape q, ol::Shape k, ol::Shape v, ol::Shape mask, bool,
+                     ol::Optional<double>, ol::OutShape y) {
+  ol::Dims dims = batch_of(q);
+  OL_CHECK(gemm::broadcast_into(dims, batch_of(k)) && gemm::broadcast_into(dims, batch_of(v)),
+           "q, k and v have shapes ", q, ", ", k, " and ", v,
+           ", expected batch dims that broadcast");
+  dims.push_back(q.dim(-2));
+  dims.push_back(k.dim(-2));
+  ol::Dims masked = dims;
+  OL_CHECK(!mask || (gemm::broadcast_into(masked, mask) && gemm::same_dims(masked, dims)),
+           "mask has shape ", mask, ", expected one that broadcasts to the scores', ", dims);
+  dims[-1] = v.dim(-1);
+  y.set(dims);
+}
+
+template <class T, class M>
+void attention(ol::In<T> q, ol::In<T> k, ol::In<T> v, ol::In<M> mask, bool causal,
+               ol::Optional<double> scale, ol::Out<T> y) {
+  if (k.dim(-2) == 0) return normalise(y.data(), y.size(), T(0));
+  const int64_t mask_queries = mask.rank() >= 2 ? mask.dim(-2) : 1;
+  const int64_t mask_keys = mask.rank() >= 1 ? mask.dim(-1) : 1;
+  Mask<T> first{nullptr, nullptr, mask_queries > 1 ? mask_keys : 0, mask_keys > 1};
+  first.set(mask.data());
+  const T factor = scale.value_or(1 / __builtin_sqrt(gemm::most(q.dim(-1), 1)));
+  attend<T>({q.data(), k.data(), v.data(), first, y.data(), q.dim(-2), k.dim(-2), q.dim(-1),
+             v.dim(-1), causal, factor},
+            {batch_of(y), {batch_of(q), batch_of(k), batch_of(v), batch_of(mask)}},
+            mask_queries * mask_keys);
+}
+
+}  // namespace
+
+// `softmax(scale * q @ k.mT + mask) @ v`, where `scale` is `1 / sqrt(d)` unless given. Batch dims
+// broadcast, which also serves heads that share keys. `mask` broadcasts to the scores, `[..., l,
+// s]`: a float one is added, and a boolean one is true where a query may attend. With `causal`,
+// query `i` attends to keys `0..i` alone. A query whose keys are all masked gives zeros.
+OL_OP(attention,
+      "(q: T[...a, l, d], k: T[...b, s, d], v: T[...c, s, e], mask: M[?] | None = None,"
+      " causal: bool = False, scale: float | None = None) -> (y: T[?])",
+      attention<float, float>, attention<float, bool>, attention<double, double>,
+      attention<double, bool>);
+OL_SHAPE(attention, attention_shape);
+OL_KNOB(attention, keys, 512, 256, 128);

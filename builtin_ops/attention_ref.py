@@ -1,0 +1,41 @@
+"""The reference for attention.cc."""
+
+import numpy as np
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import mutually_broadcastable_shapes
+
+import oarlock as ol
+
+_LENGTHS = st.one_of(st.integers(1, 7), st.integers(0, 70), st.sampled_from([140, 270, 530]))
+_WIDTHS = st.sampled_from([8, 3, 1, 16, 37, 64, 80, 0])
+
+
+@st.composite
+def _heads(draw):
+    queries, keys, d, e = draw(_LENGTHS), draw(_LENGTHS), draw(_WIDTHS), draw(_WIDTHS)
+    batch_dims = 0 if queries * keys > 10_000 else 2
+    batches = draw(mutually_broadcastable_shapes(num_shapes=3, max_dims=batch_dims, max_side=3))
+    q, k, v = batches.input_shapes
+    mask = tuple(draw(st.sampled_from([n, n, 1])) for n in (*batches.result_shape, queries, keys))
+    return {
+        "q": (*q, queries, d),
+        "k": (*k, keys, d),
+        "v": (*v, keys, e),
+        "mask": draw(st.sampled_from([None, mask, mask, mask[-2:], mask[-1:], ()])),
+        "causal": draw(st.booleans()),
+        "scale": draw(st.sampled_from([None, None, 0.3, -1.0, 0.0])),
+    }
+
+
+@ol.reference(inputs=_heads())
+def attention(q, k, v, mask=None, causal=False, scale=None):
+    scores = q @ k.mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    top = scores.max(axis=-1, keepdims=True, initial=-np.inf)
+    unattended = top == -np.inf
+    weights = np.exp(scores - np.where(unattended, 0, top))
+    total = np.where(unattended, 1, weights.sum(axis=-1, keepdims=True))
+    return np.where(unattended, 0, weights / total @ v)

@@ -1,0 +1,173 @@
+// Convolutions over one to three spatial dims, channels last. A weight is ONNX's or PyTorch's with
+// its first two dims moved to the end and swapped: `np.moveaxis(weight, (0, 1), (-1, -2))`.
+#include "detail/convolution.h"
+
+#include <oarlock/op.h>
+
+#include "detail/convolution_passes.h"
+#include "detail/gemm_shapes.h"
+
+namespace {
+
+namespace gemm = builtin::gemm;
+using namespace builtin::convolution;
+using Ints = ol::List<int64_t>;
+using MaybeFloat = ol::Optional<double>;
+
+// The variants differ in the Method that computes a pass.
+template <class T>
+using Method = void (*)(const Pass&, Operands<T>);
+
+template <class T, const gemm::Tile<T>& (*Tile)() = gemm::default_tile<T>>
+void by_tile(const Pass& pass, Operands<T> operands) {
+  operands.weight = ol::prepared<T>();
+  multiply(Tile(), pass, operands);
+}
+
+template <class T>
+void by_channel(const Pass& pass, Operands<T> operands) {
+  depthwise(pass, operands);
+}
+
+// What the operands of a call point to.
+template <class T>
+struct Call {
+  builtin::Activation<T> activation;
+  ol::Scratch<T> zeros;
+  Operands<T> operands;
+
+  Call(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> residual, int64_t groups,
+       builtin::Activation<T> function, ol::Out<T> y)
+      : activation(function), zeros(x.dim(-1)) {
+    for (int64_t i = 0; i < zeros.size(); ++i) zeros[i] = 0;
+    operands = {
+        x.data(),
+        zeros.data(),
+        weight.data(),
+        groups,
+        y.dim(-1),
+        taps_of(weight),
+        {y.data(), bias.data(), residual.data(), function.is_none() ? nullptr : &activation}};
+  }
+};
+
+void conv_shape(ol::Shape x, ol::Shape weight, ol::Shape, ol::Shape residual, Ints strides,
+                Ints pads, Ints dilations, ol::Str auto_pad, int64_t, ol::Str, MaybeFloat,
+                MaybeFloat, ol::OutShape y) {
+  const ol::Dims dims =
+      builtin::sliding_window(x, kernel_shape(x, weight), {strides, pads, dilations, auto_pad})
+          .output_dims(x.dim(0), weight.dim(-1));
+  gemm::check_residual(residual, dims);
+  y.set(dims);
+}
+
+template <class T, Method<T> Compute = by_tile<T>>
+void conv(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> residual, Ints strides,
+          Ints pads, Ints dilations, ol::Str auto_pad, int64_t groups, ol::Str activation,
+          MaybeFloat alpha, MaybeFloat beta, ol::Out<T> y) {
+  const Call<T> call(x, weight, bias, residual, groups,
+                     builtin::Activation<T>(activation, alpha, beta), y);
+  const builtin::Window window =
+      builtin::sliding_window(x, kernel_shape(x, weight), {strides, pads, dilations, auto_pad});
+  Compute(forward_pass(window, x, y.dim(-1)), call.operands);
+}
+
+template <class T, const gemm::Tile<T>& (*Tile)() = gemm::default_tile<T>>
+void pack_weight(ol::In<T> weight, int64_t groups) {
+  const int64_t outputs = weight.dim(-1) / groups;
+  const gemm::Matrix<T> all{weight.data(), weight.dim(-1)};
+  gemm::prepare<T>(groups, weight.rows(), outputs, Tile().width(),
+                   [&](int64_t group, int64_t column, const gemm::Panels<T>& panels) {
+                     gemm::pack(all.at(0, group * outputs + column), panels);
+                   });
+}
+
+void conv_transpose_shape(ol::Shape x, ol::Shape weight, ol::Shape, ol::Shape residual,
+                          Ints strides, Ints pads, Ints dilations, ol::Str auto_pad, int64_t groups,
+                          Ints output_padding, ol::Optional<Ints> output_shape, ol::Str, MaybeFloat,
+                          MaybeFloat, ol::OutShape y) {
+  builtin::window_value("groups", groups, 1);
+  builtin::window_value("the shape of weight", weight.dim(-2), 0);
+  const ol::Dims dims = transposed_window(x, weight, {strides, pads, dilations, auto_pad},
+                                          output_padding, output_shape)
+                            .output_dims(x.dim(0), weight.dim(-2) * groups);
+  gemm::check_residual(residual, dims);
+  y.set(dims);
+}
+
+template <class T, Method<T> Compute = by_tile<T>>
+void conv_transpose(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> residual, Ints strides,
+                    Ints pads, Ints dilations, ol::Str auto_pad, int64_t groups,
+                    Ints output_padding, ol::Optional<Ints> output_shape, ol::Str activation,
+                    MaybeFloat alpha, MaybeFloat beta, ol::Out<T> y) {
+  const Call<T> call(x, weight, bias, residual, groups,
+                     builtin::Activation<T>(activation, alpha, beta), y);
+  const builtin::Window window = transposed_window(x, weight, {strides, pads, dilations, auto_pad},
+                                                   output_padding, output_shape);
+  for_phases(whole_pass(window, x, y.dim(-1)),
+             [&](const Pass& pass) { Compute(pass, call.operands); });
+}
+
+// Each tap of the weight is a transposed part of b.
+template <class T>
+void pack_transposed_weight(ol::In<T> weight, int64_t groups) {
+  const int64_t taps = taps_of(weight), outputs = weight.dim(-2), inputs = weight.dim(-1) / groups;
+  const gemm::Matrix<T> all{weight.data(), weight.dim(-1), true};
+  gemm::prepare<T>(groups, taps * inputs, outputs, gemm::default_tile<T>().width(),
+                   [&](int64_t group, int64_t column, const gemm::Panels<T>& panels) {
+                     for (int64_t tap = 0; tap < taps; ++tap) {
+                       gemm::pack(all.at(group * inputs, tap * outputs + column),
+                                  {tap * inputs, (tap + 1) * inputs}, panels);
+                     }
+                   });
+}
+
+}  // namespace
+
+// `activation(correlation(x, weight) + bias + residual)`, padded with zeros. Each of the `groups`
+// maps `i` channels of `x` to `o // groups` of the result, whose shape `residual` has. ONNX: Conv.
+OL_OP(conv,
+      "(x: T[n, ...s, c], weight: T[...k, i, o], bias: T[o] | None = None,"
+      " residual: T[?] | None = None, strides: list[int] = [1], pads: list[int] = [0],"
+      " dilations: list[int] = [1], auto_pad: str = 'none', groups: int = 1,"
+      " activation: str = 'none', alpha: float | None = None, beta: float | None = None)"
+      " -> (y: T[?]) where groups >= 1, c == i * groups, o % groups == 0,"
+      " activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
+      " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
+      conv<float>, conv<double>);
+OL_SHAPE(conv, conv_shape);
+OL_PREPARE(conv, default, "(weight, groups)", pack_weight<float>, pack_weight<double>);
+OL_VARIANT_KNOB(conv, default, depth, 512, 256, 1024);
+OL_VARIANT_KNOB(conv, default, block_kib, gemm::kBlockKib, gemm::kBlockKib / 2,
+                gemm::kBlockKib * 2);
+
+OL_VARIANT(conv, triple, conv<float, by_tile<float, gemm::triple_tile>>);
+OL_PREPARE(conv, triple, "(weight, groups)", pack_weight<float, gemm::triple_tile>);
+OL_VARIANT_KNOB(conv, triple, depth, 512, 256, 1024);
+OL_VARIANT_KNOB(conv, triple, block_kib, gemm::kBlockKib, gemm::kBlockKib / 2, gemm::kBlockKib * 2);
+
+OL_VARIANT_IF(conv, depthwise, "i == 1, o == groups", conv<float, by_channel>,
+              conv<double, by_channel>);
+
+// The transpose of `conv` with the same weight, and so its gradient by `x`: each pixel of `x` adds
+// a window to the result, from which `pads` are then taken off. `output_padding` extends the result
+// at its end. `output_shape` gives its spatial dims, in place of `pads`. ONNX: ConvTranspose.
+OL_OP(conv_transpose,
+      "(x: T[n, ...s, c], weight: T[...k, o, c], bias: T[o * groups] | None = None,"
+      " residual: T[?] | None = None, strides: list[int] = [1], pads: list[int] = [0],"
+      " dilations: list[int] = [1], auto_pad: str = 'none', groups: int = 1,"
+      " output_padding: list[int] = [0], output_shape: list[int] | None = None,"
+      " activation: str = 'none', alpha: float | None = None, beta: float | None = None)"
+      " -> (y: T[?]) where groups >= 1, c % groups == 0,"
+      " activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
+      " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
+      conv_transpose<float>, conv_transpose<double>);
+OL_SHAPE(conv_transpose, conv_transpose_shape);
+OL_PREPARE(conv_transpose, default, "(weight, groups)", pack_transposed_weight<float>,
+           pack_transposed_weight<double>);
+OL_VARIANT_KNOB(conv_transpose, default, depth, 512, 256, 1024);
+OL_VARIANT_KNOB(conv_transpose, default, block_kib, gemm::kBlockKib, gemm::kBlockKib / 2,
+                gemm::kBlockKib * 2);
+
+OL_VARIANT_IF(conv_transpose, depthwise, "o == 1, c == groups", conv_transpose<float, by_channel>,
+              conv_transpose<double, by_channel>);

@@ -1,0 +1,146 @@
+"""References for convolution.cc. Each adds up one matrix product for each tap of the window."""
+
+import numpy as np
+from hypothesis import assume
+from hypothesis import strategies as st
+
+import oarlock as ol
+from oarlock.builtin_ops.activation_ref import fused
+from oarlock.builtin_ops.matmul_ref import ACTIVATIONS
+
+
+def _grouped(x, weight, groups):
+    """x[..., groups * i] times weight[groups, i, o], group by group."""
+    pixels = x.reshape(np.prod(x.shape[:-1], dtype=int), groups, weight.shape[1])
+    y = np.swapaxes(np.swapaxes(pixels, 0, 1) @ weight, 0, 1)
+    return y.reshape(*x.shape[:-1], groups * weight.shape[2])
+
+
+def _every(starts, counts, strides):
+    """The index of counts[i] pixels along each spatial axis."""
+    spans = zip(starts, counts, strides, strict=True)
+    return np.s_[:], *(np.s_[start : start + n * step : step] for start, n, step in spans)
+
+
+def _split(total, auto_pad):
+    begin = total // 2 if auto_pad == "same_upper" else total - total // 2
+    return begin, total - begin
+
+
+def _finished(y, bias, residual, activation, alpha, beta):
+    y = y + (0 if bias is None else bias) + (0 if residual is None else residual)
+    return fused(y, activation, alpha, beta)
+
+
+def _correlate(x, weight, strides, pads, dilations, auto_pad, groups):
+    *kernel, i, o = weight.shape
+    size, rank = np.array(x.shape[1:-1]), len(kernel)
+    strides, dilations = np.resize(strides, rank), np.resize(dilations, rank)
+    extent = (np.array(kernel) - 1) * dilations + 1
+    if auto_pad == "none":
+        begin, end = np.resize(pads, (2, rank))
+        out = (size + begin + end - extent) // strides + 1
+        if (out < 1).any():
+            raise ValueError("the window is larger than the padded input")
+    else:
+        out = -(-size // strides)
+        begin, end = _split(np.maximum((out - 1) * strides + extent - size, 0), auto_pad)
+    x = np.pad(x, [(0, 0), *zip(begin, end, strict=True), (0, 0)])
+    y = np.zeros((len(x), *out, o), x.dtype)
+    for tap in np.ndindex(*kernel):
+        by_group = weight[tap].reshape(i, groups, o // groups).transpose(1, 0, 2)
+        y += _grouped(x[_every(tap * dilations, out, strides)], by_group, groups)
+    return y
+
+
+def _scatter(x, weight, strides, pads, dilations, auto_pad, groups, output_padding, output_shape):
+    *kernel, o, c = weight.shape
+    size, rank = np.array(x.shape[1:-1]), len(kernel)
+    strides, dilations = np.resize(strides, rank), np.resize(dilations, rank)
+    whole = (size - 1) * strides + (np.array(kernel) - 1) * dilations + 1 + output_padding
+    if output_shape is None and auto_pad == "none":
+        begin, end = np.resize(pads, (2, rank))
+        out = whole - begin - end
+        if (out < 0).any():
+            raise ValueError("the pads are larger than the result")
+    else:
+        out = size * strides if output_shape is None else np.resize(output_shape, rank)
+        begin, _ = _split(np.maximum(whole - out, 0), auto_pad)
+    y = np.zeros((len(x), *np.maximum(whole, begin + out), groups * o), x.dtype)
+    for tap in np.ndindex(*kernel):
+        by_group = weight[tap].reshape(o, groups, c // groups).transpose(1, 2, 0)
+        y[_every(tap * dilations, size, strides)] += _grouped(x, by_group, groups)
+    return y[_every(begin, out, [1] * rank)]
+
+
+# (groups, input channels of each, output channels of each): dense, deep, grouped and depthwise.
+_CHANNELS = st.one_of(
+    st.tuples(st.just(1), st.sampled_from([3, 1, 8, 17, 0]), st.integers(1, 70)),
+    st.tuples(st.just(1), st.sampled_from([70, 200]), st.sampled_from([131, 300])),
+    st.tuples(st.integers(2, 5), st.integers(1, 9), st.sampled_from([2, 1, 8, 19, 0])),
+    st.tuples(st.sampled_from([3, 1, 8, 16, 21, 32, 75]), st.just(1), st.just(1)),
+)
+
+
+@st.composite
+def _convolutions(draw, transposed):
+    rank = draw(st.sampled_from([2, 1, 3]))
+    groups, i, o = draw(_CHANNELS)
+    small = i * o > 5000
+
+    def per_axis(values, counts=(rank, 1)):
+        return [draw(values) for _ in range(draw(st.sampled_from(counts)))]
+
+    kernel = per_axis(st.integers(1, (9, 3 if small else 5, 2 if small else 3)[rank - 1]), [rank])
+    longest = (40, 7, 3) if small else (300, 20, 8)
+    size = per_axis(st.integers(1, longest[rank - 1]), [rank])
+    x = (draw(st.sampled_from([1, 2, 1, 3, 1, 0])), *size, groups * i)
+    weight = (*kernel, o, groups * i) if transposed else (*kernel, i, groups * o)
+    auto_pad = draw(st.sampled_from(["none", "none", "none", "same_upper", "same_lower"]))
+    geometry = {
+        "strides": per_axis(st.sampled_from([1, 2, 1, 3])),
+        "pads": per_axis(st.integers(0, 3), [2 * rank, rank, 1]) if auto_pad == "none" else [0],
+        "dilations": per_axis(st.sampled_from([1, 1, 2, 1, 3])),
+        "auto_pad": auto_pad,
+    }
+    if transposed:
+        geometry["output_padding"] = per_axis(st.sampled_from([0, 1, 0, 2]))
+        geometry["output_shape"] = None
+        if draw(st.integers(0, 4)) == 4:
+            geometry.update(pads=[0], output_shape=per_axis(st.integers(1, 12)))
+    try:
+        nothing = np.zeros((0, *size, 1)), np.zeros((*kernel, 1, 1))
+        out = (_scatter if transposed else _correlate)(*nothing, groups=1, **geometry).shape[1:-1]
+    except ValueError:
+        assume(False)
+    y = (x[0], *out, groups * o)
+    assume(np.prod(y) < 300_000)
+    return {
+        "x": x,
+        "weight": weight,
+        "bias": draw(st.sampled_from([None, (groups * o,)])),
+        "residual": draw(st.sampled_from([None, y])),
+        "groups": groups,
+        **geometry,
+        **draw(ACTIVATIONS),
+    }
+
+
+@ol.reference(inputs=_convolutions(transposed=False))
+def conv(
+    x, weight, bias=None, residual=None, strides=(1,), pads=(0,), dilations=(1,), auto_pad="none",
+    groups=1, activation="none", alpha=None, beta=None,
+):  # fmt: skip
+    y = _correlate(x, weight, strides, pads, dilations, auto_pad, groups)
+    return _finished(y, bias, residual, activation, alpha, beta)
+
+
+@ol.reference(inputs=_convolutions(transposed=True))
+def conv_transpose(
+    x, weight, bias=None, residual=None, strides=(1,), pads=(0,), dilations=(1,), auto_pad="none",
+    groups=1, output_padding=(0,), output_shape=None, activation="none", alpha=None, beta=None,
+):  # fmt: skip
+    y = _scatter(
+        x, weight, strides, pads, dilations, auto_pad, groups, output_padding, output_shape
+    )
+    return _finished(y, bias, residual, activation, alpha, beta)

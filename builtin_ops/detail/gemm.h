@@ -1,0 +1,125 @@
+// Cuts products into tasks for the threads, and tasks into blocks for the caches.
+//
+// A block of b, some hundred rows by some hundred columns, stays in the L2 cache while every strip
+// of a passes over it. A strip serves all the block's panels in a row, so a needs no packing, and
+// may be something that is no matrix at all, such as the windows of a convolution.
+#pragma once
+
+#include "gemm_pack.h"
+#include "gemm_tile.h"
+
+namespace builtin::gemm {
+
+// The knob `block_kib` is the size of a block of b: half of the smallest usual L2 cache of a
+// target.
+inline constexpr int64_t kBlockKib = ol::Vec<float>::size == 16 ? 512 : 256;
+
+// The vector multiply-adds that repay the handing of work to another thread.
+inline constexpr double kWorkPerThread = 1 << 14;
+
+template <class T>
+int useful_threads(double multiply_adds) {
+  const double shares = multiply_adds / (ol::Vec<T>::size * kWorkPerThread);
+  return shares < 2 ? 1 : shares < ol::num_threads() ? int(shares) : ol::num_threads();
+}
+
+// Calls function(begin, end) over 0..n, on the pool only if `threads` is more than 1.
+template <class F>
+void share(int64_t n, int threads, F function) {
+  ol::parallel_for(n, threads >= ol::num_threads() ? 1 : ceil_div(n, threads), function);
+}
+
+// `size` items in `parts` nearly equal parts, which begin at multiples of `unit`.
+struct Split {
+  int64_t size, unit, parts;
+
+  int64_t longest() const { return ceil_div(ceil_div(size, unit), parts) * unit; }
+  Range operator[](int64_t part) const {
+    if (parts == 1) return {0, size};
+    const int64_t units = ceil_div(size, unit), each = units / parts, longer = units % parts;
+    const auto start = [&](int64_t i) { return (i * each + least(i, longer)) * unit; };
+    return {start(part), least(start(part + 1), size)};
+  }
+  // The same with no part over `limit`, if a unit is not, and a multiple of as many parts.
+  Split within(int64_t limit) const {
+    const int64_t finer = parts * ceil_div(longest() / unit, most(limit / unit, 1));
+    return {size, unit, most(least(finer, ceil_div(size, unit)), 1)};
+  }
+};
+
+// `count` products y[m, n] = a[m, k] b[k, n].
+struct Sizes {
+  int64_t count, m, n, k;
+};
+
+// A task is a part of the rows by a part of the columns of one product.
+struct Plan {
+  Split rows, columns, terms;
+  int threads;
+
+  int64_t tasks_per_product() const { return rows.parts * columns.parts; }
+};
+
+template <class T>
+int64_t block_elements() {
+  return ol::knob("block_kib") * 1024 / sizeof(T);
+}
+
+// Reads the knobs `depth` and `block_kib`. Each product may stand for a `bundle` of them.
+template <class T>
+Plan make_plan(const Tile<T>& tile, const Sizes& sizes, int64_t bundle = 1) {
+  // Packing b costs about as much as multiplying it by this many rows; fetching a, as columns.
+  constexpr double kPackRows = 12, kFetchColumns = ol::Vec<T>::size;
+  // A task with more rows would push its part of y out of the caches between two blocks.
+  constexpr int64_t kTaskRows = 2048;
+  const auto [count, m, n, k] = sizes;
+  const int threads =
+      useful_threads<T>(double(count) * bundle * m * round_up(n, ol::Vec<T>::size) * (k + 4));
+
+  // The grid of tasks in which the busiest thread has least to do.
+  Split rows{m, tile.rows, 1}, columns{n, tile.width(), 1};
+  double best = __builtin_inf();
+  for (int parts = 1; parts <= threads && count < 8 * threads; ++parts) {
+    for (int across = 1; across <= parts && threads % parts == 0; ++across) {
+      if (parts % across) continue;
+      const Split r{m, tile.rows, parts / across}, c{n, tile.width(), across};
+      const double cost = ceil_div(count * parts, threads) * (r.longest() + kPackRows) *
+                          (least(c.longest(), n) + kFetchColumns);
+      if (cost < best) best = cost, rows = r, columns = c;
+    }
+  }
+
+  const int64_t block = block_elements<T>();
+  const int64_t depth = most(ol::knob("depth"), block / columns.longest());
+  const Split terms = Split{k, ol::Vec<T>::size, 1}.within(depth);
+  return {rows.within(kTaskRows), columns.within(block / most(terms.longest(), 1)), terms, threads};
+}
+
+// What a block of terms stores: the first adds bias and residual, and the last one activates.
+template <class T>
+Store<T> store_for_block(const Store<T>& whole, int64_t block, int64_t blocks) {
+  return {whole.y, block == 0 ? whole.bias : nullptr, block == 0 ? whole.addend : whole.y,
+          block == blocks - 1 ? whole.activation : nullptr};
+}
+
+// y[rows, columns] = a[rows, k..k + depth] times rows k..k + depth of the panels, where `a` starts
+// at column k. The rows of y lie `y_stride` apart.
+template <class T>
+[[gnu::noinline]] void multiply_block(const Tile<T>& tile, Matrix<T> a, int64_t rows, Range terms,
+                                      const T* panels, int64_t panel_depth, int64_t columns,
+                                      const Store<T>& store, int64_t y_stride) {
+  Segment<T> segment{{}, terms.begin, terms.size()};
+  Strip<T> strip{0, {}, &segment, 1, 0, a.transposed ? a.stride : 1};
+  const int64_t row_step = a.transposed ? 1 : a.stride;
+  for (int64_t first = 0; first < rows; first += tile.rows) {
+    strip.rows = least(tile.rows, rows - first);
+    for (int r = 0; r < tile.rows; ++r) {
+      const int64_t row = least(first + r, rows - 1);
+      segment.a[r] = a.data + row * row_step;
+      strip.offsets[r] = row * y_stride;
+    }
+    multiply_strip(tile, strip, panels, panel_depth, columns, store);
+  }
+}
+
+}  // namespace builtin::gemm

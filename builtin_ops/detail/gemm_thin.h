@@ -1,0 +1,114 @@
+// Products in which one side has only a few rows or columns. Each element of the other side is used
+// so seldom that packing it would cost more than the product: these read it once, where it lies.
+#pragma once
+
+#include "gemm.h"
+
+namespace builtin::gemm {
+
+// The most rows that the thin side may have.
+inline constexpr int kThin = 4;
+
+// y[r, :] += a[r, k] b[k, :] for a few k at a time, with y in the L1 cache in between.
+template <class T, int Rows>
+void combine_rows(Matrix<T> a, int64_t depth, const T* b, int64_t b_stride, int64_t columns,
+                  const Store<T>& whole, int64_t y_stride) {
+  using V = ol::Vec<T>;
+  constexpr int kTerms = 8, kVectors = Rows <= 2 ? 4 : 2, kWidth = kVectors * V::size;
+  const int64_t row_step = a.transposed ? 1 : a.stride, step = a.transposed ? a.stride : 1;
+  // Where the rows of b are short, walking down them is as good as reading it in order.
+  const int64_t terms = b_stride <= 4 * kWidth ? 16 * kTerms : kTerms;
+  const int64_t blocks = depth <= terms ? 1 : ceil_div(depth, terms);
+  for (int64_t block = 0; block < blocks; ++block) {
+    const Store<T> store = store_for_block(whole, block, blocks);
+    const int64_t begin = block * terms, end = least(begin + terms, depth);
+    const auto run = [&](auto vectors, int64_t j, auto lanes) __attribute__((always_inline)) {
+      constexpr int kCount = decltype(vectors)();
+      V sums[Rows][kCount];
+      for (int64_t k = begin; k < end; ++k) {
+        BUILTIN_UNROLL for (int v = 0; v < kCount; ++v) {
+          const V column = V::load(b + k * b_stride + j + v * V::size, lanes);
+          BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
+            sums[r][v] = fma(column, a.data[r * row_step + k * step], sums[r][v]);
+          }
+        }
+      }
+      BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
+        BUILTIN_UNROLL for (int v = 0; v < kCount; ++v) {
+          store.put(sums[r][v], r * y_stride, j + v * V::size, lanes);
+        }
+      }
+    };
+    int64_t j = 0;
+    for (; j + kWidth <= columns; j += kWidth) {
+      run(ol::AllLanes<kVectors>(), j, ol::AllLanes<V::size>());
+    }
+    ol::for_lanes<T>(columns - j,
+                     [&](int64_t i, auto lanes) { run(ol::AllLanes<1>(), j + i, lanes); });
+  }
+  for (int r = 0; r < Rows; ++r) whole.finish(r * y_stride, columns);
+}
+
+// y[rows, columns] = a b, for a b that is stored by rows.
+template <class T>
+void combine(Matrix<T> a, int64_t rows, int64_t depth, Matrix<T> b, int64_t columns,
+             const Store<T>& store, int64_t y_stride) {
+  static constexpr decltype(&combine_rows<T, 1>) kKernels[kThin] = {
+      combine_rows<T, 1>, combine_rows<T, 2>, combine_rows<T, 3>, combine_rows<T, 4>};
+  for (int64_t row = 0; row < rows; row += kThin) {
+    kKernels[least(kThin, rows - row) - 1](a.at(row, 0), depth, b.data, b.stride, columns,
+                                           store.at(0, row * y_stride), y_stride);
+  }
+}
+
+// The dot products of `count` vectors at `many` with each of `Few` at `few`. All have `depth`
+// elements and lie that far apart.
+template <class T, int Few>
+void dot_rows(const T* many, int64_t count, const T* few, int64_t depth, T* y, int64_t many_step,
+              int64_t few_step) {
+  using V = ol::Vec<T>;
+  constexpr int kMany = Few == 1 ? 8 : Few == 2 ? 4 : kRegisters == 32 ? 4 : Few == 3 ? 3 : 2;
+  for (int64_t first = 0; first < count; first += kMany) {
+    const T* rows[kMany];
+    BUILTIN_UNROLL for (int i = 0; i < kMany; ++i) {
+      rows[i] = many + least(first + i, count - 1) * depth;
+    }
+    V sums[kMany][Few];
+    ol::for_lanes<T>(depth, [&](int64_t k, auto lanes) {
+      V others[Few];
+      BUILTIN_UNROLL for (int j = 0; j < Few; ++j) others[j] = V::load(few + j * depth + k, lanes);
+      BUILTIN_UNROLL for (int i = 0; i < kMany; ++i) {
+        const V row = V::load(rows[i] + k, lanes);
+        BUILTIN_UNROLL for (int j = 0; j < Few; ++j) sums[i][j] = fma(row, others[j], sums[i][j]);
+      }
+    });
+    BUILTIN_UNROLL for (int i = 0; i < kMany; ++i) {
+      if (first + i >= count) break;
+      BUILTIN_UNROLL for (int j = 0; j < Few; ++j) {
+        y[(first + i) * many_step + j * few_step] = reduce_sum(sums[i][j]);
+      }
+    }
+  }
+}
+
+// y[i, j] = a[i, :] . b[j, :] for dense a and b, one of which has at most kThin rows.
+template <class T>
+void dots(const T* a, int64_t rows, const T* b, int64_t columns, int64_t depth,
+          const Store<T>& store, int64_t y_stride) {
+  static constexpr decltype(&dot_rows<T, 1>) kKernels[kThin] = {dot_rows<T, 1>, dot_rows<T, 2>,
+                                                                dot_rows<T, 3>, dot_rows<T, 4>};
+  if (rows <= columns) {
+    kKernels[rows - 1](b, columns, a, depth, store.y, 1, y_stride);
+  } else {
+    kKernels[columns - 1](a, rows, b, depth, store.y, y_stride, 1);
+  }
+  if (!store.bias && !store.addend && !store.activation) return;
+  for (int64_t row = 0; row < rows; ++row) {
+    ol::for_lanes<T>(columns, [&](int64_t j, auto lanes) {
+      store.put(ol::Vec<T>::load(store.y + row * y_stride + j, lanes), row * y_stride, j, lanes);
+    });
+    store.finish(row * y_stride, columns);
+  }
+}
+
+}  // namespace builtin::gemm

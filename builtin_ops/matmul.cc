@@ -1,0 +1,125 @@
+// Matrix products.
+#include <oarlock/op.h>
+
+#include "detail/gemm_batch.h"
+#include "detail/gemm_shapes.h"
+#ifdef BUILTIN_OPENBLAS
+#include "detail/gemm_openblas.h"
+#endif
+
+namespace {
+
+namespace gemm = builtin::gemm;
+
+// An operand as a batch of matrices, each with `outer` rows of a or columns of b.
+struct Operand {
+  ol::Dims batch;
+  int64_t outer, depth;
+  bool depth_is_last;
+
+  // A vector is a single row or column, which transposing leaves as it is.
+  Operand(ol::Shape x, bool depth_last) : depth_is_last(depth_last || x.rank() == 1) {
+    if (x.rank() > 2) batch = {x.dims(), x.dims() + x.rank() - 2};
+    outer = x.rank() == 1 ? 1 : x.dim(depth_is_last ? -2 : -1);
+    depth = x.dim(depth_is_last ? -1 : -2);
+  }
+
+  int64_t count() const {
+    int64_t product = 1;
+    for (int64_t dim : batch) product *= dim;
+    return product;
+  }
+  int64_t stride() const { return depth_is_last ? depth : outer; }
+};
+
+void matmul_shape(ol::Shape a, ol::Shape b, ol::Shape bias, ol::Shape residual, bool transpose_a,
+                  bool transpose_b, ol::Str, ol::Optional<double>, ol::Optional<double>,
+                  ol::OutShape y) {
+  const Operand left(a, !transpose_a), right(b, transpose_b);
+  OL_CHECK(left.depth == right.depth, "a has shape ", a, " and b has shape ", b, ", expected the ",
+           left.depth, left.depth_is_last ? " columns" : " rows", " of a to match the ",
+           right.depth, right.depth_is_last && b.rank() > 1 ? " columns" : " rows", " of b");
+  ol::Dims dims;
+  OL_CHECK(gemm::broadcast_into(dims, left.batch) && gemm::broadcast_into(dims, right.batch),
+           "a has shape ", a, " and b has shape ", b, ", expected batch dims that broadcast");
+  if (a.rank() > 1) dims.push_back(left.outer);
+  if (b.rank() > 1) dims.push_back(right.outer);
+  OL_CHECK(!bias || bias.size() == right.outer, "bias has shape ", bias, ", expected (",
+           right.outer, ",), a value for each column of the product");
+  gemm::check_residual(residual, dims);
+  y.set(dims);
+}
+
+// The variants differ in their Method.
+template <class T, void (*Method)(const gemm::Batch<T>&)>
+void matmul(ol::In<T> a, ol::In<T> b, ol::In<T> bias, ol::In<T> residual, bool transpose_a,
+            bool transpose_b, ol::Str activation, ol::Optional<double> alpha,
+            ol::Optional<double> beta, ol::Out<T> y) {
+  OL_CHECK(gemm::kIsFloat<T> || activation == "none", "activation is '", activation,
+           "', expected 'none' with integers");
+  const builtin::Activation<T> function = gemm::kIsFloat<T>
+                                              ? builtin::Activation<T>(activation, alpha, beta)
+                                              : builtin::Activation<T>();
+  Operand left(a, !transpose_a);
+  const Operand right(b, transpose_b);
+  ol::Dims batch(y.dims(), y.dims() + y.rank() - (a.rank() > 1) - (b.rank() > 1));
+  // Matrices that all meet the same b are the rows of one.
+  if (right.count() == 1 && left.depth_is_last) {
+    left.outer *= left.count();
+    batch = left.batch = {};
+  }
+  const builtin::Broadcast<2> walk(batch, {left.batch, right.batch});
+  Method({{walk.size(), left.outer, right.outer, left.depth},
+          walk,
+          {a.data(), left.stride(), !left.depth_is_last},
+          {b.data(), right.stride(), right.depth_is_last},
+          {y.data(), bias.data(), residual.data(), function.is_none() ? nullptr : &function}});
+}
+
+template <class T>
+void by_shape(const gemm::Batch<T>& batch) {
+  gemm::multiply(gemm::default_tile<T>(), batch);
+}
+
+void by_triple_tile(const gemm::Batch<float>& batch) {
+  gemm::multiply(gemm::triple_tile<float>(), batch);
+}
+
+void pack_b(ol::In<float> b, bool transpose_b) {
+  const Operand right(b, transpose_b);
+  gemm::prepare<float>(right.count(), right.depth, right.outer, gemm::default_tile<float>().width(),
+                       [&](int64_t index, int64_t column, const gemm::Panels<float>& panels) {
+                         const gemm::Matrix<float> matrix{
+                             b.data() + index * right.depth * right.outer, right.stride(),
+                             right.depth_is_last};
+                         gemm::pack(matrix.at(0, column), panels);
+                       });
+}
+
+void by_packed_b(const gemm::Batch<float>& batch) {
+  gemm::multiply(gemm::default_tile<float>(), batch, ol::prepared<float>());
+}
+
+}  // namespace
+
+// `activation(a @ b + bias + residual)`, with numpy's `@`: batch dims broadcast, and a 1-D operand
+// is a row or a column that the result drops. `transpose_a` and `transpose_b` swap an operand's
+// last two dims first. `bias` has a value for each column, and `residual` has the result's shape.
+// Integers wrap, and take no activation. ONNX: MatMul, Gemm.
+OL_OP(matmul,
+      "(a: T[?], b: T[?], bias: T[n] | None = None, residual: T[?] | None = None,"
+      " transpose_a: bool = False, transpose_b: bool = False, activation: str = 'none',"
+      " alpha: float | None = None, beta: float | None = None) -> (y: T[?])"
+      " where rank(a) >= 1, rank(b) >= 1, activation in ('none', 'relu', 'clip', 'leaky_relu',"
+      " 'hard_sigmoid', 'hard_swish', 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
+      matmul<float, by_shape>, matmul<double, by_shape>, matmul<int32_t, by_shape>,
+      matmul<int64_t, by_shape>);
+OL_SHAPE(matmul, matmul_shape);
+OL_KNOB(matmul, depth, 512, 256, 1024);
+OL_KNOB(matmul, block_kib, gemm::kBlockKib, gemm::kBlockKib / 2, gemm::kBlockKib * 2);
+
+OL_VARIANT(matmul, triple, matmul<float, by_triple_tile>);
+
+// For a b that is a constant of a graph, and so is packed once. An eager call gains nothing.
+OL_VARIANT(matmul, packed, matmul<float, by_packed_b>);
+OL_PREPARE(matmul, packed, "(b, transpose_b)", pack_b);
