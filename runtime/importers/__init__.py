@@ -1,0 +1,1 @@
+"""Readers of other frameworks' models. Each is a table of rules over one graph builder."""
