@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from oarlock import plugins as _plugins
+from oarlock.loader import load, load_inline
 from oarlock.op_registry._native import get_num_threads, set_num_threads
 from oarlock.op_registry.errors import BuildError, Error, KernelError, SchemaError
 from oarlock.op_registry.library import Library
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
     from oarlock.builtin_ops.namespace import ops
     from oarlock.checker.checking import check
     from oarlock.checker.references import indices, reference
-    from oarlock.loader import load, load_inline
     from oarlock.python_ops import define
+    from oarlock.tuner.tuning import tune
 
 __version__ = "0.1.0"
 
@@ -43,6 +44,7 @@ __all__ = [
     "reference",
     "registry",
     "set_num_threads",
+    "tune",
 ]
 
 # Imported on first use, so that `import oarlock` costs no setuptools, Hypothesis or framework.
@@ -52,10 +54,9 @@ _LAZY = {
     "check": "oarlock.checker.checking",
     "define": "oarlock.python_ops",
     "indices": "oarlock.checker.references",
-    "load": "oarlock.loader",
-    "load_inline": "oarlock.loader",
     "ops": "oarlock.builtin_ops.namespace",
     "reference": "oarlock.checker.references",
+    "tune": "oarlock.tuner.tuning",
 }
 
 
