@@ -9,6 +9,9 @@
 #include <type_traits>
 #include <utility>
 
+// Exported, gcc's inline variables would be one per process: in a library compiled by hand, the
+// records of a kernel would be those of an earlier library's kernel of the same name.
+#pragma GCC visibility push(hidden)
 namespace oarlock::detail {
 
 template <int Kind, int Flags = 0, class Element = void>
@@ -172,6 +175,7 @@ constexpr oarlock_record make_record(int kind, int order, const char* unit, cons
 }
 
 }  // namespace oarlock::detail
+#pragma GCC visibility pop
 
 // The linker gathers the records into one section and defines its bounds, so nothing runs at load.
 #define OARLOCK_RECORD(order, kind, op, variant, text, ...)                                  \
