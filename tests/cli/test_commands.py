@@ -1,0 +1,92 @@
+"""`oarlock new`, `build`, `ops` and `doctor`, and what all commands share."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import oarlock as ol
+from oarlock.cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def oarlock(capsys):
+    def run(*words):
+        status = main([*words, "--json"])
+        return status, json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_a_new_op_builds_lists_and_runs(oarlock, tmp_path):
+    assert "exp_ref.py" in oarlock("new", "exp")[1]["files"]  # A name that C has too.
+    status, built = oarlock("build", "exp/exp.cc", "--out", "out")
+    assert status == 0 and all(map(os.path.exists, built["targets"].values()))
+    np.testing.assert_allclose(ol.load(built["path"]).exp(np.ones(2), 2.0), 2 * np.tanh(1))
+    listed = oarlock("ops", "out")[1]["ops"]
+    assert [op["name"] for op in listed] == ["exp.exp", "exp.exp_grad"]
+    assert listed[0]["schema"].startswith("(x: T[...]")
+
+    (tmp_path / "exp/exp.cc").write_text("mine")
+    assert oarlock("new", "exp")[0] == 2
+    assert (tmp_path / "exp/exp.cc").read_text() == "mine"
+    status, failed = oarlock("build", "exp/exp.cc", "--out", "never")
+    assert status == 2 and "exp.cc:1:" in failed["error"] and not os.path.exists("never")
+
+
+@pytest.mark.parametrize("name", ["my-op", "1st", "class", "json", "numpy", "_op", "算子", ""])
+def test_new_refuses_names_that_cannot_work(oarlock, name):
+    assert oarlock("new", name)[0] == 2
+    assert os.listdir() == []
+
+
+def test_bad_input_is_one_line_and_status_2(capsys):
+    assert main(["build", "absent.cc"]) == 2
+    out, err = capsys.readouterr()
+    assert not out and err.endswith("absent.cc: No such file or directory\n")
+
+
+def test_ops_builds_nothing_and_survives_a_broken_plugin(tmp_path):
+    info = tmp_path / "plugins-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: plugins\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[oarlock.ops]\nbroken = broken\nsound = sound\n")
+    (tmp_path / "broken.py").write_text("raise RuntimeError('no licence')")
+    (tmp_path / "sound.py").write_text(
+        "import oarlock\noarlock.define('twice(x: T[n]) -> (y: T[n])', lambda x: 2 * x)"
+    )
+    result = subprocess.run(
+        [sys.executable, "-m", "oarlock.cli", "ops"],
+        env={**os.environ, "CXX": "absent-c++", "OARLOCK_CACHE": "cache"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert ".twice(x: T[n]) -> (y: T[n])" in result.stdout
+    assert "plugin broken failed to load: RuntimeError: no licence" in result.stderr
+
+
+def test_doctor_builds_shows_the_cache_and_clears_it(oarlock, monkeypatch):
+    monkeypatch.setenv("OARLOCK_CACHE", "cache")
+    status, report = oarlock("doctor")
+    assert status == 0 and report["trial"]["facts"]["variant"].startswith("default@")
+    assert len(oarlock("doctor", "--cache")[1]["entries"]) == 1
+    assert oarlock("doctor", "--clear-cache")[1]["cache"]["facts"]["entries"] == 0
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"), [("CXX", "absent-c++"), ("OARLOCK_CACHE", f"{os.devnull}/cache")]
+)
+def test_doctor_names_the_setting_to_mend(capsys, monkeypatch, setting, value):
+    monkeypatch.setenv(setting, value)
+    assert main(["doctor"]) == 1
+    problems = [line for line in capsys.readouterr().out.splitlines() if "PROBLEM" in line]
+    assert problems and all(setting in line for line in problems)
