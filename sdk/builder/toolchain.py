@@ -69,8 +69,8 @@ def current_toolchain() -> Toolchain:
     words = split_words("CXX", setting)
     if not words:
         words = [next((name for name in DEFAULT_COMPILERS if any(_programs(name))), "c++")]
-    command = []
-    identity = []
+    command: list[str] = []
+    identity: list[str] = []
     for word in words:
         program = next(_programs(word), None)
         if program is None and not command:
