@@ -114,6 +114,18 @@ PyArrayObject* EagerCall::to_array(size_t param, int64_t item, PyObject* object)
     std::copy(numbers.begin(), numbers.end(), static_cast<int64_t*>(PyArray_DATA(array)));
     return array;
   }
+  // Other host inputs take Python's numbers too: as their float dtype, or else as numpy reads them.
+  const bool takes_numbers = declared.variable >= 0 || is_float(declared.dtype);
+  if (declared.host && takes_numbers && !is_written &&
+      (PyList_Check(object) || PyTuple_Check(object) || PyLong_Check(object) ||
+       PyFloat_Check(object))) {
+    PyArrayObject* read = as_array(hold(checked(PyArray_FROM_O(object))));
+    if (!PyArray_ISINTEGER(read) && !PyArray_ISFLOAT(read)) refuse_type(call_, param, object);
+    if (declared.variable >= 0) return read;
+    PyObject* array = hold(new_array(declared.dtype, dims_of(read, call_.arena)));
+    copy_into(array, reinterpret_cast<PyObject*>(read));
+    return as_array(array);
+  }
   if (py::hasattr(object, kCallHook)) throw Deferred(py::handle(object).attr(kCallHook));
   if (!py::hasattr(object, "__dlpack__")) refuse_type(call_, param, object);
   if (!foreign_ && is_input) foreign_ = object;

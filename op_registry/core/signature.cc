@@ -37,7 +37,7 @@ int expected_kind(const Param& param, bool is_output, Purpose purpose) {
         return is_output ? OARLOCK_PARAM_OUT : param.mut ? OARLOCK_PARAM_INOUT : OARLOCK_PARAM_IN;
       }
       if (is_output) return OARLOCK_PARAM_OUT_SHAPE;
-      return param.host && param.variable < 0 ? OARLOCK_PARAM_IN : OARLOCK_PARAM_SHAPE;
+      return param.host ? OARLOCK_PARAM_IN : OARLOCK_PARAM_SHAPE;
     case Kind::kShape:
       return OARLOCK_PARAM_SHAPE;
     case Kind::kInt:
@@ -69,12 +69,18 @@ Function match_function(const oarlock_function& function, const Schema& schema,
     }
     const oarlock_param& given = *function.params[i];
     const bool is_output = passed[i] >= static_cast<int>(schema.input_count);
-    const int kind = expected_kind(param, is_output, purpose);
+    int kind = expected_kind(param, is_output, purpose);
+    if (purpose == Purpose::kKernel && kind == OARLOCK_PARAM_IN &&
+        given.kind == OARLOCK_PARAM_SHAPE) {
+      kind = OARLOCK_PARAM_SHAPE;
+      result.unread |= uint64_t{1} << passed[i];
+    }
     const int flags = (param.is_list ? OARLOCK_PARAM_IS_LIST : 0) |
                       (param.optional && !param.shaped() ? OARLOCK_PARAM_IS_OPTIONAL : 0);
     const DType element = find_dtype(given.dtype);
     const Param* earlier = param.variable >= 0 ? deduced_from[param.variable] : nullptr;
-    const bool open = param.variable >= 0 && !earlier;
+    // One shape function serves every dtype, so it reads a variable's elements as ol::Any.
+    const bool open = param.variable >= 0 && !earlier && purpose == Purpose::kKernel;
     const DType wanted = earlier ? result.dtypes[param.variable] : param.dtype;
 
     if (!is_supported(given) || given.kind != kind || given.flags != flags ||
