@@ -1,0 +1,316 @@
+// Pooling over the 1 to 3 spatial axes of a channels-last tensor `x[n, ..., c]`. `kernel`,
+// `strides`, `pads` and `dilations` have a value for each spatial axis, or one for all; `pads` may
+// also list every begin and then every end. `auto_pad` is `'none'`, or `'same_upper'` or
+// `'same_lower'` for an output of `ceil(size / stride)`. `ceil_mode` keeps a last window that
+// overhangs, unless it would start beyond the input.
+#include <oarlock/op.h>
+#include <oarlock/vec.h>
+
+#include <limits>
+
+#include "detail/window.h"
+
+namespace {
+
+using namespace builtin;
+using Ints = ol::List<int64_t>;
+
+// Reading this many elements repays waking a thread.
+constexpr int64_t kChunkElements = 32768;
+
+// What one output reads along one axis, and what an average divides by for it.
+struct Span {
+  int64_t first, count, divisor;
+};
+
+// Sliding and adaptive windows both come down to a span for each output of each axis.
+class Spans {
+ public:
+  Spans(const Window& window, bool count_include_pad) : Spans(window) {
+    fill([&](const WindowAxis& axis, int64_t o) {
+      const auto inside = axis.taps(o);
+      const auto counted =
+          count_include_pad ? axis.taps_within(o, -axis.pad_begin, axis.in + axis.pad_end) : inside;
+      const int64_t count = inside.end - inside.begin;
+      return Span{count ? axis.origin(o) + inside.begin * axis.dilation : 0, count,
+                  counted.end - counted.begin};
+    });
+  }
+
+  struct Adaptive {};
+  Spans(const Window& window, Adaptive) : Spans(window) {
+    fill([](const WindowAxis& axis, int64_t o) {
+      const int64_t first = o * axis.in / axis.out;
+      const int64_t count = ((o + 1) * axis.in + axis.out - 1) / axis.out - first;
+      return Span{first, count, count};
+    });
+  }
+
+  const WindowAxis& axis(int i) const { return window_.axes[i]; }
+  const Span* along(int i) const { return starts_[i]; }
+
+ private:
+  explicit Spans(const Window& window)
+      : window_(window), spans_(axis(0).out + axis(1).out + axis(2).out) {}
+
+  template <class SpanOf>
+  void fill(SpanOf span_of) {
+    Span* next = spans_.data();
+    for (int i = 0; i < kMaxSpatialRank; ++i) {
+      starts_[i] = next;
+      for (int64_t o = 0; o < axis(i).out; ++o) *next++ = span_of(axis(i), o);
+    }
+  }
+
+  Window window_;
+  ol::Scratch<Span> spans_;
+  const Span* starts_[kMaxSpatialRank];
+};
+
+// One output's window: where in x it starts, and its counts and steps by depth, height and width.
+struct Patch {
+  int64_t offset, counts[kMaxSpatialRank], steps[kMaxSpatialRank];
+  double divisor;
+};
+
+// Calls body(patch, pixel, first_channel, last_channel) to cover y. Channels are shared out too
+// when there are few pixels, as in global pooling.
+template <class Body>
+void for_each_patch(ol::Shape x, const Spans& spans, ol::Shape y, Body body) {
+  constexpr int64_t kGroup = 64;  // whole cache lines for every dtype
+  const WindowAxis &depth = spans.axis(0), &height = spans.axis(1), &width = spans.axis(2);
+  const int64_t channels = x.dim(-1), pixels = y.rows();
+  const int64_t row = width.in * channels, plane = height.in * row;
+
+  const auto walk = [&](int64_t pixel, int64_t end, int64_t first_channel, int64_t last_channel) {
+    Patch patch{};
+    // A dilation beyond the input is never stepped, and might overflow.
+    const auto step = [](const WindowAxis& axis) {
+      return axis.dilation < axis.in ? axis.dilation : 0;
+    };
+    patch.steps[0] = step(depth) * plane;
+    patch.steps[1] = step(height) * row;
+    patch.steps[2] = step(width) * channels;
+    for (int64_t line = pixel / width.out, w = pixel % width.out; pixel < end; ++line, w = 0) {
+      const int64_t sheet = line / height.out, image = sheet / depth.out;
+      const Span d = spans.along(0)[sheet % depth.out], h = spans.along(1)[line % height.out];
+      const int64_t origin = (image * depth.in + d.first) * plane + h.first * row;
+      patch.counts[0] = d.count, patch.counts[1] = h.count;
+      for (; w < width.out && pixel < end; ++w, ++pixel) {
+        const Span across = spans.along(2)[w];
+        patch.offset = origin + across.first * channels, patch.counts[2] = across.count;
+        patch.divisor = double(d.divisor * h.divisor) * double(across.divisor);
+        body(patch, pixel, first_channel, last_channel);
+      }
+    }
+  };
+  const int64_t groups = (channels + kGroup - 1) / kGroup, work = x.size() + 2 * y.size();
+  if (pixels >= 4 * ol::num_threads() || pixels >= groups) {
+    ol::parallel_for(pixels, 1 + kChunkElements / (work / pixels),
+                     [&](int64_t begin, int64_t end) { walk(begin, end, 0, channels); });
+  } else {
+    ol::parallel_for(groups, 1 + kChunkElements / (work / groups), [&](int64_t begin, int64_t end) {
+      walk(0, pixels, begin * kGroup, end == groups ? channels : end * kGroup);
+    });
+  }
+}
+
+template <class T>
+struct Max {
+  using V = ol::Vec<T>;
+  using Limits = std::numeric_limits<T>;
+  static constexpr T kEmpty = Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
+  static V combine(V a, V b) { return max(a, b); }
+  static V finish(V top, const Patch&) { return top; }
+};
+
+template <class T>
+struct Average {
+  using V = ol::Vec<T>;
+  static constexpr T kEmpty = 0;
+  static V combine(V a, V b) { return a + b; }
+  static V finish(V sum, const Patch& patch) { return sum / T(patch.divisor); }
+};
+
+// Pools kVectors vectors of channels. Each line is reduced by itself first, which keeps the
+// rounding error of a large window to that of its sides.
+template <class Rule, int kVectors, class T, class Lanes>
+[[gnu::always_inline]] inline void pool_channels(const T* x, const Patch& patch, T* y,
+                                                 Lanes lanes) {
+  using V = ol::Vec<T>;
+  V total[kVectors], line[kVectors];
+#pragma GCC unroll 16
+  for (int v = 0; v < kVectors; ++v) total[v] = Rule::kEmpty;
+  for (int64_t d = 0; d < patch.counts[0] && patch.counts[2] > 0; ++d) {
+    for (int64_t h = 0; h < patch.counts[1]; ++h) {
+      const T* in = x + d * patch.steps[0] + h * patch.steps[1];
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) line[v] = V::load(in + v * V::size, lanes);
+      for (int64_t w = 1; w < patch.counts[2]; ++w) {
+        in += patch.steps[2];
+#pragma GCC unroll 16
+        for (int v = 0; v < kVectors; ++v) {
+          line[v] = Rule::combine(line[v], V::load(in + v * V::size, lanes));
+        }
+      }
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; ++v) total[v] = Rule::combine(total[v], line[v]);
+    }
+  }
+#pragma GCC unroll 16
+  for (int v = 0; v < kVectors; ++v) Rule::finish(total[v], patch).store(y + v * V::size, lanes);
+}
+
+template <class Rule, class T>
+void pool(ol::In<T> x, const Spans& spans, ol::Out<T> y) {
+  constexpr int size = ol::Vec<T>::size;
+  const int64_t channels = x.dim(-1);
+  for_each_patch(x, spans, y, [&](const Patch patch, int64_t pixel, int64_t c, int64_t end) {
+    const T* const in = x.data() + (x.size() ? patch.offset : 0);
+    T* const out = y.data() + pixel * channels;
+    for (; c + 4 * size <= end; c += 4 * size) {
+      pool_channels<Rule, 4>(in + c, patch, out + c, ol::AllLanes<size>{});
+    }
+    ol::for_lanes<T>(end - c, [&](int64_t i, auto lanes) {
+      pool_channels<Rule, 1>(in + c + i, patch, out + c + i, lanes);
+    });
+  });
+}
+
+Window pooling_window(ol::Shape x, Ints kernel, Ints strides, Ints pads, Ints dilations,
+                      ol::Str auto_pad, bool ceil_mode) {
+  return sliding_window(x, kernel, {strides, pads, dilations, auto_pad}, ceil_mode);
+}
+
+// Flags are the op's further attributes, which leave its shape alone.
+template <class... Flags>
+void pool_shape(ol::Shape x, Ints kernel, Ints strides, Ints pads, Ints dilations, ol::Str auto_pad,
+                bool ceil_mode, Flags..., ol::OutShape y) {
+  const Window window = pooling_window(x, kernel, strides, pads, dilations, auto_pad, ceil_mode);
+  y.set(window.output_dims(x.dim(0), x.dim(-1)));
+}
+
+template <class T>
+void max_pool(ol::In<T> x, Ints kernel, Ints strides, Ints pads, Ints dilations, ol::Str auto_pad,
+              bool ceil_mode, ol::Out<T> y) {
+  const Window window = pooling_window(x, kernel, strides, pads, dilations, auto_pad, ceil_mode);
+  pool<Max<T>>(x, Spans(window, /*count_include_pad=*/false), y);
+}
+
+template <class T>
+void average_pool(ol::In<T> x, Ints kernel, Ints strides, Ints pads, Ints dilations,
+                  ol::Str auto_pad, bool ceil_mode, bool count_include_pad, ol::Out<T> y) {
+  const Window window = pooling_window(x, kernel, strides, pads, dilations, auto_pad, ceil_mode);
+  pool<Average<T>>(x, Spans(window, count_include_pad), y);
+}
+
+// The flat index in x of the first maximum or NaN, or -1 for an empty window.
+template <class T>
+int64_t find_max(const T* x, const Patch& patch, int64_t channel) {
+  int64_t best = -1;
+  for (int64_t d = 0; d < patch.counts[0]; ++d) {
+    for (int64_t h = 0; h < patch.counts[1]; ++h) {
+      for (int64_t w = 0; w < patch.counts[2]; ++w) {
+        const int64_t at =
+            patch.offset + d * patch.steps[0] + h * patch.steps[1] + w * patch.steps[2] + channel;
+        if (x[at] != x[at]) return at;
+        if (best < 0 || x[at] > x[best]) best = at;
+      }
+    }
+  }
+  return best;
+}
+
+// The flat index that an element of x would have in another layout.
+int64_t reindex(int64_t at, const Window& window, int64_t channels, bool channels_first,
+                bool column_major) {
+  const int64_t depth = window.axes[0].in, height = window.axes[1].in, width = window.axes[2].in;
+  const int64_t volume = depth * height * width;
+  const int64_t channel = at % channels, image = at / channels / volume;
+  int64_t pixel = at / channels % volume;
+  if (column_major) {
+    pixel = (pixel % width * height + pixel / width % height) * depth + pixel / width / height;
+  }
+  return channels_first ? (image * channels + channel) * volume + pixel
+                        : (image * volume + pixel) * channels + channel;
+}
+
+template <class T>
+void argmax_pool(ol::In<T> x, Ints kernel, Ints strides, Ints pads, Ints dilations,
+                 ol::Str auto_pad, bool ceil_mode, bool channels_first, bool column_major,
+                 ol::Out<int64_t> y) {
+  const Window window = pooling_window(x, kernel, strides, pads, dilations, auto_pad, ceil_mode);
+  const Spans spans(window, /*count_include_pad=*/false);
+  const int64_t channels = x.dim(-1);
+  for_each_patch(x, spans, y, [&](const Patch& patch, int64_t pixel, int64_t c, int64_t end) {
+    for (; c < end; ++c) {
+      const int64_t at = find_max(x.data(), patch, c);
+      y[pixel * channels + c] = at < 0 || !(channels_first || column_major)
+                                    ? at
+                                    : reindex(at, window, channels, channels_first, column_major);
+    }
+  });
+}
+
+Window adaptive_window(ol::Shape x, Ints sizes) {
+  Window window;
+  window.rank = spatial_rank(x);
+  for (int i = 0; i < window.rank; ++i) {
+    WindowAxis& axis = window.spatial(i);
+    axis.in = x.dim(1 + i);
+    axis.out = per_axis("sizes", sizes, window.rank, i, 1);
+    OL_CHECK(axis.in > 0, "x has shape ", x, ", expected no empty spatial dim");
+    OL_CHECK(axis.in < INT64_MAX / 2 / axis.out, "x ", x, " and sizes are too large together");
+  }
+  return window;
+}
+
+void adaptive_shape(ol::Shape x, Ints sizes, ol::OutShape y) {
+  y.set(adaptive_window(x, sizes).output_dims(x.dim(0), x.dim(-1)));
+}
+
+template <template <class> class Rule, class T>
+void adaptive_pool(ol::In<T> x, Ints sizes, ol::Out<T> y) {
+  pool<Rule<T>>(x, Spans(adaptive_window(x, sizes), Spans::Adaptive{}), y);
+}
+
+}  // namespace
+
+// The maximum of each window. Padding never wins: a window of nothing else gives `-inf`, or the
+// lowest integer. ONNX: MaxPool.
+OL_OP(max_pool,
+      "(x: T[?], kernel: list[int], strides: list[int] = [1], pads: list[int] = [0],"
+      " dilations: list[int] = [1], auto_pad: str = 'none', ceil_mode: bool = False) -> (y: T[?])",
+      max_pool<float>, max_pool<double>, max_pool<int8_t>, max_pool<uint8_t>);
+OL_SHAPE(max_pool, pool_shape<>);
+
+// Where `max_pool` finds each maximum: the flat index in `x` of the first one, or of the first NaN;
+// -1 for a window of padding alone. The flags count as if the channels came before the spatial
+// axes, and as if those were reversed. ONNX: the `Indices` of MaxPool, with `channels_first`.
+OL_OP(argmax_pool,
+      "(x: T[?], kernel: list[int], strides: list[int] = [1], pads: list[int] = [0],"
+      " dilations: list[int] = [1], auto_pad: str = 'none', ceil_mode: bool = False,"
+      " channels_first: bool = False, column_major: bool = False) -> (y: i64[?])",
+      argmax_pool<float>, argmax_pool<double>, argmax_pool<int8_t>, argmax_pool<uint8_t>);
+OL_SHAPE(argmax_pool, pool_shape<bool, bool>);
+
+// The mean of each window. With `count_include_pad` the padding counts as zeros, though what
+// `ceil_mode` adds beyond it never does. The mean of nothing is NaN. ONNX: AveragePool.
+OL_OP(average_pool,
+      "(x: T[?], kernel: list[int], strides: list[int] = [1], pads: list[int] = [0],"
+      " dilations: list[int] = [1], auto_pad: str = 'none', ceil_mode: bool = False,"
+      " count_include_pad: bool = False) -> (y: T[?])",
+      average_pool<float>, average_pool<double>);
+OL_SHAPE(average_pool, pool_shape<bool>);
+
+// Averages down to the given spatial `sizes`, as Paddle and PyTorch do: output `o` of `m` covers
+// the inputs from `floor(o * n / m)` up to `ceil((o + 1) * n / m)`. ONNX: GlobalAveragePool.
+OL_OP(adaptive_average_pool, "(x: T[?], sizes: list[int] = [1]) -> (y: T[?])",
+      adaptive_pool<Average, float>, adaptive_pool<Average, double>);
+OL_SHAPE(adaptive_average_pool, adaptive_shape);
+
+// The maximum over the windows of `adaptive_average_pool`.
+OL_OP(adaptive_max_pool, "(x: T[?], sizes: list[int] = [1]) -> (y: T[?])",
+      adaptive_pool<Max, float>, adaptive_pool<Max, double>, adaptive_pool<Max, int8_t>,
+      adaptive_pool<Max, uint8_t>);
+OL_SHAPE(adaptive_max_pool, adaptive_shape);

@@ -1,0 +1,147 @@
+"""References for pooling.cc. Each gathers its windows with a table of indices for each axis."""
+
+import math
+
+import numpy as np
+from hypothesis import strategies as st
+
+import oarlock as ol
+
+
+def _tables(x, kernel, strides, pads, dilations, auto_pad, ceil_mode):
+    """For each spatial axis, the input index of every [output, tap], and where its padding ends."""
+    rank = x.ndim - 2
+    kernel, strides, dilations = (np.resize(v, rank) for v in (kernel, strides, dilations))
+    pads = np.resize(pads, (2, rank))
+    for i, n in enumerate(x.shape[1:-1]):
+        (begin, end), stride = pads[:, i], strides[i]
+        extent = (kernel[i] - 1) * dilations[i] + 1
+        if auto_pad == "none":
+            out = (math.ceil if ceil_mode else math.floor)((n + begin + end - extent) / stride) + 1
+            if ceil_mode and (out - 1) * stride >= n + begin:
+                out -= 1
+        else:
+            out = math.ceil(n / stride)
+            total = max((out - 1) * stride + extent - n, 0)
+            begin = total // 2 if auto_pad == "same_upper" else total - total // 2
+            end = total - begin
+        starts = np.arange(out) * stride - begin
+        yield starts[:, None] + np.arange(kernel[i]) * dilations[i], n + end
+
+
+def _windows(x, tables, fill):
+    """[n, *outputs, c, taps], with `fill` for every tap outside of x."""
+    for axis, (table, _) in enumerate(tables, 1):
+        n = x.shape[axis]
+        beyond = np.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), fill, x.dtype)
+        index = np.where((table >= 0) & (table < n), table, n)
+        x = np.moveaxis(np.take(np.concatenate([x, beyond], axis), index, axis), axis + 1, -1)
+    kept = len(tables) + 2
+    return x.reshape(*x.shape[:kept], math.prod(x.shape[kept:]))
+
+
+def _lowest(x):
+    return -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+
+
+_channels = st.sampled_from([3, 1, 8, 2, 17, 33, 64, 70, 131, 260, 0])
+
+
+@st.composite
+def _poolings(draw, *flags):
+    rank = draw(st.sampled_from([2, 1, 3]))
+
+    def per_axis(values):
+        return draw(
+            st.lists(values, min_size=rank, max_size=rank)
+            | st.lists(values, min_size=1, max_size=1)
+        )
+
+    kernel = per_axis(st.integers(1, (9, 4, 3)[rank - 1]))
+    dilations = per_axis(st.sampled_from([1, 2, 1, 3]))
+    auto_pad = draw(st.sampled_from(["none", "none", "none", "same_upper", "same_lower"]))
+    count = draw(st.sampled_from([2 * rank, rank, 1]))
+    pads = [draw(st.integers(0, 2)) if auto_pad == "none" else 0 for _ in range(count)]
+    extents = (np.resize(kernel, rank) - 1) * np.resize(dilations, rank) + 1
+    least = np.maximum(extents - np.resize(pads, (2, rank)).sum(axis=0), 0)
+    sides = [int(n) + draw(st.integers(0, (200, 12, 2)[rank - 1])) for n in least]
+    return {
+        "x": (draw(st.sampled_from([1, 2, 1, 3])), *sides, draw(_channels)),
+        "kernel": kernel,
+        "strides": per_axis(st.integers(1, 4)),
+        "pads": pads,
+        "dilations": dilations,
+        "auto_pad": auto_pad,
+    } | {flag: draw(st.booleans()) for flag in ("ceil_mode", *flags)}
+
+
+@ol.reference(inputs=_poolings())
+def max_pool(x, kernel, strides=(1,), pads=(0,), dilations=(1,), auto_pad="none", ceil_mode=False):
+    tables = list(_tables(x, kernel, strides, pads, dilations, auto_pad, ceil_mode))
+    return _windows(x, tables, _lowest(x)).max(axis=-1)
+
+
+@ol.reference(inputs=_poolings("channels_first", "column_major"))
+def argmax_pool(
+    x,
+    kernel,
+    strides=(1,),
+    pads=(0,),
+    dilations=(1,),
+    auto_pad="none",
+    ceil_mode=False,
+    channels_first=False,
+    column_major=False,
+):
+    spatial = list(range(1, x.ndim - 1))[:: -1 if column_major else 1]
+    order = [0, x.ndim - 1, *spatial] if channels_first else [0, *spatial, x.ndim - 1]
+    numbered = np.arange(x.size).reshape(x.transpose(order).shape).transpose(np.argsort(order))
+    tables = list(_tables(x, kernel, strides, pads, dilations, auto_pad, ceil_mode))
+    values, places = _windows(x, tables, _lowest(x)), _windows(numbered, tables, -1)
+    wins = (places >= 0) & ((values == values.max(axis=-1, keepdims=True)) | np.isnan(values))
+    return np.take_along_axis(places, wins.argmax(axis=-1, keepdims=True), -1)[..., 0]
+
+
+@ol.reference(inputs=_poolings("count_include_pad"))
+def average_pool(
+    x,
+    kernel,
+    strides=(1,),
+    pads=(0,),
+    dilations=(1,),
+    auto_pad="none",
+    ceil_mode=False,
+    count_include_pad=False,
+):
+    tables = list(_tables(x, kernel, strides, pads, dilations, auto_pad, ceil_mode))
+    count = np.ones((), x.dtype)
+    for n, (table, padded_end) in zip(x.shape[1:-1], tables, strict=True):
+        counted = table < padded_end if count_include_pad else (table >= 0) & (table < n)
+        count = np.multiply.outer(count, counted.sum(axis=1).astype(x.dtype))
+    return _windows(x, tables, 0).sum(axis=-1) / count[..., None]
+
+
+@st.composite
+def _adaptations(draw):
+    rank = draw(st.sampled_from([2, 1, 3]))
+    sides = [draw(st.integers(1, (300, 20, 6)[rank - 1])) for _ in range(rank)]
+    sizes = [draw(st.integers(1, 7)) for _ in range(draw(st.sampled_from([1, rank])))]
+    return {"x": (draw(st.integers(1, 3)), *sides, draw(_channels)), "sizes": sizes}
+
+
+def _adaptive(x, sizes, reduce):
+    for axis, m in enumerate(np.resize(sizes, x.ndim - 2), 1):
+        n = x.shape[axis]
+        spans = [range(math.floor(o * n / m), math.ceil((o + 1) * n / m)) for o in range(m)]
+        x = np.stack([reduce(np.take(x, span, axis), axis) for span in spans], axis)
+    return x
+
+
+@ol.reference(inputs=_adaptations())
+def adaptive_average_pool(x, sizes=(1,)):
+    return _adaptive(x, sizes, np.mean)
+
+
+@ol.reference(inputs=_adaptations())
+def adaptive_max_pool(x, sizes=(1,)):
+    return _adaptive(x, sizes, np.max)

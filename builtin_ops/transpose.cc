@@ -1,0 +1,44 @@
+// Permuting axes.
+#include <oarlock/op.h>
+
+#include "detail/axes.h"
+#include "detail/transposed.h"
+
+namespace {
+
+using namespace builtin;
+using Perm = ol::Optional<ol::List<int64_t>>;
+
+ol::Dims source_axes(ol::Shape x, Perm perm) {
+  if (perm) {
+    OL_CHECK(perm->size() == x.rank(), "perm has ", perm->size(),
+             " axes, expected one for each dim of x ", x);
+    return distinct_axes(*perm, x.rank());
+  }
+  ol::Dims reversed;
+  for (int axis = x.rank() - 1; axis >= 0; --axis) reversed.push_back(axis);
+  return reversed;
+}
+
+void transpose_shape(ol::Shape x, Perm perm, ol::OutShape y) {
+  ol::Dims dims;
+  for (int64_t axis : source_axes(x, perm)) dims.push_back(x.dim(axis));
+  y.set(dims);
+}
+
+void permute(ol::In<ol::Any> x, Perm perm, ol::Out<ol::Any> y) {
+  const ol::Dims axes = source_axes(x, perm);
+  const ol::Dims from = dense_strides(x, x.itemsize()), to = dense_strides(y, y.itemsize());
+  CopyNest nest(x.itemsize());
+  for (int i = 0; i < y.rank(); ++i) nest.add({y.dim(i), to[i], from[axes[i]]});
+  copy_transposed(y.data(), x.data(), nest, ol::knob("block_rows"), ol::knob("block_columns"));
+}
+
+}  // namespace
+
+// Axis `i` of `y` is axis `perm[i]` of `x`; without `perm` the axes are reversed. The result is a
+// dense copy. ONNX: Transpose.
+OL_OP(transpose, "(x: T[?], perm: list[int] | None = None) -> (y: T[?])", permute);
+OL_SHAPE(transpose, transpose_shape);
+OL_KNOB(transpose, block_rows, 16, 64, 256);
+OL_KNOB(transpose, block_columns, 256, 64, 1024);
