@@ -8,7 +8,7 @@ import sys
 
 import oarlock as ol
 from oarlock.checker import checking
-from oarlock.cli.common import add_load_options, load_options, print_json
+from oarlock.cli.common import add_load_options, add_scheduler_option, load_options, print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="skip the two builds that find races, and the lines of stray accesses",
     )
+    add_scheduler_option(parser)
     add_load_options(parser)
 
 
@@ -42,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
             seed=args.seed,
             budget=args.budget,
             sanitizers=args.sanitizers,
+            client=args.scheduler,
         )
     if args.json:
         print_json(report.to_json())

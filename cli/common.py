@@ -38,3 +38,8 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
         "include_dirs": args.include_dirs,
         "libraries": args.libraries,
     }
+
+
+def add_scheduler_option(parser: argparse.ArgumentParser) -> None:
+    """The option that stands for `client=`."""
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")

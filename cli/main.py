@@ -21,6 +21,8 @@ COMMANDS = {
     "build": "compile a library for every CPU target",
     "ops": "list ops with their schemas",
     "check": "hold every variant and gradient against the numpy reference",
+    "tune": "find and record the fastest right variant, knobs and threads",
+    "bench": "time each variant beside the numpy reference",
     "doctor": "show the CPU, compilers, GPU and cache, and try a build",
 }
 

@@ -1,12 +1,40 @@
-// What the tuner needs of the core: keys, and the tuning file's format.
+// What the tuner needs of the core: a call's arguments, its key, and the tuning file's format.
 #include <pybind11/stl.h>
 
+#include "binding/arrays.h"
+#include "binding/attributes.h"
 #include "binding/eager.h"
 #include "core/tuning_file.h"
 #include "core/tuning_key.h"
 
 namespace oarlock::binding {
 namespace {
+
+py::object copy_of(const Param& param, const Tensor& tensor) {
+  if (param.kind == Kind::kShape) return to_tuple(tensor.dims());
+  py::object array = new_array(tensor.type, tensor.dims());
+  copy_into(array, static_cast<PyObject*>(tensor.owner));
+  return array;
+}
+
+py::dict copy_arguments(const Handle& handle, const py::tuple& args, const py::dict& kwargs) {
+  EagerCall eager(handle);
+  eager.pass(PySequence_Fast_ITEMS(args.ptr()), args.size());
+  for (const auto& [name, value] : kwargs) eager.pass(name.ptr(), value.ptr());
+  eager.infer();
+  const Call& call = eager.call();
+  py::dict copies;
+  for (size_t i = 0; i < call.schema.input_count; ++i) {
+    const Param& param = call.schema.params[i];
+    py::list items;
+    for (const Tensor* tensor : call.tensors(i)) items.append(copy_of(param, *tensor));
+    copies[handle.names[i]] = !call.slots[i] || !param.shaped()
+                                  ? attribute_to_python(param, call.slots[i])
+                              : param.is_list ? py::object(items)
+                                              : py::object(items[0]);
+  }
+  return copies;
+}
 
 std::string key_of(const Handle& handle, const py::dict& arguments, int threads) {
   EagerCall eager(handle);
@@ -56,6 +84,7 @@ void follow_tuning_file() {
 void bind_tuning(py::module_& module) {
   module.def("tuning_path", [] { return py::bytes(tuning_path()); });
   module.def("tuning_device", tuning_device);
+  module.def("copy_arguments", copy_arguments);
   module.def("tuning_key", key_of);
   module.def("format_record", format_record);
   module.def("merge_records", merge);

@@ -79,6 +79,14 @@ def open_built(path: str, name: str | None = None) -> Library:
     return open_library(name, _runnable(path, paths), locate, fingerprint=fingerprint, origin=path)
 
 
+def files_of(path: str) -> list[str]:
+    """The files that `open_built` may read, for any target."""
+    if not (os.path.isdir(path) or path.endswith(MANIFEST_SUFFIX)):
+        return [path]
+    manifest = _manifest_in(path)
+    return [manifest, *_read_manifest(manifest)[2].values()]
+
+
 def _manifest_in(path: str) -> str:
     if not os.path.isdir(path):
         return path

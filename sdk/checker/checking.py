@@ -7,8 +7,7 @@ import functools
 import inspect
 import math
 import operator
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -21,12 +20,11 @@ from oarlock.checker.trial import make_subject
 from oarlock.op_registry import introspection
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
+from oarlock.progress import Progress, progress_bar
 
 # What the trials of a typical op with a gradient take at scale 1. It turns a budget into a count.
 _SECONDS_PER_SCALE = 5.0
 _MOST_SCALE = 200.0
-
-Progress = Callable[[str, float], None]
 
 
 def check(
@@ -36,16 +34,22 @@ def check(
     seed: int = 0,
     budget: float | None = None,
     sanitizers: bool = True,
+    client: Any = None,
 ) -> Report:
     """Holds every variant of an op, or of a library's ops, and their gradients against numpy.
 
     `reference` stands in for the function in `NAME_ref.py`; for a library it is a dict by op name.
     One `seed` gives one result. `budget` is about how many seconds the trials take, builds aside;
     the essential ones run whatever it is. `sanitizers=False` saves their two builds.
+    With a Dask `client`, the check runs on its cluster.
     """
     parts = split(target, reference, seed=seed, budget=budget, sanitizers=sanitizers)
-    with _progress_bar() as progress:
-        return conclude(parts, list(run_parts(parts, progress)))
+    with progress_bar("checking") as progress:
+        if client is None:
+            return conclude(parts, list(run_parts(parts, progress)))
+        from oarlock.checker.spreading import run_on_fleet
+
+        return conclude(*run_on_fleet(client, parts, progress))
 
 
 @dataclass(frozen=True)
@@ -217,26 +221,3 @@ def _doubts(findings: Findings) -> Iterator[tuple[str, str, str, str]]:
                     "inconclusive",
                     f"{message}\nhint: give @ol.reference(inputs=...)",
                 )
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Progress]:
-    if sys.stderr is None or not sys.stderr.isatty():
-        yield lambda *_: None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns = progress.TextColumn("{task.description}"), progress.BarColumn()
-    console = Console(stderr=True)
-    # Without a thread of its own, the bar is safe to fork under.
-    with progress.Progress(
-        *columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False
-    ) as bar:
-        task = bar.add_task("", total=40)
-
-        @functools.lru_cache(maxsize=1)
-        def draw(name: str, steps: int) -> None:
-            bar.update(task, description=f"checking {name}", completed=steps, refresh=True)
-
-        yield lambda name, share: draw(name, int(40 * share))

@@ -1,0 +1,156 @@
+"""Finds the kinds of device in a Dask cluster, and runs each job on a worker of its kind."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import oarlock
+from oarlock.op_registry import _native
+from oarlock.op_registry.errors import Error
+
+CONNECT_SECONDS = 10.0
+"""How long a scheduler has to answer, and then to have a first worker."""
+REPLACE_SECONDS = 30.0
+"""How long a job waits for a worker of its kind to come back, once the last has died."""
+_POLL_SECONDS = 0.5
+
+
+class Device(NamedTuple):
+    """Workers that agree in all of this are interchangeable."""
+
+    model: str
+    target: str
+    threads: int
+
+    def __str__(self) -> str:
+        return f"{self.model} {self.target}"
+
+
+class Job(NamedTuple):
+    """`task()` is pickled. An `exclusive` one has its worker's machine to itself."""
+
+    device: Device
+    task: Callable[[], Any]
+    exclusive: bool
+
+
+@contextlib.contextmanager
+def connected(client: Any) -> Iterator[Any]:
+    """The Dask client itself, or a new one for a scheduler's address."""
+    try:
+        import distributed
+    except ImportError as error:
+        raise Error("a fleet needs Dask: pip install 'oarlock[dask]'") from error
+    if isinstance(client, distributed.Client):
+        yield client
+    elif isinstance(client, str) and client.strip():
+        with distributed.Client(client, timeout=CONNECT_SECONDS, set_as_default=False) as own:
+            yield own
+    else:
+        raise TypeError(f"client is {client!r}, expected a Dask client or a scheduler's address")
+
+
+def devices(client: Any) -> dict[Device, list[str]]:
+    """The addresses of the workers of each kind. It waits a little for a first one."""
+    deadline = time.monotonic() + CONNECT_SECONDS
+    while not (found := _survey(client)):
+        if time.monotonic() > deadline:
+            raise Error(f"the cluster at {client.scheduler.address} has no workers")
+        time.sleep(_POLL_SECONDS)
+    return found
+
+
+def _survey(client: Any) -> dict[Device, list[str]]:
+    found: dict[Device, list[str]] = {}
+    for address, reply in sorted(client.run(_describe_worker, on_error="return").items()):
+        if isinstance(reply, OSError):
+            continue  # It has just died.
+        if isinstance(reply, BaseException):
+            raise Error(f"the worker {address} cannot run Oarlock: {reply!r}")
+        version, device = reply
+        if version != oarlock.__version__:
+            raise Error(f"the worker {address} has Oarlock {version}, not {oarlock.__version__}")
+        found.setdefault(device, []).append(address)
+    return found
+
+
+def _describe_worker() -> tuple[str, Device]:
+    # Dask sets OMP_NUM_THREADS=1 for its workers, but records are for the machine's other programs.
+    chosen = os.environ.get("OARLOCK_NUM_THREADS")
+    threads = _native.get_num_threads() if chosen else _native.usable_cpus()
+    return oarlock.__version__, Device(_native.cpu_model(), _native.cpu_targets()[0], threads)
+
+
+def run(client: Any, jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:
+    """Each job with its result, as they end; with None if its kind of device has gone for good.
+
+    Dask itself moves a dead worker's job to another of those that it was offered to. A replacement
+    has a new address, so a job whose workers have all died is offered again.
+    """
+    import distributed
+
+    offers: dict[int, tuple[Any, list[str]]] = {}
+    last_seen = dict.fromkeys(range(len(jobs)), time.monotonic())
+    alive: set[str] = set()
+    try:
+        while last_seen:
+            if (now_alive := set(client.nthreads())) != alive or len(offers) < len(last_seen):
+                alive, kinds = now_alive, _survey(client)
+            for index in list(last_seen):
+                job = jobs[index]
+                future, workers = offers.get(index, (None, []))
+                if future is not None and future.done():
+                    # If the result was lost with its worker, the job is pending again.
+                    with contextlib.suppress(TimeoutError):
+                        result = _result_of(future, job)
+                        del offers[index], last_seen[index]
+                        yield job, result
+                elif alive.intersection(workers):
+                    last_seen[index] = time.monotonic()
+                elif workers := kinds.get(job.device, []):
+                    offers[index] = _offer(client, job, workers), workers
+                elif time.monotonic() - last_seen[index] > REPLACE_SECONDS:
+                    offers.pop(index, None)
+                    del last_seen[index]
+                    yield job, None
+            with contextlib.suppress(TimeoutError):
+                if futures := [future for future, _ in offers.values()]:
+                    distributed.wait(futures, _POLL_SECONDS, return_when="FIRST_COMPLETED")
+                elif last_seen:
+                    time.sleep(_POLL_SECONDS)
+    finally:
+        for future, _ in offers.values():
+            future.release()
+
+
+def _offer(client: Any, job: Job, workers: list[str]) -> Any:
+    with warnings.catch_warnings():
+        # The arguments stay in the task, which the scheduler keeps: scattered data can be lost.
+        warnings.filterwarnings("ignore", "Sending large graph")
+        return client.submit(_work, job, workers=workers, pure=False)
+
+
+def _result_of(future: Any, job: Job) -> Any:
+    from distributed import KilledWorker
+
+    try:
+        return future.result(timeout=CONNECT_SECONDS)
+    except KilledWorker as error:
+        raise Error(
+            f"several workers of {job.device} died in turn while running one job"
+        ) from error
+
+
+def _work(job: Job) -> Any:
+    """Workers of one machine share a lock, which dies with its holder."""
+    path = os.path.join(tempfile.gettempdir(), f"oarlock-fleet-{os.getuid()}.lock")
+    with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if job.exclusive else fcntl.LOCK_SH)
+        return job.task()

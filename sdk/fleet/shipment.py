@@ -1,0 +1,123 @@
+"""A library as bytes, for a worker that shares no file with this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import pickle
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from oarlock import builder
+from oarlock.builder import Recipe, cache, files, prebuilt
+from oarlock.builder.recipe import parse_flags
+from oarlock.op_registry import introspection
+from oarlock.op_registry.errors import BuildError
+from oarlock.op_registry.library import Library
+
+
+class Shipment(NamedTuple):
+    """A worker lays the files out under a folder of its cache, each at its path from the root."""
+
+    name: str
+    origin: Recipe | str
+    fingerprint: str
+    contents: dict[str, bytes]
+
+    @property
+    def root(self) -> str:
+        """That folder, on the machine that asks."""
+        key = files.digest_of([(path, files.digest(x)) for path, x in self.contents.items()])
+        return os.path.join(_shelf(), key)
+
+
+def pack(library: Library, references: Iterable[str]) -> Shipment:
+    """The library's files, and those `references` that exist, with the neighbours they import."""
+    name, origin = introspection.name_of(library), introspection.origin_of(library)
+    if isinstance(origin, Recipe):
+        builder.require_unchanged(library)
+        linked = [path for path in (*origin.libraries, *origin.flags) if os.path.isabs(path)]
+        paths = [*builder.own_files(library), *linked]
+    elif isinstance(origin, str):
+        paths = prebuilt.files_of(origin)
+    else:
+        raise TypeError(f"{name} is written in Python, and only C++ libraries go to a fleet")
+    for reference in references:
+        paths += [reference, *_imported_from(os.path.dirname(reference))]
+    contents = {path: data for path in sorted(paths) if (data := files.read(path)) is not None}
+    return Shipment(name, origin, library._handle.fingerprint, contents)
+
+
+def _imported_from(folder: str) -> list[str]:
+    found = []
+    for name, module in list(sys.modules.items()):
+        stem = os.path.join(folder, *name.split("."))
+        path = getattr(module, "__dict__", {}).get("__file__")
+        if path in (f"{stem}.py", os.path.join(stem, "__init__.py")):
+            found.append(path)
+    return found
+
+
+def unpack(shipment: Shipment) -> Library:
+    """Builds and opens the library here, without registering it."""
+    root = shipment.root
+    for path, data in shipment.contents.items():
+        if files.read(root + path) != data:
+            os.makedirs(os.path.dirname(root + path), exist_ok=True)
+            files.write_atomically(root + path, data)
+    cache.mark_used(root)
+    # A worker outlives edits to the modules that a reference imports.
+    for name, module in list(sys.modules.items()):
+        path = str(getattr(module, "__dict__", {}).get("__file__"))
+        if path.startswith(_shelf()) and not path.startswith(root):
+            sys.modules.pop(name, None)
+
+    def moved(path: str) -> str:
+        return root + path if os.path.isabs(path) and os.path.exists(root + path) else path
+
+    if isinstance(shipment.origin, str):
+        library = prebuilt.open_built(root + shipment.origin, shipment.name)
+    else:
+        library = builder.open_recipe(_relocated(shipment.origin, moved))
+    if library._handle.fingerprint != shipment.fingerprint:
+        raise BuildError(
+            f"{shipment.name} includes other headers on this worker than on the client"
+        )
+    return library
+
+
+def _shelf() -> str:
+    """Where the cache keeps files by their contents, and evicts them with its builds."""
+    return os.path.join(cache.builds_folder(), "files")
+
+
+def _relocated(recipe: Recipe, moved: Callable[[str], str]) -> Recipe:
+    words = ((option, moved(value)) for option, value in parse_flags(recipe.flags))
+    return replace(
+        recipe,
+        sources=tuple(map(moved, recipe.sources)),
+        flags=tuple(word for pair in words for word in pair if word),
+        include_dirs=tuple(map(moved, recipe.include_dirs)),
+        libraries=tuple(map(moved, recipe.libraries)),
+    )
+
+
+def pickle_function(function: Callable[..., Any] | None) -> bytes:
+    """A function of the user's goes by value, since no worker can import their script."""
+    import cloudpickle
+
+    module = inspect.getmodule(function) if inspect.isfunction(function) else None
+    installed = (sysconfig.get_path("stdlib"), *site.getsitepackages())
+    with contextlib.ExitStack() as stack:
+        if module and not str(getattr(module, "__file__", "")).startswith(installed):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return bytes(cloudpickle.dumps(function))
+        except (pickle.PicklingError, TypeError) as error:
+            raise TypeError(f"the reference cannot be sent to a worker: {error}") from error

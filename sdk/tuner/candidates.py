@@ -1,0 +1,79 @@
+"""The ways to run one call: every variant, target, knob value and thread count."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from oarlock.checker.arrays import Arguments
+from oarlock.op_registry import _native, introspection
+from oarlock.op_registry.op import Op
+from oarlock.op_registry.schema import Variant
+
+# A variant with more combinations of knob values is represented by a seeded sample of this many.
+MOST_SETTINGS = 1024
+
+Knobs = tuple[tuple[str, int], ...]
+
+
+class Candidate(NamedTuple):
+    """One way to run a call."""
+
+    name: str
+    target: str
+    knobs: Knobs
+    threads: int
+
+    @property
+    def variant(self) -> str:
+        """The label that `using` takes."""
+        return f"{self.name}@{self.target}"
+
+
+def candidates_for(op: Op, arguments: Arguments, cap: int) -> list[Candidate]:
+    """The untuned call's choice, then the others. Of each variant's, its defaults come first."""
+    found = [untuned(op, arguments, cap)]
+    for variant in applicable(op, arguments):
+        counts = thread_counts(cap) if variant.target in _native.TARGETS else [cap]
+        for knobs, threads in itertools.product(_settings(variant), counts):
+            found.append(Candidate(variant.name, variant.target, knobs, threads))
+    return list(dict.fromkeys(found))
+
+
+def untuned(op: Op, arguments: Arguments, cap: int) -> Candidate:
+    """What the call runs without a record."""
+    return chosen_by(op.using(), arguments)._replace(threads=cap)
+
+
+def chosen_by(op: Op, arguments: Arguments) -> Candidate:
+    """What the call runs as things are."""
+    choice = op.explain(**arguments)
+    name, _, target = choice.variant.partition("@")
+    return Candidate(name, target, tuple(choice.knobs.items()), choice.threads)
+
+
+def applicable(op: Op, arguments: Arguments) -> Iterator[Variant]:
+    """The variants that have a kernel for the call's dtypes, and whose conditions hold."""
+    for variant in introspection.variants_of(op):
+        try:
+            op.using(variant.label).explain(**arguments)
+        except (TypeError, ValueError):
+            continue
+        yield variant
+
+
+def thread_counts(cap: int) -> list[int]:
+    """The cap, then each power of two below it."""
+    return [cap, *(1 << power for power in reversed(range((cap - 1).bit_length())))]
+
+
+def _settings(variant: Variant) -> list[Knobs]:
+    choices = [[(name, value) for value in values] for name, values in variant.knobs.items()]
+    if math.prod(map(len, choices)) <= MOST_SETTINGS:
+        return list(itertools.product(*choices))
+    rng = random.Random(0)
+    sample = (tuple(map(rng.choice, choices)) for _ in range(MOST_SETTINGS - 1))
+    return [tuple(values[0] for values in choices), *sample]

@@ -1,0 +1,142 @@
+"""The arguments that trials run on: a copy of the caller's, and a ragged sibling in its bucket."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from oarlock.checker import expressions, values
+from oarlock.checker.arrays import Arguments, Array, flatten, is_float, name_of, transform
+from oarlock.op_registry import _native, dtypes, introspection
+from oarlock.op_registry.op import Op
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def copy_arguments(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    """Every input by name, with tensors as new, dense numpy arrays. Refuses as a call does."""
+    return _native.copy_arguments(op._handle, tuple(args), dict(kwargs))
+
+
+def key_of(op: Op, arguments: Arguments, cap: int) -> str:
+    """The key of the call's record. It reads only `host` tensors."""
+    return _native.tuning_key(op._handle, arguments, cap)
+
+
+def sibling(op: Op, arguments: Arguments) -> Arguments | None:
+    """Other arguments with the same key, or None if there are none worth a trial.
+
+    Their sizes are odd and unlike each other, as far as the schema allows. Values are the caller's,
+    cropped or repeated; but a float tensor of one value, which hides most bugs, is redrawn.
+    """
+    params = {param.name: param for param in introspection.schema_of(op).inputs}
+    shapes = _ragged_shapes(op, arguments)
+    rng = np.random.default_rng(0)
+
+    def resize(label: str, x: Array) -> Array:
+        if params[name_of(label)].host or not x.size:
+            return x
+        if is_float(x.dtype) and x.size > 1 and (x == x.flat[0]).all():
+            return values.fill("unit", shapes[label], x.dtype, rng)
+        rows = (np.arange(new) % old for new, old in zip(shapes[label], x.shape, strict=True))
+        return x[np.ix_(*rows)]
+
+    other = transform(arguments, resize)
+    pairs = zip(flatten(arguments).values(), flatten(other).values(), strict=True)
+    return None if all(np.array_equal(a, b, equal_nan=True) for a, b in pairs) else other
+
+
+def _ragged_shapes(op: Op, arguments: Arguments) -> Shapes:
+    """Moves one size at a time, and keeps each move that leaves the call valid and its key alone."""
+    params = {param.name: param for param in introspection.schema_of(op).inputs}
+    given = {label: x.shape for label, x in flatten(arguments).items()}
+    choices: expressions.Choices = {}
+    for name, param in params.items():
+        if param.kind == "tensor" and param.is_list:
+            choices[f"len({name})"] = len(arguments[name] or ())
+        elif param.kind not in ("tensor", "shape"):
+            choices[name] = arguments[name]
+    sizes: expressions.Choices = {}
+    for label, shape in given.items():
+        if params[name_of(label)].dims is None:
+            sizes[f"shape({label})"] = shape
+        expressions.bind(params[name_of(label)], shape, sizes)
+
+    def shapes_at(sizes: expressions.Choices) -> Shapes:
+        return {
+            label: sizes[f"shape({label})"]
+            if params[name_of(label)].dims is None
+            else expressions.shape_of(params[name_of(label)], choices | sizes, params)
+            for label in given
+        }
+
+    def keeps_key(shapes: Shapes) -> bool:
+        if any(params[name_of(k)].host and shapes[k] != shape for k, shape in given.items()):
+            return False
+        stand_ins = transform(arguments, lambda label, x: _stand_in(x, shapes[label]))
+        return key_of(op, stand_ins, 1) == key
+
+    key, best = key_of(op, arguments, 1), given
+    for turn, (size, move) in enumerate(_moves(sizes)):
+        for other in _near(size, turn):
+            # KeyError: a dim that only an absent input binds.
+            with contextlib.suppress(TypeError, KeyError, *expressions.UNDEFINED):
+                if keeps_key(shapes := shapes_at(moved := move(sizes, other))):
+                    sizes, best = moved, shapes
+                    break
+    return best
+
+
+def _stand_in(x: Array, shape: tuple[int, ...]) -> Array:
+    return x if shape == x.shape else np.empty(shape, x.dtype)
+
+
+Move = Callable[[expressions.Choices, int], expressions.Choices]
+
+
+def _moves(sizes: expressions.Choices) -> Iterator[tuple[int, Move]]:
+    """A named dim moves alone. Unnamed axes of one size move together: they may have to match."""
+
+    def set_dim(name: str, sizes: expressions.Choices, new: int) -> expressions.Choices:
+        return {**sizes, name: new}
+
+    def set_axes(old: int, sizes: expressions.Choices, new: int) -> expressions.Choices:
+        return {
+            name: tuple(new if x == old else x for x in value) if type(value) is tuple else value
+            for name, value in sizes.items()
+        }
+
+    for name, value in sizes.items():
+        if isinstance(value, int):
+            yield value, functools.partial(set_dim, name)
+    unnamed = (value for value in sizes.values() if isinstance(value, tuple))
+    for size in dict.fromkeys(itertools.chain(*unnamed)):
+        yield size, functools.partial(set_axes, size)
+
+
+def _near(size: int, turn: int) -> list[int]:
+    """Other sizes of the bucket: odd ones first, then ever rounder ones, for `n % 8 == 0`."""
+    odd = (size - 2) | 1
+    steps = (sign << power for power in range(9) for sign in (-1, 1))
+    others = [odd - 2 * turn, odd, odd + 4, *(size + step for step in steps)]
+    bucket = (size - 1).bit_length()
+    return [x for x in others if 0 < x != size > 0 and (x - 1).bit_length() == bucket]
+
+
+def describe(arguments: Arguments) -> str:
+    """As in "x: f32[64, 128], eps=1e-06"."""
+
+    def shown(name: str, value: Any) -> str:
+        tensors = flatten({name: value}).values()
+        if not tensors:
+            return f"{name}={value.name if isinstance(value, np.dtype) else repr(value)}"
+        types = [f"{dtypes.from_numpy(x.dtype)}{list(x.shape)}" for x in tensors]
+        more = f" and {len(types) - 1} more" if len(types) > 1 else ""
+        return f"{name}: {types[0]}{more}"
+
+    return ", ".join(shown(name, value) for name, value in arguments.items() if value is not None)

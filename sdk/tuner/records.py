@@ -1,0 +1,61 @@
+"""Writes records to the tuning file. Its format, and all reading, are the native core's."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import stat
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+from oarlock.builder import files
+from oarlock.op_registry import _native
+
+
+def save(lines: Sequence[str]) -> str | None:
+    """Makes calls follow these records. Gives the file's path, or None if they are not in it."""
+    path = os.fsdecode(_native.tuning_path())
+    if not path:
+        return None
+    try:
+        _merge_into(os.path.realpath(path), list(lines))
+    except (OSError, ValueError) as error:
+        why = error.strerror if isinstance(error, OSError) else error
+        _native.remember_records(list(lines))
+        message = (
+            f"cannot save to the tuning file {path}: {why}; only this process keeps the result"
+        )
+        warnings.warn(message, stacklevel=3)
+        return None
+    _native.follow_tuning_file()
+    return os.path.abspath(path)
+
+
+def _merge_into(path: str, lines: list[str]) -> None:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError("it is not a regular file")
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with _locked(path) as file:
+        text, was_damaged = _native.merge_records(os.fsencode(path), lines)
+        mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
+        if was_damaged:
+            old = file.read()
+            files.write_atomically(f"{path}.damaged-{files.digest(old)[:8]}", old, mode)
+        files.write_atomically(path, text, mode)
+
+
+@contextlib.contextmanager
+def _locked(path: str) -> Iterator[BinaryIO]:
+    """Locks the file itself, so that none is left beside it. An empty one is a valid one."""
+    while True:
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                # The writer that we waited for has replaced it.
+                if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+                    yield file
+                    return
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # A child forked meanwhile has it open too.

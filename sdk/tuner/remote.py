@@ -1,0 +1,70 @@
+"""Tunes one call on each kind of device in a Dask cluster."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from oarlock.checker.arrays import Arguments
+from oarlock.checker.references import Function, find_reference, reference_files
+from oarlock.fleet import cluster, shipment
+from oarlock.op_registry import _native, introspection
+from oarlock.op_registry.errors import Error
+from oarlock.op_registry.op import Op
+from oarlock.progress import Progress
+from oarlock.tuner.result import Result
+from oarlock.tuner.session import tune_here
+
+
+def tune_on_fleet(
+    client: Any,
+    op: Op,
+    arguments: Arguments,
+    reference: Function | None,
+    budget: float,
+    progress: Progress,
+) -> Iterator[Result]:
+    """The results as they come. Each device has the whole budget, and its machine to itself."""
+    if reference is None:
+        find_reference(op)  # Imports what it needs, so that this is packed too.
+    packed = shipment.pack(introspection.library_of(op), reference_files(op))
+    task = functools.partial(
+        _tune_there, packed, op.__name__, arguments, shipment.pickle_function(reference), budget
+    )
+    # A cap that was lowered here is meant for the fleet too.
+    own = _native.get_num_threads()
+    is_lowered = own < _native.usable_cpus()
+    with cluster.connected(client) as connection:
+        jobs = [
+            cluster.Job(
+                x, functools.partial(task, min(own, x.threads) if is_lowered else x.threads), True
+            )
+            for x in cluster.devices(connection)
+        ]
+        lost = 0
+        progress(op.name, 0)
+        for done, (job, result) in enumerate(cluster.run(connection, jobs), 1):
+            progress(op.name, done / len(jobs))
+            if result is not None:
+                yield result
+            elif (lost := lost + 1) == len(jobs):
+                raise Error(f"{op.name} was not tuned: every worker has died")
+            else:
+                warnings.warn(
+                    f"{op.name} was not tuned for {job.device}: its workers have died", stacklevel=4
+                )
+
+
+def _tune_there(
+    packed: shipment.Shipment,
+    name: str,
+    arguments: Arguments,
+    reference: bytes,
+    budget: float,
+    cap: int,
+) -> Result:
+    op = shipment.unpack(packed)[name]
+    return tune_here(op, arguments, pickle.loads(reference), budget, cap)

@@ -1,0 +1,164 @@
+"""What a tuning found, as data and as text."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+FORMAT_VERSION = 1
+_MOST_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate that was tried."""
+
+    variant: str
+    """`name@target`, as `using` takes it."""
+    knobs: dict[str, int]
+    threads: int
+    seconds: float
+    """Of one call, in its fastest sample; infinite unless the status is "ok"."""
+    status: str
+    """"ok", "wrong", "crash", "hang", "error" or "unverified"."""
+    samples: int = 0
+    message: str = ""
+
+    @property
+    def label(self) -> str:
+        """The variant with its knobs."""
+        return " ".join([self.variant, *(f"{name}={x}" for name, x in self.knobs.items())])
+
+    def to_json(self) -> dict[str, Any]:
+        """Its fields; a time that was not measured is null."""
+        return {**asdict(self), "seconds": self.seconds if self.status == "ok" else None}
+
+
+@dataclass(frozen=True)
+class Result:
+    """The result of `ol.tune`. It prints as a table of the fastest trials and the failures."""
+
+    op: str
+    call: str
+    """The dtypes, shapes and attributes that were timed."""
+    device: str
+    best: Trial | None
+    """None if no candidate was right."""
+    trials: list[Trial]
+    """In the order of their first timing, which starts with the untuned choice."""
+    candidates: int
+    """How many there are; the budget may not have reached them all."""
+    gain: float
+    """How many times as fast `best` ran as the untuned choice, on fresh samples."""
+    seconds: float
+    """What the tuning took, builds aside."""
+    notes: list[str]
+    record: str | None
+    """The line for the tuning file. None if nothing was settled."""
+    saved_to: str | None = None
+    others: list[Result] = field(default_factory=list)
+    """From a fleet: the results for its other kinds of device."""
+
+    @property
+    def devices(self) -> list[Result]:
+        """This result and the others, each on its own."""
+        return [replace(self, others=[]), *self.others]
+
+    def to_json(self) -> dict[str, Any]:
+        """This device's part of what `oarlock tune --json` prints."""
+        plain = {name: value for name, value in vars(self).items() if name != "others"}
+        best = self.best.to_json() if self.best else None
+        return {**plain, "best": best, "trials": [trial.to_json() for trial in self.trials]}
+
+    def verdict(self) -> str:
+        """One line on what was chosen."""
+        if self.best is None:
+            return "FAILED: no candidate is right"
+        choice = f"{self.best.label} on {count(self.best.threads, 'thread')}"
+        if self.best == self.trials[0]:
+            return f"best: {choice}, the untuned choice"
+        if self.trials[0].status != "ok":
+            return f"best: {choice}; the untuned choice failed ({self.trials[0].status})"
+        return f"best: {choice}, {self.gain:.2f}x as fast as untuned"
+
+    def effort(self) -> str:
+        """One line on how much was tried."""
+        failed = Counter(trial.status for trial in self.trials if trial.status != "ok")
+        text = f"tried {len(self.trials)} of {count(self.candidates, 'candidate')}"
+        return f"{text} in {self.seconds:.1f} s" + "".join(f", {n} {x}" for x, n in failed.items())
+
+    def leaders(self) -> list[Trial]:
+        """The choice, the fastest others, and the untuned choice."""
+        right = [trial for trial in self.trials if trial.status == "ok"]
+        ranked = sorted(right, key=lambda trial: (trial != self.best, trial.seconds))
+        return [x for i, x in enumerate(ranked) if i < _MOST_SHOWN or x == self.trials[0]]
+
+    def failures(self) -> list[str]:
+        """A line for each variant and way of failing, with its first example."""
+        alike: dict[tuple[str, str], list[Trial]] = {}
+        for trial in self.trials:
+            if trial.status != "ok":
+                alike.setdefault((trial.variant.partition("@")[0], trial.status), []).append(trial)
+        return [
+            f"{first.status}: {first.label}{f' and {len(rest)} more' if rest else ''}: "
+            f"{first.message}"
+            for first, *rest in alike.values()
+        ]
+
+    def rows(self) -> list[list[str]]:
+        """The table of the leaders, under its header."""
+        rows = [["candidate", "threads", "time", "samples", ""]]
+        for trial in self.leaders():
+            marks = [
+                x for x, it in (("best", self.best), ("untuned", self.trials[0])) if it == trial
+            ]
+            cells = str(trial.threads), duration(trial.seconds), str(trial.samples)
+            rows.append([trial.label, *cells, ", ".join(marks)])
+        return rows
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.op}({self.call}) on {self.device}",
+            table(self.rows()) if self.best else "",
+            *self.failures(),
+            *(f"note: {note}" for note in self.notes),
+            self.effort(),
+            self.verdict(),
+            f"saved to {self.saved_to}" if self.saved_to else "",
+        ]
+        return "\n\n".join(["\n".join(filter(None, lines)), *map(str, self.others)])
+
+    __repr__ = __str__
+
+
+def count(number: int, noun: str) -> str:
+    """As in "1 thread" and "2 threads"."""
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float) -> str:
+    """Three digits and a unit."""
+    if not math.isfinite(seconds):
+        return "-"
+    units = (("s", 1.0), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9))
+    unit, size = next((x for x in units if seconds >= 0.9995 * x[1]), units[-1])
+    return f"{seconds / size:.3g} {unit}"
+
+
+def table(rows: Sequence[Iterable[str]]) -> str:
+    """Plain text, with the first row as its header, and numbers between the outer columns."""
+    from rich.console import Console
+    from rich.table import Table
+
+    grid = Table(*rows[0], box=None, pad_edge=False)
+    for column in grid.columns[1:-1]:
+        column.justify = "right"
+    for row in rows[1:]:
+        grid.add_row(*row)
+    text = io.StringIO()
+    Console(file=text, width=400, color_system=None, force_jupyter=False, markup=False).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

@@ -1,0 +1,233 @@
+"""Picks the fastest right candidate by a deadline, in three steps.
+
+1. Screening verifies and times candidates once each, the most promising first.
+2. Successive halving times the faster ones in turns, and drops half of them at each stage.
+3. A final race, on fresh samples, holds the winner against the default and its other plainer
+   relatives. A plainer candidate is kept unless it loses by more than the noise.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from oarlock.tuner.candidates import Candidate
+from oarlock.tuner.guide import Guide
+from oarlock.tuner.logbook import Logbook, Round, Tester, typical
+
+SMALL_SPACE = 32
+"""Screening gets more of the budget for up to this many candidates, so as to reach them all."""
+# The shares of the budget after which screening ends, in a large and a small space, and halving.
+_SCREENED, _SCREENED_IF_SMALL, _HALVED = 0.55, 0.75, 0.85
+# Once hangs have cost this share, candidates that will probably hang are left out.
+_HANGS = 0.25
+# Halving starts with at most this many, and with none this many times slower than the leader.
+_MOST_HALVED, _HOPELESS = 64, 4.0
+# A stage takes about this many samples, and at most this many of one candidate.
+_STAGE_SAMPLES, _STAGE_ROUNDS = 128, 24
+# The final race may always take this long, so that a tiny budget still decides a clear case.
+_GRACE_SECONDS = 0.1
+# A caller does the chunks of helpers that get no core, so crowding alone stays under this gap.
+_CROWDED_GAP, _CROWDED_ROUNDS = 1.5, 5
+
+
+class Proof(NamedTuple):
+    """Being faster by `ratio` in `wins` of `rounds` paired samples, and in the fastest sample."""
+
+    rounds: int
+    wins: int
+    ratio: float
+
+
+# Between equals, a sign test passes each of the last three less than once in 125 times. The first
+# is for wide gaps, which noise cannot fake and which are not worth more calls of a slow loser.
+_PROOFS = (Proof(3, 3, 2.0), Proof(7, 7, 1.02), Proof(15, 13, 1.02), Proof(31, 23, 1.02))
+# When time runs out first.
+_HASTY_PROOFS = (Proof(1, 1, 4.0), Proof(3, 3, 1.3))
+
+
+class Choice(NamedTuple):
+    """How a search ended."""
+
+    best: Candidate | None
+    settled: bool
+    """False if time ran out before anything was shown."""
+    gain: float = 1.0
+    """How many times as fast as the default it ran in the final race."""
+
+
+class Search:
+    """One search. The first candidate is the default; `incumbent` is what an earlier one chose."""
+
+    def __init__(
+        self,
+        rig: Tester,
+        candidates: Sequence[Candidate],
+        seconds: float,
+        incumbent: Candidate | None = None,
+        progress: Callable[[float], None] = lambda _: None,
+    ) -> None:
+        self.log = Logbook(rig)
+        self.notes: list[str] = []
+        self._rig, self._candidates, self._progress = rig, candidates, progress
+        self._default = candidates[0]
+        self._first = [self._default, *({incumbent} & set(candidates[1:]))]
+        self._start, self._seconds = rig.now(), seconds
+        self._vetted: set[Candidate] = set()
+
+    def run(self) -> Choice:
+        """Ends as soon as there is an answer, which may be well before the deadline."""
+        self._screen()
+        ranking = self._halve()
+        while winner := next(filter(self._is_vetted, ranking), None):
+            choice = self._race(winner)
+            if choice.best and self._is_vetted(choice.best, at_any_time=True):
+                return self._with_all_threads(choice.best, choice)
+        return Choice(None, True)
+
+    def _with_all_threads(self, best: Candidate, choice: Choice) -> Choice:
+        """Fewer threads win on a crowded machine, which says nothing about the idle one."""
+        twin = best._replace(threads=self._default.threads)
+        if twin == best or twin in self.log.failures or not self._rig.is_crowded(twin.threads):
+            return choice
+        with self.log.trying(twin):
+            self._rig.verify(twin)
+        for _ in range(_CROWDED_ROUNDS):
+            self.log.time_round([best, twin])
+        if not self._is_vetted(twin, at_any_time=True):
+            return choice
+        if min(self.log.samples[twin]) > _CROWDED_GAP * min(self.log.samples[best]):
+            return choice
+        self.notes.append("the machine is busy, so fewer threads were not taken to be faster")
+        return Choice(twin, True, 1.0 if twin == self._default else choice.gain)
+
+    def _spent(self) -> float:
+        share = (self._rig.now() - self._start) / self._seconds
+        self._progress(min(share, 1))
+        return share
+
+    def _is_vetted(self, candidate: Candidate, at_any_time: bool = False) -> bool:
+        """Vets it if there is time, or if no other has been vetted."""
+        has_fallback = not self._vetted <= self.log.failures.keys()
+        if candidate not in self._vetted and candidate not in self.log.failures:  # noqa: SIM102
+            if at_any_time or not has_fallback or self._spent() < 1:
+                with self.log.trying(candidate):
+                    self._rig.vet(candidate)
+                    self._vetted.add(candidate)
+        return candidate in self._vetted and candidate not in self.log.failures
+
+    def _screen(self) -> None:
+        guide = Guide(self._candidates)
+        end = _SCREENED_IF_SMALL if len(self._candidates) <= SMALL_SPACE else _SCREENED
+        first, lead, hangs = list(self._first), math.inf, 0.0
+        while candidate := first.pop(0) if first else guide.propose(hangs < _HANGS):
+            before = self._spent()
+            if self.log.samples and before > (end if lead < math.inf else 1):
+                break
+            with self.log.trying(candidate) as samples:
+                self._rig.verify(candidate)
+                samples.append(self._rig.sample(candidate, hopeless=2 * lead))
+                # Each new leader is vetted now: else a fast family with one bug could fill the
+                # later steps, and leave nothing to fall back on.
+                if samples[0] < lead and self._is_vetted(candidate, at_any_time=True):
+                    lead = samples[0]
+            failure = self.log.failures.get(candidate)
+            hung = failure is not None and failure.status == "hang"
+            hangs += hung * (self._spent() - before)
+            guide.learn(candidate, None if failure else samples[0], hung)
+
+    def _halve(self) -> list[Candidate]:
+        """Every sound candidate, best first."""
+        ranking = sorted(self.log.sound(self.log.samples), key=lambda x: self.log.samples[x][0])
+        times = [self.log.samples[x][0] for x in ranking]
+        count = min(sum(seconds <= _HOPELESS * times[0] for seconds in times), _MOST_HALVED)
+        # A sample is a warm-up and a millisecond of calls or more; two of each must fit a stage.
+        left = (_HALVED - self._spent()) * self._seconds
+        while count > 2 and sum(4 * t + 2e-3 for t in times[:count]) * math.log2(count) > left:
+            count -= 1
+        pool, rounds = ranking[:count], list[Round]()
+        while len(pool) > 1 and (spent := self._spent()) < _HALVED:
+            end = spent + (_HALVED - spent) / math.ceil(math.log2(len(pool)))
+            for _ in range(min(_STAGE_SAMPLES // len(pool), _STAGE_ROUNDS)):
+                rounds.append(self.log.time_round(pool))
+                pool = self.log.sound(pool)
+                if self._spent() > end:
+                    break
+            pool = _ranked(pool, rounds)
+            ranking = list(dict.fromkeys([*pool, *ranking]))
+            pool = pool[: (len(pool) + 1) // 2]
+        return ranking
+
+    def _rivals(self, winner: Candidate) -> list[Candidate]:
+        """The default, then the winner with some of its departures from that undone, most first."""
+        default = self._default
+        own_knobs = {x.variant: x.knobs for x in reversed(self._candidates)}
+
+        def departures(x: Candidate) -> tuple[object, ...]:
+            plain = default._replace(knobs=own_knobs[x.variant])
+            return tuple(None if a == b else a for a, b in zip(x, plain, strict=True))
+
+        def is_plainer(x: Candidate) -> bool:
+            pairs = list(zip(departures(x), departures(winner), strict=True))
+            return all(a in (None, b) for a, b in pairs) and any(a != b for a, b in pairs)
+
+        bar = 2 * typical(self.log.samples[winner])
+        close = [
+            x
+            for x in self.log.sound(self.log.samples)
+            if x == default or min(self.log.samples[x]) < bar
+        ]
+        return sorted(
+            filter(is_plainer, close), key=lambda x: [d is not None for d in departures(x)]
+        )
+
+    def _race(self, winner: Candidate) -> Choice:
+        default, rivals, rounds = self._default, self._rivals(winner), list[Round]()
+        end = max(1, self._spent() + _GRACE_SECONDS / self._seconds)
+
+        def beats(a: Candidate, b: Candidate, proofs: Sequence[Proof] = _PROOFS) -> bool:
+            ratios = [each[b] / each[a] for each in rounds if a in each and b in each]
+            fastest = min(self.log.samples[b]) / min(self.log.samples[a])
+            return any(
+                len(ratios) >= proof.rounds
+                and sum(ratio > proof.ratio for ratio in ratios[: proof.rounds]) >= proof.wins
+                and fastest > min(proof.ratio, 1.3)
+                for proof in proofs
+            )
+
+        in_time = True
+        while rivals and in_time and len(rounds) < _PROOFS[-1].rounds:
+            rounds.append(self.log.time_round([winner, *rivals]))
+            if winner in self.log.failures:
+                return Choice(None, False)
+            rivals = [x for x in self.log.sound(rivals) if not beats(winner, x)]
+            in_time = self._spent() < end
+
+        if default in rivals and not in_time and beats(winner, default, _HASTY_PROOFS):
+            rivals.remove(default)
+        best = next(
+            (x for x in rivals if x == default or not _clearly_slower(x, winner, rounds)), winner
+        )
+        if best == default:
+            tried = len(self.log.samples) >= min(len(self._candidates), 2)
+            return Choice(default, tried and (in_time or not rivals))
+        ratios = [each[default] / each[best] for each in rounds if default in each and best in each]
+        return Choice(best, True, statistics.median(ratios) if ratios else 1.0)
+
+
+def _ranked(pool: Sequence[Candidate], rounds: Sequence[Round]) -> list[Candidate]:
+    """By each one's time relative to the others' in the same round, which cancels drift."""
+    if not pool:
+        return []
+    scales = [statistics.median(each[x] for x in pool) for each in rounds]
+    return sorted(
+        pool, key=lambda x: typical([each[x] / s for each, s in zip(rounds, scales, strict=True)])
+    )
+
+
+def _clearly_slower(rival: Candidate, winner: Candidate, rounds: Sequence[Round]) -> bool:
+    """Short of proof, which is enough between two that are both better than the default."""
+    ratio = typical([each[rival] for each in rounds]) / typical([each[winner] for each in rounds])
+    return min(ratio, statistics.median(each[rival] / each[winner] for each in rounds)) > 1.03

@@ -1,0 +1,58 @@
+"""One tuning of one call on this machine, from its candidates to its record. It saves nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from oarlock.checker.arrays import Arguments
+from oarlock.checker.references import Function, find_reference
+from oarlock.op_registry import _native, introspection
+from oarlock.op_registry.op import Op
+from oarlock.tuner import inputs
+from oarlock.tuner.candidates import candidates_for, chosen_by
+from oarlock.tuner.result import Result
+from oarlock.tuner.rig import Rig
+from oarlock.tuner.search import Search
+
+# However long the reference took, the search gets this share of the budget.
+_LEAST_SEARCH = 0.6
+
+
+def tune_here(
+    op: Op,
+    arguments: Arguments,
+    reference: Function | None,
+    budget: float,
+    cap: int,
+    progress: Callable[[float], None] = lambda _: None,
+) -> Result:
+    """`arguments` come from `copy_arguments`; `cap` is the most threads that a call may use."""
+    with Rig(op, arguments, reference or find_reference(op), budget) as rig:
+        candidates = candidates_for(op, arguments, cap)
+        incumbent = chosen_by(op, arguments)
+        seconds = max(rig.started + budget - rig.now(), _LEAST_SEARCH * budget)
+        search = Search(rig, candidates, seconds, incumbent, progress)
+        best, settled, gain = search.run()
+        taken = rig.now() - rig.started
+
+    notes = rig.notes + search.notes
+    record = None
+    if best and (settled or incumbent in search.log.failures):
+        key = inputs.key_of(op, arguments, cap)
+        knobs = dict(best.knobs)
+        record = _native.format_record(key, best.variant, knobs, best.threads, f"{gain:.2f}x")
+    elif best:
+        notes.append("the budget ran out before anything was shown, so there is no new record")
+    trials = {candidate: search.log.trial(candidate) for candidate in search.log.samples}
+    return Result(
+        op=op.name,
+        call=inputs.describe(arguments),
+        device=_native.tuning_device(introspection.library_of(op)._handle),
+        best=trials[best] if best else None,
+        trials=list(trials.values()),
+        candidates=len(candidates),
+        gain=gain,
+        seconds=taken,
+        notes=notes,
+        record=record,
+    )
