@@ -31,3 +31,16 @@ def pytest_configure(config):
 def repo():
     """The root of the checkout."""
     return Path(__file__).parent.parent
+
+
+@pytest.fixture
+def tuning_file(tmp_path, monkeypatch):
+    """The path of a tuning file of the test's own, which doesn't exist yet."""
+    from oarlock.op_registry import _native
+
+    path = tmp_path / "tuning.txt"
+    monkeypatch.setenv("OARLOCK_TUNING", str(path))
+    _native.follow_tuning_file()
+    yield path
+    monkeypatch.undo()
+    _native.follow_tuning_file()
