@@ -1,4 +1,4 @@
-"""Arguments and results as plain dicts, in which a tensor may be an array, a list of them or None."""
+"""Arguments and results as dicts, in which a tensor is an array, a list of them or None."""
 
 from __future__ import annotations
 

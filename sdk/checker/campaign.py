@@ -29,7 +29,7 @@ from oarlock.op_registry.schema import Variant
 _LINES = 3_000_000
 _LINES_EACH = 200_000, 1_000
 _MOST_RUNS = 4
-_RACE_PLANS = 60
+_RACE_PLANS = 40
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Accepted(NamedTuple):
     elements: int
     splits: bool
     """Whether a parallel loop could have several chunks."""
+    verdicts: dict[int, Result]
 
 
 class Campaign:
@@ -147,7 +148,7 @@ class Campaign:
         self.findings.accepted += 1
         self._lines += trial.lines * (12 if len(self.subject.levels) > 1 else 1)
         splits = self._try(trial, self.builds.plain, _plain_runs)
-        self._accepted.append(Accepted(plan, essential, trial.elements, splits))
+        self._accepted.append(Accepted(plan, essential, trial.elements, splits, trial.verdicts))
 
     def _try(self, trial: Trial, build: Build, styles: Callable[..., Iterator[Run]]) -> bool:
         """Runs every live variant of every level. Says whether some loop could be split."""
@@ -224,9 +225,10 @@ class Campaign:
         chosen = [x for i, x in enumerate(self._accepted) if x.essential or i % 3 == 0]
         styles = _address_runs
         if name == "thread":
-            chosen = [x for x in self._accepted if x.splits]
-            chosen.sort(key=lambda x: (not x.essential, x.elements > 20_000))
-            chosen = chosen[: int(_RACE_PLANS * max(1, self.effort.scale))]
+            others = [x for x in self._accepted if x.splits and not x.essential]
+            others.sort(key=lambda x: x.elements > 20_000)
+            chosen = others[: int(_RACE_PLANS * max(1, self.effort.scale))]
+            chosen += [x for x in self._accepted if x.essential and x.elements > 30]
             styles = _threaded_runs
         for target in self.builds.sanitizer_targets:
             if not chosen or not self._goes_on(True):
@@ -247,10 +249,12 @@ class Campaign:
     def _try_again(
         self, chosen: list[Accepted], build: Build, styles: Callable[..., Iterator[Run]]
     ) -> None:
-        for i, (plan, essential, _, _) in enumerate(chosen):
-            if self._goes_on(essential or i < 3):
+        for i, accepted in enumerate(chosen):
+            if self._goes_on(accepted.essential or i < 3):
                 with contextlib.suppress(Unfit, Crashed, oracle.Rejected, oracle.TooSlow):
-                    self._try(Trial(self.subject, plan, self.builds.plain), build, styles)
+                    trial = Trial(self.subject, accepted.plan, self.builds.plain)
+                    trial.verdicts = accepted.verdicts
+                    self._try(trial, build, styles)
 
 
 def _is_very_long(trial: Trial) -> bool:

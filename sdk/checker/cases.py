@@ -27,7 +27,7 @@ class Unfit(Exception):
     """A plan makes no input that is worth running."""
 
 
-def make_arguments(space: Space, plan: Plan) -> Arguments:
+def make_arguments(space: Space, plan: Plan, most_elements: int = MOST_ELEMENTS) -> Arguments:
     """The same arguments for the same plan. Raises Unfit."""
     given = dict(_example(space, plan.drawn)) if plan.drawn else {}
     for name, pool in space.pools.items():
@@ -55,9 +55,13 @@ def make_arguments(space: Space, plan: Plan) -> Arguments:
                 wanted = _shapes(space, param, choices, rng)
             dtype = dtypes.to_numpy(param.dtype or bound[param.variable or ""])
             regime = plan.regimes.get(param.name, "normal")
-            make = functools.partial(_tensor, space, param, choices, regime, dtype, rng)
             several = param.is_list and wanted is not None
-            arguments[param.name] = [make(item) for item in wanted] if several else make(wanted)
+            made = []
+            for item in wanted if several else [wanted]:
+                if isinstance(item, tuple) and math.prod(item) > most_elements:
+                    raise Unfit
+                made.append(_tensor(space, param, choices, regime, dtype, rng, item))
+            arguments[param.name] = made if several else made[0]
     return arguments
 
 
@@ -155,7 +159,7 @@ def _tensor(
     with np.errstate(all="ignore"):
         if not isinstance(wanted, tuple):
             return np.asarray(wanted).astype(dtype, order="C")
-        if math.prod(wanted) > MOST_ELEMENTS or min(wanted, default=0) < 0:
+        if min(wanted, default=0) < 0:
             raise Unfit
         narrowed = space.domain.narrowed.get(param.name)
         if isinstance(narrowed, Indices):

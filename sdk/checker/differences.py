@@ -35,6 +35,7 @@ _STEPS = [2.0**-k for k in range(7, 42, 2)]
 _FINEST = 2.0**-30
 # A kernel's own rounding noise excuses it up to this share of the gradient's scale.
 _MOST_NOISE = 0.02
+_RERUNS = 20
 
 
 class Slope(NamedTuple):
@@ -56,12 +57,17 @@ class Disagreement(NamedTuple):
 
 
 class Differences:
-    """The derivatives of `sum(upstream * function(arguments))`, taken when they are first needed."""
+    """The derivatives of `sum(upstream * function(arguments))`, taken when first needed."""
 
     def __init__(
-        self, function: Evaluate, arguments: Arguments, outputs: Tensors, upstream: Tensors
+        self,
+        function: Evaluate,
+        arguments: Arguments,
+        outputs: Tensors,
+        upstream: Tensors,
+        reads_outputs: bool,
     ) -> None:
-        self._function, self._arguments = function, arguments
+        self._function, self._arguments, self._reads_outputs = function, arguments, reads_outputs
         self._wide = widened(arguments)
         self._inputs = flatten(self._wide)
         self._outputs = {label: outputs[label] for label in upstream}
@@ -115,7 +121,8 @@ class Differences:
         touched = {name: np.zeros(g.shape, bool) for name, g in self._upstream.items()}
         last: tuple[float, float] | None = None
         refined: float | None = None
-        for step in _STEPS:
+        coarse = any(y.dtype == np.float32 for y in outputs.values())
+        for step in _STEPS[0 if coarse else 2 :]:
             sides = [
                 self._function(transform(arguments, functools.partial(_add, label, h * direction)))
                 for h in (step, -step)
@@ -141,7 +148,9 @@ class Differences:
                 # Either the function is flat here, or it has rounded the step away.
                 yield Slope(0.0, np.inf)
                 return
-            if last is not None:
+            if last is None:
+                yield Slope(central, np.inf)
+            else:
                 # Richardson's rule cancels the error of order step^2. The gap between the slopes
                 # on the two sides shrinks with the step, unless there is a kink.
                 value = (16 * central - last[0]) / 15
@@ -196,20 +205,27 @@ class _Test:
         among = np.flatnonzero(~unusual & (self.x != 0))
         weights = rng.choice([-1, -0.75, -0.5, 0.5, 0.75, 1], self.x.shape) * self.lengths
 
-        def agrees(indices: Array) -> bool:
+        def along(indices: Array) -> Array:
             direction = np.zeros(self.x.shape)
             direction.flat[indices] = weights.flat[indices]
-            return self.agrees(direction)
+            return direction
 
         if among.size == 0:
             return "inconclusive" if unusual.any() else "empty"
-        if agrees(among):
+        if self.agrees(along(among)):
             return "passed"
+        whole = along(among)
+        slope = best(list(self.owner.slopes(self.label, whole)))
+        if slope is None or abs(slope.value - self.claim(whole)) <= slope.error:
+            return "inconclusive"
         while among.size > 1:
             first, second = np.array_split(among, 2)
-            among = second if agrees(first) else first
+            among = second if self.agrees(along(first)) else first
         found = self.element(tuple(map(int, np.unravel_index(among[0], self.x.shape))))
         return found if isinstance(found, Disagreement) else "inconclusive"
+
+    def claim(self, direction: Array) -> float:
+        return float(np.sum((self.got * direction)[direction != 0]))
 
     def tolerance(self, direction: Array) -> float:
         terms = (self.got * direction)[direction != 0]
@@ -218,8 +234,7 @@ class _Test:
 
     def agrees(self, direction: Array) -> bool:
         """Whether some step gives the kernel's value, or the surest allows it."""
-        claimed = float(np.sum((self.got * direction)[direction != 0]))
-        tolerance = self.tolerance(direction)
+        claimed, tolerance = self.claim(direction), self.tolerance(direction)
         slopes = []
         for slope in self.owner.slopes(self.label, direction):
             if abs(slope.value - claimed) <= tolerance:
@@ -242,7 +257,7 @@ class _Test:
         if np.isfinite(got) and self.agrees(direction):
             return None
         slope = best(list(self.owner.slopes(self.label, direction)))
-        if slope is None:
+        if slope is None or slope.error == np.inf:
             return None
         want = slope.value / length
         sane = np.abs(self.got[np.abs(self.got) < 1e30])
@@ -250,10 +265,14 @@ class _Test:
         tolerance = max(self.error, _FINEST) * 2 * scale + self.floor + 8 * slope.error / length
         if not np.isfinite(got) and 8 * slope.error / length > _MOST_NOISE * abs(want) + self.floor:
             return None
+        # The forward op's outputs come rounded, and a kernel that reads them cannot help that.
+        most_noise = (
+            np.inf if self.owner._reads_outputs else _MOST_NOISE * max(scale, self.upstream)
+        )
         for widen in (
             lambda: 0.0,
             lambda: 2 * self.owner.sensitivity(self.label, direction, self.error, slope) / length,
-            lambda: min(4 * self.noise(index), _MOST_NOISE * max(scale, self.upstream)),
+            lambda: min(4 * self.noise(index), most_noise),
         ):
             tolerance += widen()
             if abs(got - want) <= tolerance or abs(want) + tolerance >= self.limit:
@@ -263,15 +282,17 @@ class _Test:
         return Disagreement(self.label, index, got, want, tolerance)
 
     def noise(self, index: tuple[int, ...]) -> float:
-        """How far the kernel's own value moves when its inputs move by a few roundings."""
+        """How far the kernel's own value moves when its arguments move by a few roundings."""
         rng = np.random.default_rng(0)
 
         def nudge(x: Array) -> Array:
             steps = rng.integers(-2, 3, x.shape) * float(finfo(x.dtype).eps)
             return (x.astype(np.float64) * (1 + steps)).astype(x.dtype)
 
-        reruns = (self.rerun(on_floats(self.owner._arguments, nudge)) for _ in range(6))
+        reruns = (self.rerun(on_floats(self.owner._arguments, nudge)) for _ in range(_RERUNS))
         values = [float(x[self.label][index]) for x in reruns if x and self.label in x]
+        if (np.isfinite(values) != np.isfinite(self.got[index])).any():
+            return np.inf
         return largest(np.array(values) - self.got[index])
 
     def is_tied(self, index: tuple[int, ...]) -> bool:

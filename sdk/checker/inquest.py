@@ -1,4 +1,4 @@
-"""From a failed call to evidence: the smallest input, the cause, and what the failure depends on."""
+"""From a failed call to evidence: the smallest input, the cause, and what it depends on."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from oarlock.checker.space import Plan
 from oarlock.checker.trial import Call, Crashed, Result, Subject, Trial
 
 # Each attempt that fails costs a time limit for a hang, and a new worker for a crash.
-_ATTEMPTS = {"hang": 25, "race": 60}
+_ATTEMPTS = {"hang": 25, "race": 60, "gradient": 80}
 _USUAL_ATTEMPTS = 250
 _SHORT_SECONDS = 0.2
 _MEMORY_KINDS = ("crash", "out-of-bounds")
@@ -163,6 +163,6 @@ class Inquest:
         if free and suspicious and not evidence.plan.drawn:
             name = name_of(free[0])
             yield (
-                f"{name} has a negative item, which numpy wraps around. If it holds indices, narrow "
-                f'it: @ol.reference({name}=ol.indices("DIM"))'
+                f"{name} has a negative item, which numpy wraps around. If it holds indices, "
+                f'narrow it: @ol.reference({name}=ol.indices("DIM"))'
             )

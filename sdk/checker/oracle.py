@@ -32,16 +32,24 @@ class Answer(NamedTuple):
 
     tensors: Tensors
     signals: frozenset[str] = frozenset()
-    """The floating-point conditions that numpy met: "divide", "overflow", "underflow", "invalid"."""
+    """What numpy met: "divide", "overflow", "underflow", "invalid", or an invalid "cast"."""
+
+
+class _Signals(set[str]):
+    """Takes numpy's log lines, such as "Warning: invalid value encountered in cast"."""
+
+    def write(self, line: str) -> None:
+        words = line.split()
+        self.add("cast" if (words[1], words[-1]) == ("invalid", "cast") else words[1])
 
 
 def ask(schema: Schema, reference: Function, arguments: Arguments) -> Answer:
     """Calls the reference on copies. Raises Rejected or Malformed."""
     copies = transform(arguments, lambda _, x: x.copy())
-    signals: set[str] = set()
+    signals = _Signals()
     try:
         with (
-            np.errstate(all="call", call=lambda text, _: signals.add(text.split()[0])),
+            np.errstate(all="log", call=signals),
             warnings.catch_warnings(action="ignore"),
         ):
             returned = reference(**copies)

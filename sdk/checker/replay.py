@@ -18,7 +18,7 @@ from oarlock.op_registry.errors import Error
 
 
 def replay(failure: dict[str, Any]) -> int:
-    """Prints the failure as it is now. Gives 1 if it is there, 0 if not, and 2 if it cannot tell."""
+    """Prints the failure as it is now. Gives 1 if it is there, 0 if not, 2 for no telling."""
     for name, value in failure["environment"].items():
         os.environ.setdefault(name, value)
     try:

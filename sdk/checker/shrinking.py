@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -84,6 +85,7 @@ def _simpler_values(space: Space, name: str, value: Any, only_big_steps: bool) -
         yield from _below(value, only_big_steps)
     elif name in space.groups:
         yield from (value[:axis] + value[axis + 1 :] for axis in range(len(value)))
+        yield (math.prod(value),)
         for axis, size in enumerate(value):
             for smaller in _below(size, only_big_steps):
                 yield (*value[:axis], smaller, *value[axis + 1 :])
@@ -99,16 +101,17 @@ def _below(size: int, only_big_steps: bool) -> list[int]:
     return sorted(x for x in sizes if 0 < x < size) if size else [1]
 
 
-def _weight(space: Space, choices: dict[str, Any]) -> tuple[int, int]:
+def _weight(space: Space, choices: dict[str, Any]) -> tuple[float, int, int]:
     """What shrinking lowers. An empty dim counts as special, so it stays only if it matters."""
-    sizes = [choices[name] for name in choices if name in space.dims or name.startswith("len(")]
-    sizes += [size for group in space.groups for size in choices[group]]
-    unusual = sum(
-        choices[name] != values[0]
-        for name, values in space.options.items()
-        if not name.startswith("len(")
+    lengths = [name for name in space.options if name.startswith("len(")]
+    shapes = [(choices[name],) for name in (*space.dims, *lengths)]
+    shapes += [choices[group] for group in space.groups]
+    others = [name for name in space.options if name not in lengths]
+    return (
+        sum(math.prod(size or 1.5 for size in shape) for shape in shapes),
+        sum(map(len, shapes)),
+        sum(choices[name] != space.options[name][0] for name in others),
     )
-    return sum(2 * size or 3 for size in sizes), unusual
 
 
 def _smaller_examples(space: Space, plan: Plan) -> Iterator[Plan]:

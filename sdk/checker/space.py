@@ -179,7 +179,7 @@ class Space:
     ) -> Choices | None:
         """Nearby choices that meet the conditions and the goal, or None if none is found.
 
-        Each step changes the one choice that mends most, and a pinned one only if nothing else does.
+        Each step changes the choice that mends most, and a pinned one only if no other does.
         """
         choices = dict(choices)
         for _ in range(_REPAIR_STEPS):

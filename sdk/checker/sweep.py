@@ -29,6 +29,7 @@ LONGER = (2053, 4099, 8209, 70001)
 _MEDIUM = (9, 13, 17, 19, 23, 33, 37, 48, 64, 67, 70, 131)
 _ESSENTIAL_SIZES = (0, 1, 19, 67, LONG)
 _ESSENTIAL_REGIMES = list(REGIMES)[2:9]
+_COSTLY = 300  # in a dim whose cost is not linear
 _MOST_WORK = 1 << 21
 _RANDOM_PLANS = 100
 _DTYPES_EACH = 4
@@ -132,7 +133,8 @@ class Sweep:
         each = _DTYPES_EACH if len(self.axes) <= 2 else 2 if len(self.axes) <= 4 else 1
         for axis, size in itertools.product(self.axes, sorted({*SIZES, *around})):
             for dtypes in self._some_dtypes(each) * (3 if size < 2 else 1):
-                yield Wish({axis: size}, dtypes=dtypes)
+                if size < _COSTLY or axis in self.linear:
+                    yield Wish({axis: size}, dtypes=dtypes)
 
     def _longer(self) -> Iterator[Wish]:
         for axis in self.axes:
@@ -140,7 +142,8 @@ class Sweep:
                 yield Wish({axis: LONG}, dtypes=dtypes)
                 # Long sums overflow narrow accumulators only if their terms have one sign.
                 for regime in ("far", "unit", "ties"):
-                    yield Wish({axis: self._rng.choice((521, LONG))}, regime, dtypes=dtypes)
+                    size = self._rng.choice((521, LONG)) if axis in self.linear else 263
+                    yield Wish({axis: size}, regime, dtypes=dtypes)
             if axis in self.linear:
                 yield from (Wish({axis: size}) for size in LONGER[:-1])
                 yield from (Wish({axis: LONGER[-1]}, dtypes=d) for d in self._some_dtypes(2))
@@ -149,7 +152,8 @@ class Sweep:
         pairs = list(itertools.permutations(self.axes, 2))
         for first, second in self._rng.sample(pairs, min(len(pairs), 12)):
             for sizes in ((19, 35), (67, 131), (263, 70), (32, 64), (0, 0), (1, 1), (9, LONG)):
-                yield Wish({first: sizes[0], second: sizes[1]})
+                if sizes[1] < _COSTLY or second in self.linear:
+                    yield Wish({first: sizes[0], second: sizes[1]})
         for _ in range(12):
             yield Wish({axis: self._rng.choice(_MEDIUM) for axis in self.axes})
         yield Wish(dict.fromkeys(self.axes, 1))

@@ -228,7 +228,10 @@ class Judge:
         if self.finite and signals & {"overflow", "underflow"}:
             spoilt = "overflow" in signals and not np.isfinite(want).all()
             excused |= ~np.isfinite(want) | (spoilt & np.isfinite(got))
-        if self._infinities_cancel and any(np.isinf(x).any() for x in self._floats):
+        if self.finite:
+            excused |= np.isnan(want) & np.isinf(got)
+        infinite = "divide" in signals or any(np.isinf(x).any() for x in self._floats)
+        if infinite and self._infinities_cancel:
             excused |= np.isinf(want) & np.isnan(got)
         return excused
 
@@ -272,7 +275,9 @@ class Judge:
                 gap = np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
                 if everywhere and is_float(dtype):
                     gap = np.maximum(gap, largest(gap))
-                self._allow(label, factor * gap)
+                # Where rounding decides the result, a few samples understate how far it can go.
+                decides = gap > 0.25 * np.abs(self.want[label])
+                self._allow(label, np.where(decides, 4, 1) * factor * gap)
         return True
 
     def _anything_goes(self, label: str, where: Array) -> None:
@@ -291,11 +296,9 @@ class Judge:
     def _out_of_range(self) -> bool:
         """Whether the dtype cannot hold this input's arithmetic, so that no mismatch is a bug."""
         signals = self.answer.signals
-        if not all(map(is_float, self._dtypes.values())) and signals - {"underflow"}:
-            # Division by zero, or a cast of what an integer cannot hold.
-            return not any(map(is_float, self._dtypes.values())) and (
-                "invalid" in signals or not self._floats
-            )
+        integers_only = not self._floats and not any(map(is_float, self._dtypes.values()))
+        if "cast" in signals or (integers_only and signals - {"underflow"}):
+            return True
         for x in self._inputs.values():
             if is_float(x.dtype):
                 size = np.abs(x.astype(np.float64))
@@ -371,7 +374,7 @@ class Judge:
                     yield self._allow_gap(self.want, self._ask(moved), 2)
 
         if any(x.dtype.kind in "iu" for x in self._inputs.values()):
-            for _ in range(4 if all(map(is_float, self._dtypes.values())) else 0):
+            for _ in range(_PROBES if all(map(is_float, self._dtypes.values())) else 0):
                 noise = self._noise()
                 pair = [self._ask(self._moved(noise, _OFF_TIE + x, True)) for x in (0, error)]
                 yield self._allow_gap(pair[0], pair[1], 2)

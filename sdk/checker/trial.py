@@ -117,7 +117,8 @@ class Trial:
         self.lines = count[0]
         self._gradient_arguments = functools.cache(self._derive_arguments)
         self._differences: dict[int, Differences] = {}
-        self._verdicts: dict[Any, Result] = {}
+        self.verdicts: dict[int, Result] = {}
+        """By a hash of the results: most runs give the same bytes as some other."""
 
     def _output_elements(self, level: Level) -> int:
         if any(param.dims is None for param in level.schema.outputs):
@@ -157,7 +158,7 @@ class Trial:
     def _judge(self, build: Build, call: Call, outcome: Outcome) -> Result:
         if outcome.kind == "refused":
             return Result("skipped")
-        if outcome.kind == "error" and self.judge.answer.signals & {"divide", "invalid"}:
+        if outcome.kind == "error" and self.judge.answer.signals & {"divide", "invalid", "cast"}:
             return Result("skipped")  # numpy warned of what the kernel refuses
         if outcome.kind == "error":
             message = f"it refused an input that the reference accepts: {outcome.message}"
@@ -166,10 +167,11 @@ class Trial:
             return Result("failed", outcome.kind, outcome.message)
         if build.sanitizer == "thread":
             return Result("skipped")
-        key = call.after, *((k, x.shape, x.tobytes()) for k, x in flatten(outcome.results).items())
-        if key not in self._verdicts:
-            self._verdicts[key] = self._verdict(call, outcome.results)
-        return self._verdicts[key]._replace(most_chunks=outcome.most_chunks)
+        tensors = flatten(outcome.results).items()
+        key = hash((call.level, *((label, x.shape, x.tobytes()) for label, x in tensors)))
+        if key not in self.verdicts:
+            self.verdicts[key] = self._verdict(call, outcome.results)
+        return self.verdicts[key]._replace(most_chunks=outcome.most_chunks)
 
     def _verdict(self, call: Call, results: Arguments) -> Result:
         level = self.subject.levels[call.level]
@@ -207,7 +209,7 @@ class Trial:
     def _derive_arguments(
         self, after: tuple[str, ...], below: Arguments | None = None
     ) -> Arguments | None:
-        """A gradient's arguments, from those of the level below, its results and a random upstream."""
+        """A gradient's arguments: those of the level below, its results, and a random upstream."""
         below = below or self._arguments_of(after[:-1])
         results = self._results(len(after) - 1, below, after[-1])
         if below is None or results is None:
@@ -243,7 +245,8 @@ class Trial:
                 for label, g in upstream.items()
             ):
                 return Result("skipped")
-            self._differences[call.level] = Differences(function, below, outputs, upstream)
+            reads = bool(_by_source(schema.inputs, "output", arguments))
+            self._differences[call.level] = Differences(function, below, outputs, upstream, reads)
 
         def rerun(moved: Arguments) -> Tensors | None:
             derived = self._derive_arguments(call.after, moved)

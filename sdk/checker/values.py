@@ -147,7 +147,7 @@ def fill_from(
     cast = pool.astype(dtype)
     if is_float(dtype):
         # Rounding must not take a value across an open end of the strategy's range.
-        finite, rounded = pool[np.isfinite(pool)], cast.astype(np.float64)
+        finite, rounded = pool[np.isfinite(pool)] / 1.0, cast.astype(np.float64)
         low, high = finite.min(initial=np.inf), finite.max(initial=-np.inf)
         allowed = (low <= rounded) & (rounded <= high) & ((rounded == 0) == (pool == 0))
         size = np.abs(rounded)
