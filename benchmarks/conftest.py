@@ -1,6 +1,5 @@
 """What the benchmarks share. Every target is a ratio to a peer that ran in the same race."""
 
-import math
 import statistics
 import time
 
@@ -73,6 +72,15 @@ def race(benchmark, request):
     return Race(benchmark, request.node.name)
 
 
+def _steady(function):
+    """The median seconds of a call, in the second half of 8 ms: the first finds cold caches."""
+    seconds, end = [], time.perf_counter() + 8e-3
+    while (start := time.perf_counter()) < end or len(seconds) < 2:
+        function()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[len(seconds) // 2 :])
+
+
 @pytest.fixture(params=[1, 2], ids=["1 thread", "2 threads"])
 def beside_torch(request, race):
     """`beside_torch(op, ours, theirs)` races two calls, and gives our speed over PyTorch's."""
@@ -81,11 +89,9 @@ def beside_torch(request, race):
 
     def run(op, ours, theirs, rounds=7):
         np.testing.assert_allclose(ours(), theirs(), rtol=1e-3, atol=1e-2)
-        start = time.perf_counter()
-        theirs()
-        calls = math.ceil(3e-3 / (time.perf_counter() - start))
+        contenders = {"oarlock": lambda: _steady(ours), "torch": lambda: _steady(theirs)}
         pause = 0.02 if threads > 1 else 0
-        seconds = race({"oarlock": ours, "torch": theirs}, rounds=rounds, calls=calls, pause=pause)
+        seconds = race(contenders, rounds=rounds, pause=pause, self_timed=True)
         speed = seconds["torch"] / seconds["oarlock"]
         race.report("speed over torch's", speed, at_least=0.9)
         _SPEEDS.setdefault(op, {}).setdefault(threads, []).append(speed)

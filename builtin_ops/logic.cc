@@ -76,19 +76,23 @@ OL_OP(logical_not, "(x: bool[...]) -> (y: reuses(x) bool[...])", logical_not);
 
 // The integer type T stands for every dtype of its size.
 template <class T>
-void choose(const Stream* in, void* out, int64_t n, const void*) {
+void choose(const Tile& tile, const void*) {
   using V = ol::Vec<T>;
-  const Stream condition = in[0], a = in[1], b = in[2];
-  ol::for_lanes<T>(n, [&](int64_t i, auto lanes) {
-    const auto is_false = V::load(condition.at<bool>(i), lanes) == 0;
-    select(is_false, V::load(b.at<T>(i), lanes), V::load(a.at<T>(i), lanes))
-        .store(static_cast<T*>(out) + i, lanes);
-  });
+  Reader<bool> condition(tile.in[0]);
+  Reader<T> a(tile.in[1]), b(tile.in[2]);
+  bool spare_truths[VecOf<bool>::size];
+  T spare[2][V::size];
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    condition.next_row(spare_truths), a.next_row(spare[0]), b.next_row(spare[1]);
+    store_all<T>(static_cast<T*>(tile.out) + row * tile.n, tile.n, [&](int64_t i, auto lanes) {
+      return select(condition.load<V>(i, lanes) == 0, b.load(i, lanes), a.load(i, lanes));
+    });
+  }
 }
 
 void where(ol::In<bool> condition, ol::In<ol::Any> a, ol::In<ol::Any> b, ol::Out<ol::Any> y) {
   with_itemsize(y.itemsize(), [&](auto item) {
-    map_runs<3>({condition, a, b}, y, y.data(), sizeof item, kLightGrain, choose<decltype(item)>);
+    for_tiles<3>({condition, a, b}, y, kLightGrain, choose<decltype(item)>);
   });
 }
 // `a` where the condition holds, and `b` elsewhere. ONNX: Where.

@@ -31,16 +31,18 @@ void layer_norm(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, double eps, ol::O
       const T offset = share * fold<Sum, T>(n, centred);
       mean += offset;
       variance = share * fold<Sum, T>(n, [&](int64_t i, auto lanes) {
+                   // A short row is now in the cache, so memory can meanwhile serve the next two
+                   // passes.
+                   if (n <= 2048) __builtin_prefetch(to + i, 1), __builtin_prefetch(from + n + i);
                    return centred(i, lanes) * centred(i, lanes);
                  });
       if (offset * offset <= 16 * variance) break;
     }
     const T scale = 1 / scalar_sqrt(variance + T(eps));
-    ol::for_lanes<T>(n, [&](int64_t i, auto lanes) {
+    store_all<T>(to, n, [&](int64_t i, auto lanes) {
       V v = (V::load(from + i, lanes) - mean) * scale;
       if (weights) v *= V::load(weights + i, lanes);
-      if (biases) v += V::load(biases + i, lanes);
-      v.store(to + i, lanes);
+      return biases ? v + V::load(biases + i, lanes) : v;
     });
   });
 }
@@ -61,9 +63,9 @@ void rms_norm(ol::In<T> x, ol::In<T> weight, double eps, ol::Out<T> y) {
                             return v * v;
                           });
     const T scale = 1 / scalar_sqrt(mean_square + T(eps));
-    ol::for_lanes<T>(n, [&](int64_t i, auto lanes) {
+    store_all<T>(to, n, [&](int64_t i, auto lanes) {
       const V v = V::load(from + i, lanes) * scale;
-      (weights ? v * V::load(weights + i, lanes) : v).store(to + i, lanes);
+      return weights ? v * V::load(weights + i, lanes) : v;
     });
   });
 }
@@ -91,9 +93,8 @@ void batch_norm(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> mean, o
   auto affine = [](auto v, auto centre, auto gain, auto shift) {
     return fma(v - centre, gain, shift);
   };
-  map_runs<4>({x, {mean.data(), channels}, {scale.data(), channels}, {bias.data(), channels}}, y,
-              y.data(), sizeof(T), kLightGrain, run_vectors<T, T, decltype(affine), 0, 1, 2, 3>,
-              &affine);
+  for_tiles<4>({x, {mean.data(), channels}, {scale.data(), channels}, {bias.data(), channels}}, y,
+               kLightGrain, vector_kernel<T, T, decltype(affine), 0, 1, 2, 3>, &affine);
 }
 // `(x - mean) / sqrt(variance + eps) * weight + bias`, with the given statistics for each channel
 // along `axis`. ONNX: BatchNormalization, in inference.

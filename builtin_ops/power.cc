@@ -20,9 +20,19 @@ T raise(T base, U exponent) {
   }
 }
 
+template <class T>
+T element(Rows rows, int64_t row, int64_t i) {
+  return static_cast<const T*>(rows.data)[row * rows.stride + (rows.repeats ? 0 : i)];
+}
+
 template <class T, class U>
-void raise_all(const Stream* in, void* out, int64_t n, const void*) {
-  for (int64_t i = 0; i < n; ++i) static_cast<T*>(out)[i] = raise(*in[0].at<T>(i), *in[1].at<U>(i));
+void raise_all(const Tile& tile, const void*) {
+  T* y = static_cast<T*>(tile.out);
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    for (int64_t i = 0; i < tile.n; ++i) {
+      *y++ = raise(element<T>(tile.in[0], row, i), element<U>(tile.in[1], row, i));
+    }
+  }
 }
 
 // Models square and cube whole tensors, in variances and in GELU.
@@ -38,7 +48,7 @@ void power(ol::In<T> a, ol::In<U> b, ol::Out<T> y) {
   if constexpr (std::is_floating_point_v<T>) {
     if (b.size() == 1 && raise_by_multiplying(a, double(b[0]), y)) return;
   }
-  map_runs<2>({a, b}, y, y.data(), sizeof(T), kHeavyGrain, raise_all<T, U>);
+  for_tiles<2>({a, b}, y, kHeavyGrain, raise_all<T, U>);
 }
 #define EXPONENTS(T) power<T, float>, power<T, double>, power<T, int32_t>, power<T, int64_t>
 // `a ** b`, in the dtype of `a`. An integer to a float power is converted as by `cast`; to a

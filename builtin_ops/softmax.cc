@@ -7,7 +7,7 @@ namespace builtin {
 constexpr int64_t kGrain = 1 << 12;
 
 template <class T, bool kLog>
-OL_VEC_INLINE void softmax_row(const T* x, T* y, int64_t n) {
+void softmax_row(const T* x, T* y, int64_t n) {
   using V = ol::Vec<T>;
   const T top = fold<Max, T>(n, [&](int64_t i, auto lanes) { return V::load(x + i, lanes); });
   // The tail stays in a register: a partial load must wait long for a partial store.
@@ -48,7 +48,7 @@ void softmax_columns(const T* x, T* y, int64_t n, int64_t stride, int64_t width)
   });
   each([&](Column& column, int64_t at, auto lanes) {
     const V e = exp(V::load(x + at, lanes) - V(column.top));
-    if (!kLog) e.store(y + at, lanes);
+    if (!kLog && lanes == V::size) e.store(y + at);
     const auto term = e.raw - column.lost, total = column.total + term;
     column.lost = (total - column.total) - term;
     column.total = total;
@@ -57,9 +57,25 @@ void softmax_columns(const T* x, T* y, int64_t n, int64_t stride, int64_t width)
     columns[i].total = kLog ? log(V(columns[i].total)).raw : 1 / columns[i].total;
   }
   each([&](Column& column, int64_t at, auto lanes) {
-    const V factor(column.total);
-    (kLog ? V::load(x + at, lanes) - V(column.top) - factor : V::load(y + at, lanes) * factor)
-        .store(y + at, lanes);
+    const V factor(column.total), shifted = V::load(x + at, lanes) - V(column.top);
+    if (kLog) return (shifted - factor).store(y + at, lanes);
+    ((lanes == V::size ? V::load(y + at) : exp(shifted)) * factor).store(y + at, lanes);
+  });
+}
+
+// Columns too few to fill a vector are copied out one by one, to be rows.
+template <class T, bool kLog>
+void softmax_narrow(const T* x, T* y, Around split) {
+  const int64_t n = split.n, inner = split.inner;
+  ol::parallel_for(split.outer, tasks_in(kGrain, n * inner), [=](int64_t begin, int64_t end) {
+    const ol::Scratch<T> row(n);
+    for (int64_t outer = begin; outer < end; ++outer) {
+      for (int64_t first = outer * n * inner, stop = first + inner; first < stop; ++first) {
+        for (int64_t i = 0; i < n; ++i) row[i] = x[first + i * inner];
+        softmax_row<T, kLog>(row.data(), row.data(), n);
+        for (int64_t i = 0; i < n; ++i) y[first + i * inner] = row[i];
+      }
+    }
   });
 }
 
@@ -71,6 +87,9 @@ void softmax(ol::In<T> x, int64_t axis, ol::Out<T> y) {
     return ol::parallel_for(split.outer, tasks_in(kGrain, n + 16), [=](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) softmax_row<T, kLog>(&x[row * n], &y[row * n], n);
     });
+  }
+  if (split.inner < ol::Vec<T>::size && split.inner < n) {
+    return softmax_narrow<T, kLog>(x.data(), y.data(), split);
   }
   // Narrower tiles of long columns stay in the cache from one pass to the next.
   const int64_t widest = n > 256 ? kColumns / 4 : kColumns;

@@ -7,12 +7,21 @@ import os
 
 from oarlock import builder
 from oarlock.builder import prebuilt
+from oarlock.builtin_ops import catalog, families
 from oarlock.cli.common import add_load_options, load_options, print_json
 from oarlock.op_registry import _native
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sources", metavar="FILE", nargs="+", help="the library's C++ sources")
+    parser.add_argument("sources", metavar="FILE", nargs="*", help="the library's C++ sources")
+    parser.add_argument(
+        "--builtins",
+        action="store_true",
+        help="build the built-in ops instead, for this CPU, so that no first use has to",
+    )
+    parser.add_argument(
+        "--all-targets", action="store_true", help="with --builtins: for other CPUs too"
+    )
     parser.add_argument(
         "--out",
         metavar="DIR",
@@ -23,6 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.builtins:
+        return _build_builtins(args)
+    if not args.sources:
+        raise ValueError("nothing to build: give a FILE, or --builtins")
     recipe = builder.make_recipe(args.sources, **load_options(args))
     paths = builder.build([(recipe, target) for target in _native.TARGETS], notice=True)
     library = builder.open_recipe(recipe)  # A bad schema shows only at load.
@@ -36,4 +49,16 @@ def run(args: argparse.Namespace) -> int:
         print_json({"name": recipe.name, "path": folder, "targets": targets, "ops": ops})
     else:
         print(folder or "\n".join(paths))
+    return 0
+
+
+def _build_builtins(args: argparse.Namespace) -> int:
+    if args.sources or args.out or any(load_options(args).values()):
+        raise ValueError("--builtins takes no FILE, --out or options for building")
+    targets = _native.TARGETS if args.all_targets else _native.cpu_targets()[:1]
+    built = families.build(catalog.families(), targets)
+    if args.json:
+        print_json({"families": built, "ops": list(catalog.schemas())})
+    else:
+        print("\n".join(path for paths in built.values() for path in paths.values()))
     return 0

@@ -1,199 +1,98 @@
-// Runs an elementwise function over broadcast operands. The walk knows no dtype and hands out dense
-// runs, so that each op and dtype compiles to just one loop.
+// Runs a function of vectors over every element of its operands.
 #pragma once
 
 #include <oarlock/op.h>
 #include <oarlock/vec.h>
 
-#include "broadcast.h"
 #include "dtypes.h"
+#include "tiling.h"
 
 namespace builtin {
 
 // Elements in a chunk that is worth a thread: of a plain load and store, and of an exp or the like.
-constexpr int64_t kLightGrain = 1 << 15, kHeavyGrain = 1 << 12;
+constexpr int64_t kLightGrain = 1 << 14, kHeavyGrain = 1 << 12;
 
-// An operand's part of a run. With a mask of 0, `data` is one vector that stands for all of it.
-struct Stream {
-  const void* data;
-  int64_t mask;
-
-  template <class T>
-  const T* at(int64_t i) const {
-    return static_cast<const T*>(data) + (i & mask);
+// Stores value(i, lanes), a vector of T, to y[i...] for all of 0..n. The first and last vectors may
+// overlap their neighbours, which spares a partial store and lets a long row's other stores be
+// aligned. Those two are computed first, since y may be an input.
+template <class T, class U, class F>
+OL_VEC_INLINE __attribute__((flatten)) void store_all(U* y, int64_t n, F value) {
+  constexpr int kSize = VecOf<T>::size;
+  constexpr ol::AllLanes<kSize> all;
+  if (n < kSize) return value(0, n & (kSize - 1)).store(y, n & (kSize - 1));
+  const VecOf<T> first = value(0, all), last = value(n - kSize, all);
+  int64_t i = kSize;
+  if (n >= 8 * kSize) {
+    i -= reinterpret_cast<uintptr_t>(y) / sizeof(U) % kSize;
+    for (; std::is_same_v<T, float> && i <= n - 4 * kSize; i += 4 * kSize) {
+      const VecOf<T> a = value(i, all), b = value(i + kSize, all);
+      const VecOf<T> c = value(i + 2 * kSize, all), d = value(i + 3 * kSize, all);
+      a.store(y + i), b.store(y + i + kSize), c.store(y + i + 2 * kSize),
+          d.store(y + i + 3 * kSize);
+    }
   }
-};
-
-struct Operand {
-  const unsigned char* data;
-  int64_t itemsize;
-  ol::Dims shape;
-
-  template <class T>
-  Operand(const T* values, const ol::Dims& dims)
-      : data(reinterpret_cast<const unsigned char*>(values)), itemsize(sizeof(T)), shape(dims) {}
-  template <class T>
-  Operand(ol::In<T> x) : Operand(x.data(), x) {
-    itemsize = x.itemsize();
-  }
-};
-
-// Computes n elements into `out`. `state` is whatever the caller gave to `map_runs`.
-using Run = void (*)(const Stream* in, void* out, int64_t n, const void* state);
-
-// Calls function(T()) for the integer type T of that many bytes.
-template <class F>
-OL_VEC_INLINE void with_itemsize(int64_t itemsize, F function) {
-  if (itemsize == 4) return function(int32_t());
-  if (itemsize == 8) return function(int64_t());
-  if (itemsize == 1) return function(int8_t());
-  function(int16_t());
+  for (; i < n - kSize; i += kSize) value(i, all).store(y + i);
+  first.store(y);
+  last.store(y + n - kSize);
 }
 
-// Cuts the result into tiles, each of them one run: a piece of a long row, or many short rows.
-template <int N>
-class Tiling {
+// Reads an operand of a Tile, row by row. A row of one repeated element is a vector of it, to which
+// a mask of 0 ties every index: so one loop serves, whichever operands are repeated.
+template <class T>
+class Reader {
  public:
-  Tiling(const Operand (&in)[N], const Broadcast<N + 1>& walk) : in_(in), tile_(walk), all_(walk) {
-    axis_ = walk.rank - 1;
-    const bool gathers = axis_ > 0 && walk.dims[axis_] < kShortRow;
-    while (gathers && axis_ > 0 && inner_ * walk.dims[axis_] <= kGathered) {
-      inner_ *= walk.dims[axis_--];
-    }
-    length_ = walk.dims[axis_];
-    step_ = gathers ? kGathered / inner_ : kLongestRun;
-    if (step_ > length_) step_ = length_;
+  explicit Reader(Rows rows)
+      : next_(static_cast<const T*>(rows.data)), stride_(rows.stride), mask_(-!rows.repeats) {}
 
-    tile_.dims[axis_] = step_;
-    all_.rank = axis_ + 1;
-    all_.dims[axis_] = (length_ + step_ - 1) / step_;
-    for (int k = 0; k <= N; ++k) all_.strides[axis_][k] *= step_;
-    for (int k = 0; k < N; ++k) {
-      bool is_dense = true, is_constant = true;
-      for (int axis = axis_; axis < walk.rank; ++axis) {
-        if (tile_.dims[axis] == 1) continue;
-        is_dense = is_dense && walk.strides[axis][k] != 0;
-        is_constant = is_constant && walk.strides[axis][k] == 0;
-      }
-      reads_[k] = is_dense ? kDense : is_constant ? kConstant : kScattered;
-    }
+  // `spare` has room for a vector.
+  OL_VEC_INLINE void next_row(T* spare) {
+    row_ = mask_ ? next_ : spare;
+    if (!mask_) VecOf<T>(element(next_)).store(spare);
+    next_ += stride_;
   }
 
-  int64_t count() const { return all_.size(); }
-  int64_t tile_size() const { return step_ * inner_; }
-
-  void run(int64_t begin, int64_t end, unsigned char* out, int64_t itemsize, Run function,
-           const void* state) const {
-    Buffer buffers[N];
-    for (int k = 0; k < N; ++k) {
-      if (reads_[k] == kScattered) list_offsets(k, buffers[k].offsets);
-    }
-    Cursor<N + 1> at(all_, begin);
-    for (int64_t tile = begin; tile < end; ++tile, at.next()) {
-      const int64_t left = length_ - at.index(axis_) * step_;
-      const int64_t n = (left < step_ ? left : step_) * inner_;
-      Stream streams[N];
-      for (int k = 0; k < N; ++k) {
-        const unsigned char* source = in_[k].data + at.offset(k) * in_[k].itemsize;
-        if (reads_[k] != kDense) fill(buffers[k], k, source, n);
-        streams[k] = {reads_[k] == kDense ? source : buffers[k].data, -(reads_[k] != kConstant)};
-      }
-      function(streams, out + at.offset(N) * itemsize, n, state);
-    }
+  template <class V = VecOf<T>, class Lanes>
+  OL_VEC_INLINE V load(int64_t i, Lanes lanes) const {
+    return V::load(row_ + (i & mask_), lanes);
   }
 
  private:
-  // Below kShortRow elements, a call for each row costs more than gathering the operands.
-  static constexpr int64_t kShortRow = 32, kGathered = 512, kLongestRun = 1 << 12;
-
-  enum Read { kDense, kConstant, kScattered };
-
-  // An operand's elements in the order of a tile's. A bias fills it once, for all tiles.
-  struct Buffer {
-    alignas(64) unsigned char data[kGathered * sizeof(int64_t)];
-    int16_t offsets[kGathered];
-    const unsigned char* source = nullptr;
-    int64_t size = 0;
-  };
-
-  void list_offsets(int k, int16_t* offsets) const {
-    int64_t size = 1;
-    offsets[0] = 0;
-    for (int axis = tile_.rank - 1; axis >= axis_; --axis) {
-      const int64_t grown = size * tile_.dims[axis];
-      for (int64_t i = size; i < grown; ++i) {
-        offsets[i] = int16_t(offsets[i - size] + tile_.strides[axis][k]);
-      }
-      size = grown;
-    }
+  // T may stand for another type of its size.
+  static OL_VEC_INLINE T element(const T* at) {
+    T value;
+    __builtin_memcpy(&value, at, sizeof value);
+    return value;
   }
 
-  OL_VEC_INLINE void fill(Buffer& buffer, int k, const unsigned char* source, int64_t n) const {
-    if (source == buffer.source && n <= buffer.size) return;
-    buffer.source = source;
-    buffer.size = n;
-    with_itemsize(in_[k].itemsize, [&](auto item) {
-      if (reads_[k] == kConstant) {
-        __builtin_memcpy(&item, source, sizeof item);
-        const ol::Vec<decltype(item)> repeated = item;
-        __builtin_memcpy(buffer.data, &repeated, sizeof repeated);
-        return;
-      }
-      for (int64_t i = 0; i < n; ++i) {
-        __builtin_memcpy(buffer.data + i * sizeof item, source + buffer.offsets[i] * sizeof item,
-                         sizeof item);
-      }
-    });
-  }
-
-  const Operand (&in_)[N];
-  // A tile is `step_` of the `length_` indices along `axis_`, with all `inner_` elements after it.
-  // Operand N of both walks is the result.
-  Broadcast<N + 1> tile_, all_;
-  int axis_;
-  int64_t length_, step_, inner_ = 1;
-  Read reads_[N];
+  const T *next_, *row_ = nullptr;
+  int64_t stride_, mask_;
 };
 
-template <int N>
-[[gnu::noinline]] void map_runs(const Operand (&in)[N], ol::Shape shape, void* out,
-                                int64_t itemsize, int64_t grain, Run function,
-                                const void* state = nullptr) {
-  ol::Dims shapes[N + 1];
-  for (int k = 0; k < N; ++k) shapes[k] = in[k].shape;
-  shapes[N] = shape;
-  const Tiling<N> tiling(in, Broadcast<N + 1>(shape, shapes));
-  const int64_t tiles_in_grain = (grain - 1) / tiling.tile_size() + 1;
-  ol::parallel_for(tiling.count(), tiles_in_grain, [&](int64_t begin, int64_t end) {
-    tiling.run(begin, end, static_cast<unsigned char*>(out), itemsize, function, state);
-  });
-}
-
+// The Kernel for a function of vectors of T, whose operands are numbered K.
 template <class T, class U, class F, int... K>
-void run_vectors(const Stream* in, void* out, int64_t n, const void* state) {
-  const Stream streams[] = {in[K]...};
+void vector_kernel(const Tile& tile, const void* state) {
   const F function = *static_cast<const F*>(state);
-  ol::for_lanes<Lane<T>>(n, [&](int64_t i, auto lanes) {
-    function(VecOf<T>::load(streams[K].template at<T>(i), lanes)...)
-        .store(static_cast<U*>(out) + i, lanes);
-  });
+  const int64_t n = tile.n;
+  Reader<T> in[] = {Reader<T>(tile.in[K])...};
+  alignas(64) T spare[sizeof...(K)][VecOf<T>::size];
+  for (U *y = static_cast<U*>(tile.out), *end = y + tile.rows * n; y != end; y += n) {
+    (in[K].next_row(spare[K]), ...);
+    store_all<T>(y, n, [&](int64_t i, auto lanes) { return function(in[K].load(i, lanes)...); });
+  }
 }
 
 // y = function(a, b) on vectors.
 template <class T, class U, class F>
 void map(ol::In<T> a, ol::In<T> b, ol::Out<U> y, F function) {
-  map_runs<2>({a, b}, y, y.data(), sizeof(U), kLightGrain, run_vectors<T, U, F, 0, 1>, &function);
+  for_tiles<2>({a, b}, y, kLightGrain, vector_kernel<T, U, F, 0, 1>, &function);
 }
 
 // y = function(x) on vectors.
 template <class T, class U, class F>
 void map(ol::In<T> x, ol::Out<U> y, int64_t grain, F function) {
   ol::parallel_for(x.size(), grain, [=](int64_t begin, int64_t end) {
-    const T* const from = x.data() + begin;
-    U* const to = y.data() + begin;
-    const F local = function;  // which no store can alias
-    ol::for_lanes<Lane<T>>(end - begin, [&](int64_t i, auto lanes) {
-      local(VecOf<T>::load(from + i, lanes)).store(to + i, lanes);
+    store_all<T>(&y[begin], end - begin, [from = &x[begin], function](int64_t i, auto lanes) {
+      return function(VecOf<T>::load(from + i, lanes));
     });
   });
 }

@@ -47,25 +47,30 @@ struct Min {
   }
 };
 
-// Folds term(i, lanes), a vector, over 0..n as for_lanes would. It calls each term once, in order.
+// Folds term(i, lanes), a vector, over 0..n as for_lanes would. The tail's term comes last.
 template <class How, class T, class Term>
 OL_VEC_INLINE __attribute__((flatten)) T fold(int64_t n, Term term) {
   using V = ol::Vec<T>;
-  constexpr int64_t kStep = 4 * V::size, kBlock = 32 * kStep;
+  constexpr int64_t kRound = 4 * V::size, kRoundsInBlock = 32, kLongRow = 16384 / sizeof(T);
   constexpr ol::AllLanes<V::size> all;
   const V identity = How::template identity<T>;
+
+  // Each of four accumulators takes a quarter of a long row: memory gives more to several streams.
+  const int64_t rounds = uint64_t(n) / kRound;
+  const int64_t gap = n < kLongRow ? V::size : rounds * V::size;
+  const int64_t step = n < kLongRow ? kRound : V::size;
 
   // As in a binary counter, bit k of `blocks` says whether a fold of 2^k blocks is pending.
   typename V::Raw pending[64];
   int depth = 0;
-  int64_t i = 0;
-  for (int64_t blocks = 0; n - i >= kStep; ++blocks) {
+  for (int64_t left = rounds, blocks = 0, i = 0; left > 0; left -= kRoundsInBlock, ++blocks) {
     V a = identity, b = identity, c = identity, d = identity;
-    for (const int64_t end = n - i < kBlock ? n : i + kBlock; end - i >= kStep; i += kStep) {
+    const int64_t end = i + (left < kRoundsInBlock ? left : kRoundsInBlock) * step;
+    for (; i != end; i += step) {
       a = How::join(a, term(i, all));
-      b = How::join(b, term(i + V::size, all));
-      c = How::join(c, term(i + 2 * V::size, all));
-      d = How::join(d, term(i + 3 * V::size, all));
+      b = How::join(b, term(i + gap, all));
+      c = How::join(c, term(i + 2 * gap, all));
+      d = How::join(d, term(i + 3 * gap, all));
     }
     V block = How::join(How::join(a, b), How::join(c, d));
     for (int64_t carry = blocks; carry & 1; carry >>= 1) {
@@ -75,6 +80,7 @@ OL_VEC_INLINE __attribute__((flatten)) T fold(int64_t n, Term term) {
   }
 
   V total = identity;
+  int64_t i = rounds * kRound;
   for (; n - i >= V::size; i += V::size) total = How::join(total, term(i, all));
   if (const int64_t lanes = (n - i) & (V::size - 1)) {
     total = How::join(total, select(V::Mask::first(lanes), term(i, lanes), identity));

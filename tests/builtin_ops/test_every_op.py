@@ -1,0 +1,28 @@
+"""The checker on every built-in op: briefly for each change, and in full as an exhaustive test."""
+
+import pytest
+
+import oarlock as ol
+from oarlock.builtin_ops import catalog, families
+
+SECONDS_PER_OP = 0.5
+
+
+@pytest.mark.parametrize("family", catalog.families())
+def test_a_family_passes_a_brief_check_on_every_target(family):
+    library = families.open_family(family)
+    report = ol.check(library, budget=SECONDS_PER_OP * len(library), sanitizers=False)
+    assert report.passed, str(report)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", catalog.entries())
+def test_an_op_passes_the_full_check_with_sanitizers(name):
+    report = ol.check(getattr(ol.ops, name))
+    assert report.passed, str(report)
+
+
+@pytest.mark.parametrize("family", catalog.families())
+def test_the_catalog_reads_from_the_text_what_the_built_library_declares(family):
+    read = {e.name: e.schema for e in catalog.entries().values() if e.family == family}
+    assert read == {op.__name__: op.schema for op in families.open_family(family)}
