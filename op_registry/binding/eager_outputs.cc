@@ -1,6 +1,4 @@
 // The second half of an eager call: memory for the kernel, running it, and its results.
-#include <unistd.h>
-
 #include "binding/arrays.h"
 #include "binding/eager.h"
 #include "core/invoke.h"
@@ -11,19 +9,6 @@ namespace {
 py::handle object_of(void* array) { return static_cast<PyObject*>(array); }
 
 bool is_sequence(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }
-
-// While Python shuts down, it ends a daemon thread that asks for the GIL by unwinding its stack.
-// Our destructors would then touch objects without the GIL, so such a thread sleeps instead.
-void take_gil(PyThreadState* state) {
-  struct Guard {
-    bool unwinding = true;
-    ~Guard() {
-      while (unwinding) pause();
-    }
-  } guard;
-  PyEval_RestoreThread(state);
-  guard.unwinding = false;
-}
 
 // The rows of a bounded output that its kernel kept.
 py::object kept_rows(py::handle array, const Tensor& tensor) {

@@ -2,7 +2,8 @@
 #define OARLOCK_IMPORTS_NUMPY
 #include <pybind11/stl.h>
 
-#include "binding/python.h"
+#include "binding/arrays.h"
+#include "binding/bridge.h"
 #include "core/cpu.h"
 #include "core/pool.h"
 #include "core/registry.h"
@@ -94,6 +95,9 @@ PYBIND11_MODULE(_native, module) {
     }
   });
   module.attr("ABI_VERSION") = OARLOCK_ABI_VERSION;
+  static const Bridge bridge{engine(), dtype_of,      descr_of,
+                             view_of,  import_dlpack, set_python_error};
+  module.attr("bridge") = py::capsule(&bridge, kBridgeName);
   bind_ops(module);
   bind_libraries(module);
   bind_machine(module);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
+#include <unistd.h>
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
@@ -46,6 +47,19 @@ std::shared_ptr<T> shared_with_core(T value) {
             const py::gil_scoped_acquire gil;
             delete held;
           }};
+}
+
+// While Python shuts down, it ends a daemon thread that asks for the GIL by unwinding its stack.
+// Our destructors would then touch objects without the GIL, so such a thread sleeps instead.
+inline void take_gil(PyThreadState* state) {
+  struct Guard {
+    bool unwinding = true;
+    ~Guard() {
+      while (unwinding) pause();
+    }
+  } guard;
+  PyEval_RestoreThread(state);
+  guard.unwinding = false;
 }
 
 void set_python_error(const Error& error);

@@ -1,6 +1,8 @@
 // Ops whose functions are Python's. The core calls them through the ABI, like any other.
 #include <pybind11/stl.h>
 
+#include <cstring>
+
 #include "binding/arrays.h"
 #include "binding/attributes.h"
 #include "core/invoke.h"
@@ -13,12 +15,27 @@ struct PythonFunction {
   Schema schema;
 };
 
-py::object to_python(const Param& param, void* slot, bool with_data, bool writable) {
+// No object owns a graph's memory, and Python may keep an array for ever, if only in a traceback.
+// So it gets copies of such inputs, and these arrays in place of such outputs.
+using StandIns = std::vector<std::pair<const Tensor*, py::object>>;
+
+py::object to_python(const Param& param, void* slot, bool with_data, bool writable,
+                     StandIns& stand_ins) {
   if (!slot || !param.shaped()) return attribute_to_python(param, slot);
   const auto convert = [&](const Tensor& tensor) -> py::object {
     if (!with_data || param.kind == Kind::kShape) return to_tuple(tensor.dims());
-    return view_of(tensor.data, tensor.type, tensor.dims(), nullptr, writable,
-                   static_cast<PyObject*>(tensor.owner));
+    if (tensor.owner) {
+      return view_of(tensor.data, tensor.type, tensor.dims(), nullptr, writable,
+                     static_cast<PyObject*>(tensor.owner));
+    }
+    const py::object array = new_array(tensor.type, tensor.dims());
+    void* data = PyArray_DATA(as_array(array.ptr()));
+    if (writable) {
+      stand_ins.emplace_back(&tensor, array);
+    } else {
+      std::memcpy(data, tensor.data, tensor.bytes());
+    }
+    return view_of(data, tensor.type, tensor.dims(), nullptr, writable, array);
   };
   if (!param.is_list) return convert(*static_cast<Tensor*>(slot));
   const oarlock_list& list = *static_cast<oarlock_list*>(slot);
@@ -33,13 +50,17 @@ py::object to_python(const Param& param, void* slot, bool with_data, bool writab
 void run_kernel(const PythonFunction& function, const std::vector<int>& passed,
                 void* const* slots) {
   py::dict arguments, outputs;
+  StandIns stand_ins;
   for (size_t i = 0; i < passed.size(); ++i) {
     const Param& param = function.schema.params[passed[i]];
     const bool is_output = passed[i] >= static_cast<int>(function.schema.input_count);
     (is_output ? outputs : arguments)[py::str(param.name)] =
-        to_python(param, slots[i], /*with_data=*/true, is_output || param.mut);
+        to_python(param, slots[i], /*with_data=*/true, is_output || param.mut, stand_ins);
   }
   const py::dict lengths = function.callable(arguments, outputs);
+  for (const auto& [tensor, array] : stand_ins) {
+    std::memcpy(tensor->data, PyArray_DATA(as_array(array.ptr())), tensor->bytes());
+  }
   for (size_t i = 0; i < passed.size(); ++i) {
     const Param& param = function.schema.params[passed[i]];
     if (!param.bounded || !slots[i]) continue;
@@ -50,9 +71,11 @@ void run_kernel(const PythonFunction& function, const std::vector<int>& passed,
 // Calls `callable(arguments)`, which returns a list of shapes for each `T[?]` output.
 void run_shape(const PythonFunction& function, const std::vector<int>&, void* const* slots) {
   py::dict arguments;
+  StandIns none;
   for (size_t i = 0; i < function.schema.input_count; ++i) {
     const Param& param = function.schema.params[i];
-    arguments[py::str(param.name)] = to_python(param, slots[i], param.host, /*writable=*/false);
+    arguments[py::str(param.name)] =
+        to_python(param, slots[i], param.host, /*writable=*/false, none);
   }
   void* const* next = slots + function.schema.input_count;
   for (const py::handle shapes : function.callable(arguments)) {

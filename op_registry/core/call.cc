@@ -2,14 +2,6 @@
 
 namespace oarlock::core {
 
-Call::Call(const Definition& definition)
-    : op(definition),
-      schema(definition.schema),
-      slots(arena.filled<void*>(schema.params.size(), nullptr)),
-      dtypes(arena.filled(schema.variables.size(), DType::kAny)),
-      dims(arena.filled(schema.dims.size(), Binding())),
-      groups(arena.filled(schema.groups.size(), Binding())) {}
-
 Tensor* Call::make_tensor(size_t param, DType dtype, Dims shape) {
   const std::string& name = schema.params[param].name;
   if (shape.count > OARLOCK_MAX_RANK) {
@@ -69,10 +61,6 @@ std::string Call::expected_dtypes(size_t param) const {
     if (set >> i & 1) names.push_back(kDTypes[i].numpy_name);
   }
   return join(names, [](std::string_view name) { return name; }, " or ");
-}
-
-std::string format_shape(Dims dims) {
-  return concat("(", join(dims), dims.count == 1 ? ",)" : ")");
 }
 
 }  // namespace oarlock::core

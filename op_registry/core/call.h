@@ -104,7 +104,17 @@ class Call {
   std::string expected_dtypes(size_t param) const;
 };
 
+inline Call::Call(const Definition& definition)
+    : op(definition),
+      schema(definition.schema),
+      slots(arena.filled<void*>(schema.params.size(), nullptr)),
+      dtypes(arena.filled(schema.variables.size(), DType::kAny)),
+      dims(arena.filled(schema.dims.size(), Binding())),
+      groups(arena.filled(schema.groups.size(), Binding())) {}
+
 // As Python prints a tuple.
-std::string format_shape(Dims dims);
+inline std::string format_shape(Dims dims) {
+  return concat("(", join(dims), dims.count == 1 ? ",)" : ")");
+}
 
 }  // namespace oarlock::core

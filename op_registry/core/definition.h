@@ -18,6 +18,7 @@ struct Function {
   std::vector<int> passed;      // the schema's parameters that it takes, in its order
   std::vector<DType> dtypes;    // for each variable; kAny takes all
   std::shared_ptr<void> state;  // for a function that the host itself defines
+  uint64_t unread = 0;          // a bit for each tensor that a kernel takes as an ol::Shape
 
   // Whether it serves a call whose variables are so bound.
   bool accepts(const DType* bound) const {

@@ -1,6 +1,7 @@
 #include "core/invoke.h"
 
 #include <atomic>
+#include <utility>
 
 namespace oarlock::core {
 namespace {
@@ -118,6 +119,22 @@ void enter(const Function& function, const Context& context, void* const* slots)
   if (context.run->failed) std::rethrow_exception(context.run->exception);
 }
 
+Context make_context(Run& run, const Choice& choice) {
+  Context context = make_context(run, choice.threads);
+  context.knob_names = choice.variant->knob_names.data();
+  context.knob_values = choice.knobs;
+  context.knob_count = static_cast<int64_t>(choice.variant->knob_names.size());
+  return context;
+}
+
+void enter_prepare(const Choice& choice, const Context& context, void* const* slots) {
+  context.run->preparing = true;
+  enter(*choice.prepare, context, slots);
+  context.run->preparing = false;
+}
+
+}  // namespace
+
 bool has_work(const Call& call) {
   for (size_t i = 0; i < call.schema.params.size(); ++i) {
     if (call.schema.params[i].mut) return true;
@@ -130,25 +147,27 @@ bool has_work(const Call& call) {
   return call.schema.input_count == call.schema.params.size();
 }
 
-}  // namespace
+Prepared prepare(const Definition& op, const Choice& choice, void* const* slots) {
+  Run run{op, default_services(), Fault::kKernel};
+  enter_prepare(choice, make_context(run, choice), slots);
+  if (!run.prepared) return {};
+  const auto release = [](void* data) { default_services().release(data); };
+  return {{std::exchange(run.prepared, nullptr), release}, run.prepared_bytes};
+}
+
+void launch(const Definition& op, const Choice& choice, void* const* slots, const Prepared* kept,
+            Services& services) {
+  Run run{op, services, Fault::kKernel};
+  Context context = make_context(run, choice);
+  if (choice.prepare && !kept) enter_prepare(choice, context, slots);
+  context.prepared = kept ? kept->data.get() : run.prepared;
+  context.prepared_bytes = kept ? kept->bytes : run.prepared_bytes;
+  enter(*choice.kernel, context, slots);
+}
 
 void invoke(const Choice& choice, const Call& call, Services& services) {
   const bool runs = choice.kernel && has_work(call);
-  if (runs) {
-    Run run{call.op, services, Fault::kKernel};
-    Context context = make_context(run, choice.threads);
-    context.knob_names = choice.variant->knob_names.data();
-    context.knob_values = choice.knobs;
-    context.knob_count = static_cast<int64_t>(choice.variant->knob_names.size());
-    if (choice.prepare) {
-      run.preparing = true;
-      enter(*choice.prepare, context, call.slots);
-      run.preparing = false;
-      context.prepared = run.prepared;
-      context.prepared_bytes = run.prepared_bytes;
-    }
-    enter(*choice.kernel, context, call.slots);
-  }
+  if (runs) launch(call.op, choice, call.slots, nullptr, services);
   for (size_t i = call.schema.input_count; i < call.schema.params.size(); ++i) {
     const Param& param = call.schema.params[i];
     if (!param.bounded || !call.slots[i]) continue;

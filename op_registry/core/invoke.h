@@ -12,6 +12,18 @@ namespace oarlock::core {
 // nothing to write runs nothing. Throws Fault::kKernel or Fault::kMemory.
 void invoke(const Choice& choice, const Call& call, Services& services);
 
+// The parts of invoke(), for a caller that plans ahead and keeps what was prepared.
+struct Prepared {
+  std::shared_ptr<void> data;
+  int64_t bytes = 0;
+};
+bool has_work(const Call& call);
+// The choice has a prepare function, and only the slots that it picks are read.
+Prepared prepare(const Definition& op, const Choice& choice, void* const* slots);
+// Runs the kernel, after its prepare function unless `kept` is what that gave before.
+void launch(const Definition& op, const Choice& choice, void* const* slots, const Prepared* kept,
+            Services& services);
+
 // What a shape function refuses is a bad argument: Fault::kValue.
 void invoke_shape_function(const Definition& op, void* const* slots);
 

@@ -1,0 +1,13 @@
+#include "core/engine.h"
+
+#include "core/tuning_file.h"
+
+namespace oarlock::core {
+
+const Engine& engine() {
+  static const Engine table{find_op, num_threads, &Call::infer,       choose,           has_work,
+                            prepare, launch,      default_services(), tuning_generation};
+  return table;
+}
+
+}  // namespace oarlock::core
