@@ -3,8 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 PACKAGING := setup.py pyproject.toml
-NATIVE := $(shell find op_registry -name '*.cc' -o -name '*.h')
-CXX_FILES = $(shell find $(wildcard benchmarks builtin_ops examples op_registry sdk tests) \
+NATIVE := $(shell find op_registry runtime -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find $(wildcard benchmarks builtin_ops examples op_registry runtime sdk tests) \
 	-name '*.cc' -o -name '*.h')
 
 .PHONY: demo test test-all bench lint format peers clean
@@ -38,7 +38,7 @@ format: $(VENV)/.extra-lint
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info op_registry/*.so
+	rm -rf $(VENV) build dist *.egg-info op_registry/*.so runtime/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -24,16 +24,19 @@ packages = [
     for package, folder in FLOORS.items()
     for init in sorted(Path(folder).rglob("__init__.py"))
 ]
-native = Pybind11Extension(
-    "oarlock.op_registry._native",
-    files("op_registry/**/*.cc"),
-    depends=files("op_registry/**/*.h"),
-    include_dirs=["op_registry", "op_registry/include", numpy.get_include()],
-    cxx_std=17,
-    extra_compile_args=["-O2", "-Wextra", "-pthread"],
-    extra_link_args=["-pthread"],
-    libraries=["dl"],
-)
+extensions = [
+    Pybind11Extension(
+        f"oarlock.{floor}.{module}",
+        files(f"{floor}/**/*.cc"),
+        depends=files("op_registry/**/*.h") + files(f"{floor}/**/*.h"),
+        include_dirs=[".", "op_registry", "op_registry/include", numpy.get_include()],
+        cxx_std=17,
+        extra_compile_args=["-O2", "-Wextra", "-pthread"],
+        extra_link_args=["-pthread"],
+        libraries=["dl"],
+    )
+    for floor, module in (("op_registry", "_native"), ("runtime", "_executor"))
+]
 
 with ParallelCompile():
     setup(
@@ -43,7 +46,8 @@ with ParallelCompile():
             "oarlock": ["py.typed", "include/**/*.h", "templates/*.in"],
             "oarlock.builtin_ops": ["*.cc", "detail/*.h"],
             "oarlock.op_registry": ["*.pyi", "include/**/*.h"],
+            "oarlock.runtime": ["*.pyi"],
         },
         include_package_data=False,
-        ext_modules=[native],
+        ext_modules=extensions,
     )

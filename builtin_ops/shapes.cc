@@ -91,12 +91,12 @@ void shape_shape(ol::Shape x, int64_t start, MaybeInt stop, ol::OutShape y) {
   y.set({{int64_t{axes.last - axes.first}}});
 }
 
-void shape(Any x, int64_t start, MaybeInt stop, ol::Out<int64_t> y) {
+void shape(ol::Shape x, int64_t start, MaybeInt stop, ol::Out<int64_t> y) {
   const AxisSlice axes(x, start, stop);
   for (int i = 0; i < y.size(); ++i) y[i] = x.dim(axes.first + i);
 }
 
-void size(Any x, ol::Out<int64_t> y) { y[0] = x.size(); }
+void size(ol::Shape x, ol::Out<int64_t> y) { y[0] = x.size(); }
 
 void full_shape(Ints shape, ol::Shape, ol::OutShape y) {
   const ol::Dims dims = values_of(shape);

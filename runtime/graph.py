@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -29,6 +30,20 @@ class Spec:
     dtype: np.dtype[Any] | None = None
     shape: tuple[int | str | None, ...] | None = None
     """A str is a dynamic dim that has a name."""
+
+    def shape_text(self) -> str:
+        """As in "(batch, 3, ?)"."""
+        if self.shape is None:
+            return "(...)"
+        dims = ["?" if dim is None else str(dim) for dim in self.shape]
+        return f"({', '.join(dims)}{',' * (len(dims) == 1)})"
+
+    def type_text(self) -> str:
+        """As in "float32 (batch, 3, ?)"."""
+        return f"{'any' if self.dtype is None else np.dtype(self.dtype)} {self.shape_text()}"
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.type_text()}"
 
 
 @dataclass(slots=True)
@@ -62,6 +77,18 @@ class Graph:
     outputs: list[Spec] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     constants: dict[str, Array] = field(default_factory=dict)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.oarlock` file, whole or not at all."""
+        from oarlock.runtime.model_file import write
+
+        write(self, path)
+
+    def summary(self) -> None:
+        """Prints its inputs and outputs, and each node with its shapes and parameters."""
+        from oarlock.runtime.summary import summarize
+
+        print(summarize(self))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(s.name for s in side) for side in (self.inputs, self.outputs))

@@ -1,0 +1,62 @@
+#include "runtime/core/program.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "runtime/core/frame.h"
+
+namespace oarlock::runtime {
+
+Program::Program(const Engine& engine, Graph given)
+    : engine(engine),
+      graph(std::move(given)),
+      schedule(make_schedule(graph)),
+      weights_(graph.value_count),
+      kept_(graph.nodes.size()) {
+  for (const Weight& weight : graph.weights) weights_[weight.value] = &weight;
+}
+
+const Prepared* Program::prepared(int index, const Choice& choice, void* const* slots) {
+  if (!choice.prepare) return nullptr;
+  const Node& node = graph.nodes[index];
+  std::vector<int> picked;
+  for (int param : choice.prepare->passed) {
+    const auto& values = node.arguments[param].values;
+    if (values) picked.insert(picked.end(), values->begin(), values->end());
+  }
+  for (int value : picked) {
+    if (schedule.values[value].stage != Stage::kLoad) return nullptr;
+  }
+  // A prepare function may read knobs, and the tuned ones differ from shape to shape.
+  std::vector<int64_t> knobs(choice.knobs, choice.knobs + choice.variant->knob_names.size());
+  const std::lock_guard lock(preparing_);
+  for (const Kept& kept : kept_[index]) {
+    if (kept.function == choice.prepare && kept.knobs == knobs) return &kept.prepared;
+  }
+  kept_[index].push_back(
+      {choice.prepare, std::move(knobs), engine.prepare(node.op.definition(), choice, slots)});
+  for (int value : picked) drop_pages(value);
+  return &kept_[index].back().prepared;
+}
+
+// Kernels seldom read a weight once it is packed, so it need not count as resident twice.
+void Program::drop_pages(int value) const {
+  const Weight* weight = weights_[schedule.values[value].root];
+  if (!weight || !weight->mapped) return;
+  const uintptr_t page = sysconf(_SC_PAGESIZE);
+  const uintptr_t start = reinterpret_cast<uintptr_t>(weight->array.data);
+  const uintptr_t first = (start + page - 1) / page * page;
+  const uintptr_t last = (start + tensor_of(weight->array).bytes()) / page * page;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
+}
+
+void Program::time_out(int node) const {
+  throw Timeout(concat("the run passed its timeout before node ", graph.nodes[node].name, ", ",
+                       node + 1, " of ", graph.nodes.size()));
+}
+
+void Program::blame(int node, const Error& error) const {
+  fail(error.fault, "node ", graph.nodes[node].name, ": ", error.what());
+}
+
+}  // namespace oarlock::runtime

@@ -1,0 +1,54 @@
+// What all the plans and runs of one graph share.
+#pragma once
+
+#include <chrono>
+#include <list>
+#include <mutex>
+#include <stdexcept>
+
+#include "core/engine.h"
+#include "runtime/core/schedule.h"
+
+namespace oarlock::runtime {
+
+using Clock = std::chrono::steady_clock;
+inline constexpr Clock::time_point kNever = Clock::time_point::max();
+
+struct Timeout : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+class Program {
+ public:
+  Program(const Engine& engine, Graph graph);
+
+  const Engine& engine;
+  const Graph graph;
+  const Schedule schedule;
+
+  // What the choice's prepare function gives, made once for the node. Null if it has none, or picks
+  // something that isn't constant. Thread-safe.
+  const Prepared* prepared(int node, const Choice& choice, void* const* slots);
+
+  void check_deadline(int node, Clock::time_point deadline) const {
+    if (deadline != kNever && Clock::now() >= deadline) time_out(node);
+  }
+  // Throws the error again, with the node's name before it.
+  [[noreturn]] void blame(int node, const Error& error) const;
+
+ private:
+  struct Kept {
+    const Function* function;
+    std::vector<int64_t> knobs;
+    Prepared prepared;
+  };
+
+  [[noreturn]] void time_out(int node) const;
+  void drop_pages(int value) const;
+
+  std::vector<const Weight*> weights_;  // by value, or null
+  std::mutex preparing_;
+  std::vector<std::list<Kept>> kept_;  // by node
+};
+
+}  // namespace oarlock::runtime

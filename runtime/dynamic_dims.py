@@ -1,0 +1,85 @@
+"""Finds which of a traced graph's dims are dynamic, by planning it at other sizes.
+
+Shape functions are opaque, so trying is the one test that serves every op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from oarlock.op_registry.errors import KernelError
+from oarlock.runtime.graph import Graph, Spec
+from oarlock.runtime.lowering import Lowered, lower
+
+Dim = tuple[str, int]
+"""A value's name, and an axis."""
+Sizes = dict[Dim, Any]
+
+_CHANGES: tuple[Callable[[int], int], ...] = (
+    lambda size: 2 * size,
+    lambda size: size + 1,
+    lambda size: size // 2 or size,
+    lambda size: 1,
+)
+_MOST_DIMS_PAIRED = 16
+
+
+def settle_dims(graph: Graph, read_axes: dict[str, set[int]]) -> Graph:
+    """The graph, whose specs have the examples' shapes, with None for each dim that may change.
+
+    `read_axes` has the sizes that the traced function read: none of those may change.
+    """
+    lowered = lower(replace(graph, inputs=[replace(spec, shape=None) for spec in graph.inputs]))
+    example = _sizes(graph.inputs)
+    known = _plan(lowered, graph, example) or example
+    read = [(name, axis) for name, axes in read_axes.items() for axis in axes]
+    if any(known.get(dim) is None for dim in read):
+        raise TypeError(
+            "trace: the function reads a size that depends on data, which a graph cannot keep as "
+            "a number: use ol.ops.shape"
+        )
+    dynamic = {dim for dim in _sizes(graph.outputs) if known.get(dim) is None}
+    for dim in example:
+        for group in _groups(dim, example):
+            changed = [example | {x: change(example[x]) for x in group} for change in _CHANGES]
+            plans = [
+                _plan(lowered, graph, sizes) for sizes in changed if sizes[dim] != example[dim]
+            ]
+            valid = [sizes for sizes in plans if sizes]
+            if valid and all(sizes.get(x) == known[x] for sizes in valid for x in read):
+                dynamic |= {x for sizes in valid for x in known if sizes.get(x) != known[x]}
+                break
+    graph.inputs = [_opened(spec, dynamic) for spec in graph.inputs]
+    graph.outputs = [_opened(spec, dynamic) for spec in graph.outputs]
+    return graph
+
+
+def _groups(dim: Dim, example: Sizes) -> Iterator[list[Dim]]:
+    """The dims that may have to change together with this one, the likeliest first."""
+    equal = [x for x in example if example[x] == example[dim]]
+    groups = [[dim], [x for x in equal if x[1] == dim[1]], equal]
+    if len(example) <= _MOST_DIMS_PAIRED:
+        groups += [sorted({dim, other}) for other in example]
+    return map(list, dict.fromkeys(map(tuple, groups)))
+
+
+def _plan(lowered: Lowered, graph: Graph, sizes: Sizes) -> Sizes | None:
+    feeds = [
+        replace(spec, shape=tuple(sizes[spec.name, axis] for axis in range(len(spec.shape or ()))))
+        for spec in graph.inputs
+    ]
+    try:
+        return sizes | _sizes([*lowered.describe(feeds).values()])
+    except (ValueError, KernelError, MemoryError):
+        return None
+
+
+def _sizes(specs: list[Spec]) -> Sizes:
+    return {(spec.name, axis): n for spec in specs for axis, n in enumerate(spec.shape or ())}
+
+
+def _opened(spec: Spec, dynamic: set[Dim]) -> Spec:
+    dims = enumerate(spec.shape or ())
+    return replace(spec, shape=tuple(None if (spec.name, i) in dynamic else n for i, n in dims))

@@ -1,0 +1,43 @@
+"""`rt.load`: a table from the kind of a file to its reader."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from oarlock.runtime.graph import Graph, ModelError
+
+# Each module has `read(path: Path) -> Graph`, and is imported when a file needs it.
+_PADDLE = "importers.paddle_import"
+READERS = {
+    ".oarlock": "model_file",
+    ".onnx": "importers.onnx_import",
+    ".json": _PADDLE,
+    ".pdmodel": _PADDLE,
+}
+
+
+def load(path: str | os.PathLike[str]) -> Graph:
+    """The graph of an ONNX model, a Paddle inference model (file or folder) or a `.oarlock` file."""
+    file = Path(path)
+    file.stat()
+    with naming(path):
+        reader = _PADDLE if file.is_dir() else READERS.get(file.suffix.lower())
+        if reader is None:
+            raise ModelError(f"expected a folder, or a name that ends in {', '.join(READERS)}")
+        graph: Graph = importlib.import_module(f"oarlock.runtime.{reader}").read(file)
+    return graph
+
+
+@contextlib.contextmanager
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Starts the message of a ModelError with the model's path, unless it does already."""
+    try:
+        yield
+    except ModelError as error:
+        if not str(error).startswith(str(Path(path))):
+            error.args = (f"{Path(path)}: {error}",)
+        raise

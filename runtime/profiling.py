@@ -1,0 +1,133 @@
+"""The time of each node: as rows, as a table, and as a Chrome trace."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from oarlock.op_registry import dtypes
+from oarlock.runtime.files import replacing
+from oarlock.runtime.graph import Graph, Spec
+from oarlock.runtime.validation import node_name
+
+# The node, its variant, its start and end in nanoseconds, and its outputs' dtypes and shapes.
+Event = tuple[int, str, int, int, list[tuple[str, tuple[int, ...]]]]
+
+_MOST_TRACED_EVENTS = 100_000
+
+
+class Row(NamedTuple):
+    """One node. `variant` and `outputs` are those of its latest run."""
+
+    node: int
+    """Its place in the graph's nodes."""
+    name: str
+    op: str
+    variant: str
+    outputs: str
+    seconds: float
+    """The mean of its runs."""
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """It prints as a table, slowest node first. Nodes that run while planning have no row."""
+
+    runs: int
+    rows: list[Row]
+    """In run order."""
+    _recent: list[tuple[int, list[Event]]] = field(default_factory=list)
+
+    def chrome_trace(self) -> dict[str, Any]:
+        """The latest runs, in the Trace Event Format that Perfetto and chrome://tracing read."""
+        rows = {row.node: row for row in self.rows}
+        first = min((events[0][2] for _, events in self._recent if events), default=0)
+        slices = [
+            {
+                "name": rows[node].name,
+                "cat": rows[node].op,
+                "ph": "X",
+                "ts": (start - first) / 1e3,
+                "dur": (end - start) / 1e3,
+                "pid": os.getpid(),
+                "tid": thread,
+                "args": {"variant": variant, "outputs": _outputs_text(outputs)},
+            }
+            for thread, events in self._recent
+            for node, variant, start, end, outputs in events
+        ]
+        return {"traceEvents": slices, "displayTimeUnit": "ns"}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the Chrome trace."""
+        with replacing(path) as file:
+            file.write(json.dumps(self.chrome_trace()).encode())
+
+    def __repr__(self) -> str:
+        from oarlock.tuner.result import count, duration, table
+
+        total = sum(row.seconds for row in self.rows)
+        cells = [
+            [
+                x.name,
+                x.op,
+                x.variant,
+                duration(x.seconds),
+                f"{x.seconds / (total or 1):.1%}",
+                x.outputs,
+            ]
+            for x in sorted(self.rows, key=lambda row: -row.seconds)
+        ]
+        grid = table([["node", "op", "variant", "time", "share", "outputs"], *cells])
+        return f"{grid}\n{duration(total)} in {count(len(cells), 'node')}, mean of {count(self.runs, 'run')}"
+
+
+class Recorder:
+    """Sums the events of a graph's runs, from any threads, and keeps those of the latest."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._names = [(node_name(graph, i), node.op) for i, node in enumerate(graph.nodes)]
+        self._lock = threading.Lock()
+        self._runs = 0
+        self._nanoseconds = [0] * len(graph.nodes)
+        self._recent: deque[tuple[int, list[Event]]] = deque(
+            maxlen=1 + _MOST_TRACED_EVENTS // (1 + len(graph.nodes))
+        )
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[list[Event]]:
+        """A list for one run's events. A run that fails doesn't count."""
+        events: list[Event] = []
+        yield events
+        with self._lock:
+            self._runs += 1
+            self._recent.append((threading.get_native_id(), events))
+            for node, _, start, end, _ in events:
+                self._nanoseconds[node] += end - start
+
+    def profile(self, reset: bool) -> Profile:
+        """What has been recorded."""
+        with self._lock:
+            runs, totals, recent = self._runs, [*self._nanoseconds], [*self._recent]
+            if reset:
+                self._runs, self._nanoseconds = 0, [0] * len(totals)
+                self._recent.clear()
+        rows = [
+            Row(
+                node, *self._names[node], variant, _outputs_text(outputs), totals[node] / runs / 1e9
+            )
+            for node, variant, _, _, outputs in (recent[-1][1] if recent else [])
+        ]
+        return Profile(runs, rows, recent)
+
+
+def _outputs_text(outputs: list[tuple[str, tuple[int, ...]]]) -> str:
+    return ", ".join(
+        Spec("", dtypes.to_numpy(dtype), shape).type_text() for dtype, shape in outputs
+    )

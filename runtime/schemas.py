@@ -1,0 +1,91 @@
+"""The schemas of a graph's ops, and attributes in the form that a node holds them."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oarlock.builtin_ops import catalog
+from oarlock.op_registry import _native, dtypes
+from oarlock.op_registry.registry import registry
+from oarlock.op_registry.schema import Param, Schema
+
+
+def builtin_name(op: str) -> str | None:
+    """ "add" for "oarlock.add", and None for an op that is not built in."""
+    library, _, name = op.partition(".")
+    return name if library == catalog.LIBRARY and name in catalog.entries() else None
+
+
+def schema_of(op: str) -> Schema:
+    """The schema of a registered op, without building a built-in. Raises KeyError."""
+    name = builtin_name(op)
+    return _builtin_schema(name) if name else registry[op]._handle.schema()
+
+
+@functools.cache
+def _builtin_schema(name: str) -> Schema:
+    return _native.parse_schema(catalog.entries()[name].schema)[1]
+
+
+def plain_attribute(param: Param, value: Any) -> Any:
+    """The value as plain data of the parameter's type. Raises TypeError if it has another."""
+    if value is None and param.optional:
+        return None
+    convert = _CONVERSIONS[param.kind]
+    try:
+        if not param.is_list and param.kind != "shape":
+            return convert(value)
+        # As in a call, one number stands for a list of one.
+        if isinstance(value, numbers.Number):
+            return [convert(value)]
+        _require(isinstance(value, list | tuple | range | np.ndarray))
+        return [convert(item) for item in value]
+    except (TypeError, OverflowError, UnicodeError):
+        raise TypeError(f"{param.name} is {value!r:.80}, expected {param.text}") from None
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise TypeError
+
+
+def _int(value: Any) -> int:
+    _require(isinstance(value, int | np.integer) and not isinstance(value, bool))
+    _require(-(2**63) <= int(value) < 2**63)
+    return int(value)
+
+
+def _float(value: Any) -> float:
+    _require(not isinstance(value, bool | np.bool_ | str | bytes | np.complexfloating))
+    return float(value)
+
+
+def _bool(value: Any) -> bool:
+    _require(isinstance(value, bool | np.bool_))
+    return bool(value)
+
+
+def _str(value: Any) -> str:
+    _require(isinstance(value, str) and b"\0" not in value.encode())
+    return str(value)
+
+
+def _dtype(value: Any) -> str:
+    name = dtypes.parse(value)
+    _require(name)
+    return dtypes.NUMPY_NAMES[str(name)]
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "int": _int,
+    "shape": _int,
+    "float": _float,
+    "bool": _bool,
+    "str": _str,
+    "dtype": _dtype,
+}

@@ -1,0 +1,75 @@
+"""`graph.summary()`: nodes, shapes and parameters as text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from oarlock.op_registry.errors import KernelError
+from oarlock.runtime.graph import Graph, Spec
+from oarlock.runtime.lowering import lower
+from oarlock.runtime.validation import node_name
+from oarlock.tuner.result import count, table
+
+_STRIDE = 32  # Sizes are multiples of it, which is what networks that halve an image need.
+
+
+def summarize(graph: Graph) -> str:
+    """A row for each node, between the inputs and the totals."""
+    specs = value_specs(graph)
+    rows = [["node", "op", "parameters", "outputs"]]
+    for index, node in enumerate(graph.nodes):
+        parameters = sum(graph.constants[x].size for x in set(node.reads()) if x in graph.constants)
+        outputs = ", ".join(specs[x].type_text() if x in specs else "?" for x in node.writes())
+        rows.append([node_name(graph, index), node.op, f"{parameters or ''}", outputs])
+    ops = Counter(node.op for node in graph.nodes).most_common()
+    parameters = sum(array.size for array in graph.constants.values())
+    megabytes = sum(array.nbytes for array in graph.constants.values()) / 1e6
+    return "\n".join(
+        [
+            *(f"input  {spec}" for spec in graph.inputs),
+            *(f"output {spec}" for spec in graph.outputs),
+            "",
+            table(rows),
+            "",
+            f"{count(len(graph.nodes), 'node')}: {', '.join(f'{n} {op}' for op, n in ops)}",
+            f"{parameters:,} parameters in {count(len(graph.constants), 'constant')}, "
+            f"{megabytes:.2f} MB",
+        ]
+    )
+
+
+def value_specs(graph: Graph) -> dict[str, Spec]:
+    """The nodes' values, as far as the inputs' specs decide them.
+
+    It plans the graph twice, with different sizes for the dynamic dims. A dim that stays is fixed,
+    and one that follows a named dim has its name.
+    """
+    if any(spec.dtype is None or spec.shape is None for spec in graph.inputs):
+        return {}
+    lowered = lower(graph)
+    # Dims without a name count as one if they are the same axis, as a batch is.
+    keys = [[_key(dim, axis) for axis, dim in enumerate(x.shape or ())] for x in graph.inputs]
+    dynamic = dict.fromkeys(key for dims in keys for key in dims if isinstance(key, tuple))
+    sizes = {key: (_STRIDE * (i + 1), _STRIDE * (i + 2)) for i, key in enumerate(dynamic)}
+    try:
+        first, second = (
+            lowered.describe(
+                replace(spec, shape=tuple(sizes[x][i] if isinstance(x, tuple) else x for x in dims))
+                for spec, dims in zip(graph.inputs, keys, strict=True)
+            )
+            for i in (0, 1)
+        )
+    except (TypeError, ValueError, KernelError, MemoryError):
+        return {}
+    names: dict[object, str | None] = {pair: key[0] for key, pair in sizes.items()}
+    specs = {}
+    for name, spec in first.items():
+        one, other = spec.shape or (), second[name].shape or ()
+        shape = tuple(a if a == b else names.get((a, b)) for a, b in zip(one, other, strict=False))
+        specs[name] = replace(spec, shape=shape if len(one) == len(other) else None)
+    return specs
+
+
+def _key(dim: int | str | None, axis: int) -> int | tuple[str | None, int]:
+    return (dim, 0) if isinstance(dim, str) else (None, axis) if dim is None else dim

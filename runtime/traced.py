@@ -1,0 +1,117 @@
+"""What a traced function gets in place of an array."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from oarlock.op_registry.op import Op
+from oarlock.op_registry.registry import registry
+from oarlock.runtime.graph import Array
+
+if TYPE_CHECKING:
+    from oarlock.runtime.tracing import Recording
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Traced, Any], Any]:
+    def apply(self: Traced, other: Any) -> Any:
+        if type(other) in (bool, int, float):
+            if np.result_type(self.dtype, other) != self.dtype:
+                raise TypeError(f"trace: {other} is no {self.dtype}, and ops never cast")
+            other = np.array(other, self.dtype)
+        if name == "divide" and self.dtype.kind in "iub":
+            raise TypeError(f"trace: / on {self.dtype} would need a cast, and ops never cast")
+        return registry[f"oarlock.{name}"](*((other, self) if reflected else (self, other)))
+
+    return apply
+
+
+class Traced:
+    """A value of the graph that is being recorded. Its data can only go to ops."""
+
+    def __init__(self, recording: Recording, example: Array, name: str = "") -> None:
+        self.recording, self.example, self.name = recording, example, name
+        self.read_axes: set[int] = set()
+        """Whose sizes the function has read, and so may have built into the graph."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """As an array's."""
+        return self.example.dtype
+
+    @property
+    def ndim(self) -> int:
+        """As an array's."""
+        return self.example.ndim
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The example's. A size that is read from it is no longer dynamic."""
+        shape = _WatchedShape(self.example.shape)
+        shape.read_axes = self.read_axes
+        return shape
+
+    @property
+    def size(self) -> int:
+        """The example's. No size is dynamic afterwards."""
+        self.read_axes.update(range(self.ndim))
+        return self.example.size
+
+    def __len__(self) -> int:
+        self.read_axes.add(0)
+        return len(self.example)
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype} {self.example.shape}>"
+
+    def _oarlock_call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.recording.call(op, args, kwargs)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "trace: only ops can read a traced value's data, or the graph would miss the step: "
+            "use ol.ops, or make an op of the code with ol.define"
+        )
+
+    __array__ = __bool__ = __float__ = __index__ = __getitem__ = __setitem__ = __iter__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __hash__ = object.__hash__
+    __array_priority__ = 100  # numpy's operators then leave `array + traced` to this class
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+
+    def __neg__(self) -> Any:
+        return registry["oarlock.negative"](self)
+
+
+def _reading_all(name: str) -> Callable[..., Any]:
+    def method(self: _WatchedShape, *args: Any) -> Any:
+        self.read_axes.update(range(len(self)))
+        return getattr(tuple, name)(self, *args)
+
+    return method
+
+
+class _WatchedShape(tuple[int, ...]):
+    """A shape that notes which of its sizes are read."""
+
+    read_axes: set[int]
+
+    def __getitem__(self, index: Any) -> Any:
+        axes = range(len(self))[index]
+        self.read_axes.update(axes if isinstance(axes, range) else [axes])
+        return super().__getitem__(index)
+
+    def __radd__(self, other: tuple[Any, ...]) -> tuple[Any, ...]:
+        return other + tuple(self)
+
+    __iter__: Callable[..., Iterator[int]] = _reading_all("__iter__")
+    __add__, __mul__ = _reading_all("__add__"), _reading_all("__mul__")
+    __eq__, __ne__ = _reading_all("__eq__"), _reading_all("__ne__")
+    __contains__, __hash__ = _reading_all("__contains__"), _reading_all("__hash__")
