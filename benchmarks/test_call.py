@@ -32,7 +32,10 @@ def test_a_tiny_call(race, dtype):
         timer = timeit.Timer(statement, globals=names)
         return lambda: timer.timeit(calls) / calls
 
-    seconds = race({"oarlock": timed("op(x, w)"), "np.add": timed("add(w, w)")}, self_timed=True)
+    names["other"] = x.reshape(1, 1, 8)
+    contenders = {"oarlock": "op(x, w)", "np.add": "add(w, w)", "two": "op(x, w); op(other, w)"}
+    seconds = race({name: timed(code) for name, code in contenders.items()}, self_timed=True)
+    race.report("with new shapes in every call", seconds["two"] / 2 / seconds["np.add"])
     race.report("time over np.add's", seconds["oarlock"] / seconds["np.add"], at_most=1.25)
 
 

@@ -1,4 +1,6 @@
 // The base class of Python's Op. Its calls take the vectorcall protocol, past pybind11's dispatch.
+#include <utility>
+
 #include "binding/eager.h"
 
 namespace oarlock::binding {
@@ -9,6 +11,7 @@ struct Caller {
   vectorcallfunc vectorcall;
   PyObject* owner;  // the Python object of the handle
   const Handle* handle;
+  EagerCall* spare;  // the last call, or null; a call takes it, so no two threads share it
 };
 
 py::object defer(const Deferred& deferred, PyObject* op, PyObject* const* args, size_t count,
@@ -23,20 +26,29 @@ py::object defer(const Deferred& deferred, PyObject* op, PyObject* const* args, 
 }
 
 py::object call(PyObject* op, PyObject* const* args, size_t count, PyObject* keywords) {
-  const Handle& handle = *reinterpret_cast<Caller*>(op)->handle;
-  EagerCall eager(handle);
-  eager.pass(args, count);
-  for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
-    eager.pass(PyTuple_GET_ITEM(keywords, i), args[count + i]);
-  }
+  Caller& self = *reinterpret_cast<Caller*>(op);
+  std::unique_ptr<EagerCall> eager(std::exchange(self.spare, nullptr));
+  const auto pass = [&] {
+    eager->pass(args, count);
+    for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
+      eager->pass(PyTuple_GET_ITEM(keywords, i), args[count + i]);
+    }
+  };
   try {
-    eager.infer();
+    if (eager) pass();
+    if (!eager || !eager->infer_again()) {
+      eager = std::make_unique<EagerCall>(*self.handle);
+      pass();
+      eager->infer();
+    }
   } catch (const Deferred& deferred) {
     return defer(deferred, op, args, count, keywords);
   }
-  for (int output : handle.saved) eager.drop_output(output);
-  eager.run(eager.choose(num_threads()), default_services());
-  return eager.results();
+  for (int output : self.handle->saved) eager->drop_output(output);
+  eager->run(eager->choose(num_threads()), default_services());
+  py::object results = eager->results();
+  if (eager->recycle() && !self.spare) self.spare = eager.release();
+  return results;
 }
 
 PyObject* vectorcall(PyObject* op, PyObject* const* args, size_t flags, PyObject* keywords) {
@@ -71,6 +83,7 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
 }
 
 void destroy(PyObject* self) {
+  delete reinterpret_cast<Caller*>(self)->spare;
   Py_DECREF(reinterpret_cast<Caller*>(self)->owner);
   Py_TYPE(self)->tp_free(self);
 }

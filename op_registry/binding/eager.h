@@ -38,6 +38,12 @@ class EagerCall {
   py::object results();  // as a call returns them
   const Call& call() const { return call_; }
 
+  // Ends the call, and lets go of its arrays. If true, it can take another's arguments.
+  bool recycle();
+  // In place of infer(), where those have the same dtypes, shapes and attributes, as calls in a
+  // loop mostly do: it halves the cost of a small call. If false, this call is of no more use.
+  bool infer_again();
+
  private:
   // An array that the kernel writes, if need be through a dense stand-in.
   struct Destination {
@@ -64,6 +70,8 @@ class EagerCall {
   void write_back();
   py::object result(const Tensor& tensor);
   PyObject* hold(py::object object);
+  void let_go();
+  bool remember_attributes();
 
   const Handle& handle_;
   Call call_;
@@ -72,6 +80,8 @@ class EagerCall {
   PyObject* foreign_ = nullptr;  // the first input that isn't numpy's; results are of its kind
   Destination* destinations_ = nullptr;
   Held* held_ = nullptr;
+  Arena::Mark inferred_{};
+  std::vector<py::object> attributes_;  // for each input, as the first call gave it, or null
 };
 
 }  // namespace oarlock::binding

@@ -10,8 +10,10 @@ EagerCall::EagerCall(const Handle& handle)
       call_(handle.op.definition()),
       given_(call_.arena.filled<PyObject*>(call_.schema.input_count, nullptr)) {}
 
-EagerCall::~EagerCall() {
-  for (const Held* held = held_; held; held = held->next) Py_DECREF(held->object);
+EagerCall::~EagerCall() { let_go(); }
+
+void EagerCall::let_go() {
+  for (; held_; held_ = held_->next) Py_DECREF(held_->object);
 }
 
 PyObject* EagerCall::hold(py::object object) {
@@ -64,7 +66,66 @@ void EagerCall::infer() {
     }
   }
   call_.infer();
+  inferred_ = call_.arena.mark();
   if (out_) direct_out();
+}
+
+// Attributes are told apart by their addresses, so each must be immutable, and is kept alive.
+bool EagerCall::remember_attributes() {
+  for (size_t i = 0; i < call_.schema.input_count; ++i) {
+    const Param& param = call_.schema.params[i];
+    PyObject* given = given_[i];
+    const bool is_tensor = param.kind == Kind::kTensor && call_.slots[i];
+    const bool immutable = !given || given == Py_None || PyBool_Check(given) ||
+                           PyLong_CheckExact(given) || PyFloat_CheckExact(given) ||
+                           PyUnicode_CheckExact(given);
+    if (is_tensor ? param.is_list || param.host || !PyArray_Check(given) : !immutable) return false;
+  }
+  attributes_.resize(call_.schema.input_count);
+  for (size_t i = 0; i < attributes_.size(); ++i) {
+    if (given_[i] && PyArray_Check(given_[i])) continue;
+    attributes_[i] = py::reinterpret_borrow<py::object>(given_[i]);
+  }
+  return true;
+}
+
+bool EagerCall::recycle() {
+  if (attributes_.empty() && !remember_attributes()) return false;
+  let_go();
+  call_.arena.rewind(inferred_);
+  std::fill_n(given_, call_.schema.input_count, nullptr);
+  out_ = nullptr;
+  destinations_ = nullptr;
+  return true;
+}
+
+bool EagerCall::infer_again() {
+  for (size_t i = 0; i < call_.schema.input_count; ++i) {
+    const Param& param = call_.schema.params[i];
+    PyObject* given = given_[i];
+    if (param.kind != Kind::kTensor || !call_.slots[i]) {
+      if (given != attributes_[i].ptr()) return false;
+      continue;
+    }
+    if (!given || !PyArray_Check(given)) return false;
+    PyArrayObject* array = as_array(given);
+    Tensor* tensor = static_cast<Tensor*>(call_.slots[i]);
+    if (dtype_of(array) != tensor->type || PyArray_NDIM(array) != tensor->rank) return false;
+    for (int axis = 0; axis < tensor->rank; ++axis) {
+      if (PyArray_DIM(array, axis) != tensor->shape[axis]) return false;
+    }
+    tensor->owner = array;
+    tensor->data = is_dense(array) ? PyArray_DATA(array) : nullptr;
+    if (param.mut) add_destination(i, 0, tensor, given, array);
+  }
+  for (size_t i = call_.schema.input_count; i < call_.schema.params.size(); ++i) {
+    for (Tensor* output : call_.tensors(i)) {
+      output->owner = output->data = nullptr;
+      output->length = -1;
+    }
+  }
+  if (out_) direct_out();
+  return true;
 }
 
 void EagerCall::set_tensors(size_t param, PyObject* object) {

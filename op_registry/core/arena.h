@@ -45,6 +45,18 @@ class Arena {
     return new (array<T>(1)) T(value);
   }
 
+  struct Mark {
+    std::byte* next;
+    size_t left, blocks;
+  };
+  Mark mark() const { return {next_, left_, overflow_.size()}; }
+  // Frees all that was made since the mark.
+  void rewind(const Mark& mark) {
+    next_ = mark.next;
+    left_ = mark.left;
+    overflow_.resize(mark.blocks);
+  }
+
  private:
   static constexpr size_t kAlignment = 8;
   static constexpr size_t kBlockBytes = 4096;

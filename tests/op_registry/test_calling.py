@@ -1,5 +1,7 @@
 """Arguments of every layout, `out=` and `mut`, and what a bad argument is told."""
 
+import weakref
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -227,6 +229,37 @@ def test_a_bad_argument_is_named_with_what_was_expected(forms, message):
     with pytest.raises(TypeError if message in WRONG_TYPES else ValueError) as raised:
         (WRONG_TYPES | WRONG_VALUES)[message](forms)
     assert message in str(raised.value)
+
+
+def test_a_call_owes_nothing_to_the_one_before(forms):
+    """`using` gives an op that has never been called, and so has no earlier call to go by."""
+    random = np.random.default_rng(0)
+    xs = [make() for make in LAYOUTS.values()] + [
+        floats(4, 3),
+        floats(12),
+        floats(3, 4).astype("f8"),
+    ]
+    for _ in range(500):
+        x = xs[random.integers(len(xs))]
+        row = x.ravel()[: x.shape[-1]]
+        choices = [{}, {}, {"bias": row}, {"bias": None}, {"shift": 1.5}, {"shift": 2.5}]
+        options = choices[random.integers(len(choices))]
+        out = np.empty_like(x) if random.integers(2) else None
+        expected = forms.affine.using("default")(x, row, **options)
+        assert_array_equal(forms.affine(x, row, **options, out=out), expected)
+    sizes = [1]
+    for total in (3, 5):
+        sizes.append(2)
+        assert forms.attributes(sizes=sizes)[1] == total
+    for x in (floats(3), -floats(3), floats(3)):
+        assert len(forms.positive(x)[0]) == (x > 0).sum()
+
+
+def test_an_op_keeps_no_array_alive(forms):
+    x = floats(3)
+    alive = [weakref.ref(x), weakref.ref(forms.reverse(x))]
+    del x
+    assert [each() for each in alive] == [None, None]
 
 
 def test_outputs_may_interleave(forms):
