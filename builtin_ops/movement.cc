@@ -32,37 +32,25 @@ void gather_shape(ol::Shape x, ol::Shape indices, int64_t axis, ol::OutShape y) 
   y.set(dims);
 }
 
-template <class I>
-void check_indices(ol::In<I> indices, int axis, int64_t n) {
-  I low = indices[0], high = indices[0];
-  for (int64_t i = 0; i < indices.size(); ++i) {
-    low = indices[i] < low ? indices[i] : low;
-    high = indices[i] > high ? indices[i] : high;
-  }
-  OL_CHECK(low >= -n && high < n, "index ", low < -n ? low : high, " is out of range for axis ",
-           axis, ", which has size ", n);
-}
-
-template <class I, class Copy>
-void gather_row(Byte* to, const Byte* from, const I* indices, int64_t count, int64_t n, Copy unit) {
-  const int64_t bytes = unit.size();
-  for (int64_t i = 0; i < count; ++i) {
-    unit(to + i * bytes, from + (indices[i] < 0 ? indices[i] + n : indices[i]) * bytes);
-  }
-}
-
+// Every index is checked, and turned into an offset in bytes, before anything is written.
 template <class I>
 void gather(Any x, ol::In<I> indices, int64_t axis, AnyOut y) {
   const int at = axis_index(axis, x.rank());
   const int64_t n = x.dim(at), count = indices.size(), bytes = bytes_after(x, at);
-  check_indices(indices, at, n);
+  ol::Scratch<int64_t> offsets(count);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t index = indices[i];
+    OL_CHECK(index >= -n && index < n, "index ", index, " is out of range for axis ", at,
+             ", which has size ", n);
+    offsets[i] = (index < 0 ? index + n : index) * bytes;
+  }
   const int64_t units = dims_product(x, 0, at) * count;
   ol::parallel_for(units, 1 + kCopyChunkBytes / bytes, [&](int64_t begin, int64_t end) {
     with_unit(bytes, [&](auto unit) {
       for (int64_t row = begin / count, first = begin % count; begin < end; ++row, first = 0) {
         const int64_t length = clamped(end - begin, 0, count - first);
-        gather_row(y.data() + begin * bytes, x.data() + row * n * bytes, indices.data() + first,
-                   length, n, unit);
+        copy_picked(y.data() + begin * bytes, x.data() + row * n * bytes, offsets.data() + first,
+                    length, unit);
         begin += length;
       }
     });

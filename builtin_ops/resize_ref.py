@@ -61,8 +61,8 @@ def _rounded(x, dtype):
 
 @st.composite
 def _resizes(draw):
-    sides = st.sampled_from([3, 4, 1, 2, 5, 8, 17, 40])
-    x = draw(st.lists(sides, min_size=1, max_size=4).filter(lambda x: math.prod(x) <= 6000))
+    sides = st.sampled_from([3, 4, 1, 2, 5, 8, 17, 40, 70, 130])
+    x = draw(st.lists(sides, min_size=1, max_size=4).filter(lambda x: math.prod(x) <= 30_000))
     axes = draw(st.permutations(range(len(x))))[: draw(st.integers(1, 3))]
     count = len(axes)
     given = {

@@ -75,6 +75,13 @@ void with_unit(int64_t bytes, Body body) {
   }
 }
 
+// Packs the units that lie at these offsets in bytes.
+template <class Copy>
+void copy_picked(Byte* to, const Byte* from, const int64_t* offsets, int64_t count, Copy unit) {
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) unit(to + i * unit.size(), from + offsets[i]);
+}
+
 // One loop of a copy. The strides are in bytes; `from` may be zero or negative.
 struct CopyLoop {
   int64_t count, to, from;

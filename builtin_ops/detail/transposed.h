@@ -119,25 +119,31 @@ void transpose_block(Byte* to_bytes, const Byte* from_bytes, const Transposition
   transpose_units(to_bytes, from_bytes, t, sizeof(E));
 }
 
-// Matrices too small for tiles. The innermost loops become a table of where each unit comes from.
+// Matrices too small for tiles. A table says where each unit comes from, for the innermost loops
+// and for as many steps of the next one as fit.
 inline void copy_by_table(Byte* to, const Byte* from, CopyNest& nest) {
-  constexpr int64_t kMaxUnits = 1024;
-  int64_t table[kMaxUnits], count = 1;
+  constexpr int64_t kMaxUnits = 512;
+  int64_t table[kMaxUnits], units = 1, steps = 1;
   table[0] = 0;
-  while (nest.depth() && count * nest[nest.depth() - 1].count <= kMaxUnits) {
-    const CopyLoop loop = nest.take_inner();
-    for (int64_t i = count; i < count * loop.count; ++i) table[i] = table[i - count] + loop.from;
-    count *= loop.count;
+  CopyLoop last = {1, 0, 0};
+  while (nest.depth() && steps == last.count) {
+    units *= steps;
+    last = nest.take_inner();
+    steps = last.count < kMaxUnits / units ? last.count : kMaxUnits / units;
+    for (int64_t i = units; i < units * steps; ++i) table[i] = table[i - units] + last.from;
   }
-  const int64_t grain = 1 + kCopyChunkBytes / (count * nest.unit_bytes());
-  ol::parallel_for(nest.count(), grain, [&](int64_t begin, int64_t end) {
+  const int64_t pieces = (last.count + steps - 1) / steps;
+  const int64_t grain = 1 + kCopyChunkBytes / (units * steps * nest.unit_bytes());
+  ol::parallel_for(nest.count() * pieces, grain, [&](int64_t begin, int64_t end) {
     with_unit(nest.unit_bytes(), [&](auto unit) {
-      const int64_t units = count, *const offsets = table;
-      CopyCursor cursor(nest, begin);
-      for (int64_t step = begin; step < end; ++step, cursor.advance()) {
-        Byte* const target = to + cursor.to;
-        const Byte* const source = from + cursor.from;
-        for (int64_t i = 0; i < units; ++i) unit(target + i * unit.size(), source + offsets[i]);
+      CopyCursor outer(nest, begin / pieces);
+      for (int64_t piece = begin, step = begin % pieces * steps; piece < end; ++piece) {
+        const int64_t count = last.count - step < steps ? last.count - step : steps;
+        copy_picked(to + (outer.to + step * last.to), from + (outer.from + step * last.from), table,
+                    units * count, unit);
+        if ((step += count) < last.count) continue;
+        step = 0;
+        outer.advance();
       }
     });
   });

@@ -31,7 +31,9 @@ def test_every_pair_of_sides_around_a_tile_and_a_block(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(3, 35, 2, 19), (2, 4, 150, 3), (9, 1, 17, 40), (5, 3, 2, 4, 8)])
+@pytest.mark.parametrize(
+    "shape", [(3, 35, 2, 19), (2, 4, 150, 3), (9, 1, 17, 40), (5, 3, 2, 4, 8), (2, 91, 301, 3)]
+)
 def test_every_permutation(shape, dtype):
     x = numbered(shape, dtype)
     for perm in itertools.permutations(range(len(shape))):
