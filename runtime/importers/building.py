@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.builtin_ops import catalog
-from oarlock.op_registry import _native, dtypes
+from oarlock.op_registry import dtypes
 from oarlock.op_registry.errors import Error
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Param, Schema
 from oarlock.runtime.graph import Array, Graph, ModelError, Node, Spec, Values
 from oarlock.runtime.importers.values import Value, output_shape, tensors, variable_dtype
+from oarlock.runtime.schemas import plain_attribute, schema_of
 
 
 class _Call(NamedTuple):
@@ -83,8 +84,8 @@ class Builder:
             if param.name not in given:
                 continue
             argument = given[param.name]
-            if param.kind in _ATTRIBUTES:
-                attributes[param.name] = self._attribute(op, param, argument)
+            if param.kind not in ("tensor", "shape"):
+                attributes[param.name] = self._attribute(param, argument)
             elif param.is_list:
                 inputs[param.name] = [self._tensor(schema, param, x, given) for x in argument]
             else:
@@ -188,39 +189,21 @@ class Builder:
         value = self.constant(argument, None if is_typed else _dtype(schema, param, given))
         if value.dtype is None or value.dtype.name not in dtypes.NUMPY_NAMES.values():
             raise TypeError(f"{param.name} is {argument!r}, expected a tensor")
+        if (
+            value.dtype.kind in "biu"
+            and not is_typed
+            and np.any(value.array != np.asarray(argument))
+        ):
+            raise ValueError(f"{param.name} is {argument!r}, which {value.dtype} cannot hold")
         return value
 
-    def _attribute(self, op: str, param: Param, argument: Any) -> Any:
+    def _attribute(self, param: Param, argument: Any) -> Any:
         if isinstance(argument, Value):
             array = self.contents(argument, param.name)
             argument = array.ravel().tolist() if param.is_list else array.item()
-        convert = _ATTRIBUTES[param.kind]
-        try:
-            return [convert(item) for item in argument] if param.is_list else convert(argument)
-        except (KeyError, TypeError):
-            raise TypeError(f"{op}: {param.name} is {argument!r}, expected {param.text}") from None
-
-
-def schema_of(op: str) -> Schema:
-    """The schema of a registered op, without building a built-in."""
-    library, _, name = op.partition(".")
-    if library == catalog.LIBRARY and name in catalog.entries():
-        return _builtin_schema(name)
-    return registry[op]._handle.schema()
-
-
-@functools.cache
-def _builtin_schema(name: str) -> Schema:
-    return _native.parse_schema(catalog.entries()[name].schema)[1]
-
-
-_ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
-    "int": operator.index,
-    "float": lambda number: float(+number),
-    "bool": lambda flag: bool(operator.index(flag)),
-    "str": lambda text: "" + text,
-    "dtype": lambda dtype: dtypes.NUMPY_NAMES[dtypes.parse(dtype) or ""],
-}
+        # Model formats write a flag as a number.
+        is_flag = param.kind == "bool" and isinstance(argument, int)
+        return plain_attribute(param, bool(argument) if is_flag else argument)
 
 
 def _bind(op: str, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from oarlock.op_registry import dtypes
 from oarlock.op_registry.op import Op
+from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Expr, Param, Schema
 from oarlock.runtime.graph import Array
 
@@ -22,6 +23,14 @@ Dims: TypeAlias = tuple[int | None, ...]
 Arguments: TypeAlias = Mapping[str, Any]
 
 MAX_RANK = 16
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Value, Any], Any]:
+    def apply(self: Value, other: Any) -> Any:
+        operands = (other, self) if reflected else (self, other)
+        return self._oarlock_call(registry[f"oarlock.{name}"], operands, {})
+
+    return apply
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -46,6 +55,19 @@ class Value:
 
     def __repr__(self) -> str:
         return f"<value {self.name or 'without a name'}: {self.dtype} {self.shape}>"
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("only ops can read a value: use ol.ops, or make an op with ol.define")
+
+    def __neg__(self) -> Any:
+        return registry["oarlock.negative"](self)
+
+    __array_priority__ = 100  # numpy's operators then leave `array + value` to this class
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
 
 
 def tensors(argument: Value | list[Value] | None) -> list[Value]:

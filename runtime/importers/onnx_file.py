@@ -1,0 +1,157 @@
+"""Reads an ONNX file and its tensors. Large tensors never pass through protobuf, which copies."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto
+
+from oarlock.op_registry import dtypes
+from oarlock.runtime.graph import Array, ModelError
+from oarlock.runtime.importers import protobuf
+
+# The way from a model to its tensors, by onnx.proto's field numbers.
+_CHILDREN = {
+    "model": {7: "graph"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor"},
+}
+# float_data, raw_data and double_data: each is the elements, little-endian and back to back.
+_DATA_FIELDS = (4, 9, 10)
+_LARGE_BYTES = 4096
+_SPAN_KEY = "oarlock.span"
+
+
+def dtype_of(code: int) -> np.dtype[Any]:
+    """The dtype that ONNX's `TensorProto.DataType` stands for."""
+    if code not in onnx.helper.get_all_tensor_dtypes():
+        raise ModelError(f"{code} is not one of ONNX's dtypes")
+    dtype: np.dtype[Any] = onnx.helper.tensor_dtype_to_np_dtype(code)
+    if dtype.name not in dtypes.NUMPY_NAMES.values():
+        known = ", ".join(dtypes.NUMPY_NAMES.values())
+        name = TensorProto.DataType.Name(code).lower()
+        raise ModelError(f"the dtype {name} is not supported, only {known}")
+    return dtype
+
+
+class Storage:
+    """Where a model's tensors are. Without a path, they are all in its message."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        self._own = _map(path) if path else b""
+        self._external: dict[Path, mmap.mmap | bytes] = {}
+
+    def model(self) -> onnx.ModelProto:
+        """The file's message, in which each large tensor only says where its data is."""
+        data = memoryview(self._own)
+        try:
+            return onnx.ModelProto.FromString(_without_data(data, 0, len(data), "model"))
+        except (DecodeError, ValueError) as error:
+            raise ModelError(f"it is truncated, garbled or not an ONNX model: {error}") from None
+
+    def array(self, tensor: TensorProto) -> Array:
+        """A tensor's contents, which may be a view of a file until it is `kept`."""
+        try:
+            dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+            if min(shape, default=0) < 0:
+                raise ModelError(f"its shape is {shape}")
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            size = math.prod(shape) * dtype.itemsize
+            if _SPAN_KEY in entries:
+                data = memoryview(self._own)[slice(*map(int, entries[_SPAN_KEY].split()))]
+            elif tensor.data_location == TensorProto.EXTERNAL:
+                offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+                data = self._external_data(entries.get("location", ""), offset, length)
+            else:
+                return onnx.numpy_helper.to_array(tensor)
+            if len(data) != size:
+                raise ModelError(f"it has {len(data)} bytes, but {dtype} {shape} takes {size}")
+            return np.frombuffer(data, dtype).reshape(shape)
+        except (ModelError, OSError, RuntimeError, TypeError, ValueError) as error:
+            raise ModelError(f"tensor {tensor.name!r}: {error}") from None
+
+    def sparse_array(self, tensor: onnx.SparseTensorProto) -> Array:
+        """A sparse tensor's contents, with its zeros."""
+        values, indices = self.array(tensor.values), self.array(tensor.indices)
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        (dense.reshape(-1) if indices.ndim == 1 else dense)[tuple(np.atleast_2d(indices.T))] = (
+            values
+        )
+        return dense
+
+    def kept(self, array: Array) -> Array:
+        """The array as a graph keeps it: dense, aligned, and free of the model file.
+
+        External data stays mapped where it can. The model file is often written over.
+        """
+        is_own = np.may_share_memory(array, np.frombuffer(self._own, np.uint8))
+        if array.flags.c_contiguous and array.flags.aligned and not is_own:
+            return array
+        copy = _dense_copy(array)
+        for mapping in (self._own, *self._external.values()):
+            if copy.nbytes >= _LARGE_BYTES and isinstance(mapping, mmap.mmap):
+                mapping.madvise(mmap.MADV_DONTNEED)  # Pages that were read count as our memory.
+        return copy
+
+    def _external_data(self, location: str, offset: int, length: int) -> memoryview:
+        if self._path is None:
+            raise ModelError(f"its data is in {location!r}; load the model by its path")
+        path = (self._path.parent / location).resolve()
+        # A model hub's cache links a model and its data into one folder elsewhere.
+        folders = (self._path.parent.resolve(), self._path.resolve().parent)
+        is_plain = not Path(location).is_absolute() and ".." not in Path(location).parts
+        if not is_plain or not any(map(path.is_relative_to, folders)):
+            raise ModelError(f"its data is in {location!r}, which is outside the model's folder")
+        if not path.is_file():
+            raise ModelError(f"its data is in {location!r}, but there is no file {path}")
+        if path not in self._external:
+            self._external[path] = _map(path)
+        data = memoryview(self._external[path])
+        if not 0 <= offset <= offset + length <= len(data):
+            raise ModelError(
+                f"its data is {length} bytes from byte {offset} of {location!r},"
+                f" which has {len(data)}"
+            )
+        return data[offset : offset + length]
+
+
+def _map(path: Path) -> mmap.mmap | bytes:
+    with path.open("rb") as file:
+        is_empty = os.fstat(file.fileno()).st_size == 0
+        return b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _dense_copy(array: Array) -> Array:
+    return np.array(array, order="C")
+
+
+def _without_data(data: memoryview, start: int, end: int, kind: str) -> bytes:
+    """The message in `data[start:end]`, with a span in place of each large tensor's data."""
+    fields = [
+        field for field in protobuf.fields(data, start, end) if field.wire_type == protobuf.BYTES
+    ]
+    if kind == "tensor":
+        parts = [field for field in fields if field.number in _DATA_FIELDS]
+        if len(parts) != 1:
+            return bytes(data[start:end])
+        span = onnx.StringStringEntryProto(key=_SPAN_KEY, value=f"{parts[0].start} {parts[0].end}")
+        note = TensorProto(external_data=[span]).SerializeToString()
+        return b"".join([data[start : parts[0].head], data[parts[0].end : end], note])
+    pieces: list[bytes | memoryview] = []
+    for field in fields:
+        child = _CHILDREN[kind].get(field.number)
+        if child and field.end - field.start >= _LARGE_BYTES:
+            inner = _without_data(data, field.start, field.end, child)
+            tag = protobuf.varint(field.number << 3 | protobuf.BYTES)
+            pieces += [data[start : field.head], tag, protobuf.varint(len(inner)), inner]
+            start = field.end
+    return b"".join([*pieces, data[start:end]])

@@ -1,0 +1,266 @@
+"""ONNX's operators on elements and shapes, as calls of built-in ops.
+
+A rule takes the builder, a node's inputs in order, and its attributes by name, with ONNX's defaults.
+So an attribute that a rule doesn't know is refused, and one that a later opset turned into an input
+arrives in the same parameter.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from oarlock.runtime.graph import Array, ModelError
+from oarlock.runtime.importers.building import Builder
+from oarlock.runtime.importers.onnx_file import dtype_of
+from oarlock.runtime.importers.values import Value
+
+Rule: TypeAlias = Callable[..., Any]
+Ints: TypeAlias = Value | list[int] | None
+
+
+class OnnxBuilder(Builder):
+    """A builder, and what a rule may need to know besides its arguments."""
+
+    opset: int
+    output_count: int
+
+
+def converted(g: Builder, x: Value, dtype: Any) -> Value:
+    """`x` in a dtype, with no node if it has it already."""
+    return x if x.dtype == dtype else g.cast(x, np.dtype(dtype))
+
+
+def present(x: Value | None) -> Value | None:
+    """Exporters also write an absent input as an empty vector."""
+    return None if x is None or x.length == 0 else x
+
+
+def rank_of(x: Value) -> int:
+    """For the few rules that cannot do without."""
+    if x.ndim is None:
+        raise ModelError(f"the rank of {x.name!r} must be known; give the model's inputs shapes")
+    return x.ndim
+
+
+def check_axis(x: Value, axis: int, *, past_end: bool = False) -> None:
+    """`flatten` takes a slice, which would clamp an axis that ONNX refuses."""
+    if x.ndim is not None and not -x.ndim <= axis < x.ndim + past_end:
+        raise ModelError(f"axis is {axis}, but {x.name!r} has {x.ndim} dims")
+
+
+def _int64(g: Builder, x: Ints) -> Ints:
+    return converted(g, x, np.int64) if isinstance(x, Value) else x
+
+
+def _scalar(g: Builder, x: Value | float | None) -> Value | float | None:
+    """Exporters also write a scalar as a vector of one element."""
+    if not isinstance(x, Value) or x.ndim == 0:
+        return x
+    if x.array is not None and present(x):
+        return g.constant(x.array.reshape(()), name=x.name)
+    return present(x) and g.reshape(x, [])
+
+
+def _same(op: str) -> Rule:
+    """For an op that has the operator's inputs, attributes and defaults."""
+    return lambda g, *inputs, **attributes: g.call(f"oarlock.{op}", *inputs, **attributes)
+
+
+def _variadic(op: str) -> Rule:
+    return lambda g, *xs: functools.reduce(getattr(g, op), xs)
+
+
+def _constant(g: Builder, **attributes: Any) -> Value:
+    dtypes = {"float": np.float32, "int": np.int64, "value": None, "sparse_value": None}
+    [(name, data)] = attributes.items()
+    kind = name.removeprefix("value_").removesuffix("s")
+    if kind not in dtypes:
+        raise ModelError(f"{name} is not supported")
+    return g.constant(data, dtypes[kind] or data.dtype)
+
+
+def _constant_of_shape(g: Builder, shape: Value, *, value: Array | None = None) -> Any:
+    return g.full(shape, np.zeros((), np.float32) if value is None else value.reshape(()))
+
+
+# `saturate` and `round_mode` are about 8-bit floats alone.
+def _cast(g: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return converted(g, x, dtype_of(to))
+
+
+def _cast_like(
+    g: Builder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
+) -> Value:
+    if like.dtype is None:
+        raise ModelError(f"the dtype of {like.name!r} is not known")
+    return converted(g, x, like.dtype)
+
+
+def _clip(g: Builder, x: Value, min: Value | None = None, max: Value | None = None) -> Any:
+    return g.clip(x, _scalar(g, min), _scalar(g, max))
+
+
+def _dropout(
+    g: OnnxBuilder, x: Value, ratio: Any = None, training: Value | None = None, *, seed: int = 0
+) -> Any:
+    if training and g.contents(training, "training_mode").any():
+        raise ModelError("training_mode is not supported")
+    return x if g.output_count == 1 else (x, g.full(g.shape(x), np.array(True)))
+
+
+def _flatten(g: Builder, x: Value, *, axis: int = 1) -> Any:
+    check_axis(x, axis, past_end=True)
+    return g.flatten(x if axis == 1 else g.flatten(x, 0, axis), 1)
+
+
+def _pad(
+    g: Builder,
+    x: Value,
+    pads: Ints,
+    value: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+) -> Any:
+    return g.pad(x, pads, mode, _scalar(g, value), _int64(g, axes))
+
+
+def _range(g: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Any:
+    return g.arange(*(_scalar(g, bound) for bound in (start, limit, delta)))
+
+
+def _size(g: Builder, x: Value) -> Any:
+    """The size of a shape is ONNX's way to say a rank, from which constant axes are worked out."""
+    return g.size(x) if x.length is None else g.constant(x.length, np.int64)
+
+
+def _slice(
+    g: Builder, x: Value, starts: Ints, ends: Ints, axes: Ints = None, steps: Ints = None
+) -> Any:
+    return g.slice(x, *(_int64(g, vector) for vector in (starts, ends, axes, steps)))
+
+
+def _split(
+    g: OnnxBuilder, x: Value, split: Ints = None, *, axis: int = 0, num_outputs: int | None = None
+) -> Any:
+    if num_outputs not in (None, g.output_count):
+        raise ModelError(f"num_outputs is {num_outputs}, but it has {g.output_count}")
+    parts = None if split else g.output_count
+    return g.split(x, split or None, axis, parts, list_size=g.output_count)
+
+
+def _search(op: str) -> Rule:
+    def rule(
+        g: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Any:
+        return getattr(g, op)(x, axis, keepdims, select_last_index)
+
+    return rule
+
+
+def _reduction(op: str) -> Rule:
+    def rule(
+        g: Builder, x: Value, axes: Ints = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Any:
+        if op == "mean" and x.dtype is not None and x.dtype.kind in "iu":
+            options = {"keepdims": keepdims, "noop_with_empty_axes": noop_with_empty_axes}
+            return g.cast(rule(g, g.cast(x, "float64"), axes, **options), x.dtype)
+        if isinstance(axes, Value) and present(axes) and not g.is_constant(axes):
+            return _reduce_by_tensor(g, getattr(g, op), x, axes, keepdims)
+        if isinstance(axes, Value):
+            axes = present(axes) and g.contents(axes, "axes").ravel().tolist()
+        if not axes and noop_with_empty_axes:
+            return x
+        return getattr(g, op)(x, axes or None, keepdims)
+
+    return rule
+
+
+def _reduce_by_tensor(g: Builder, reduce: Rule, x: Value, axes: Value, keepdims: int) -> Any:
+    """For axes that only a run knows: each dim becomes a pair (reduced, kept), of which one is 1."""
+    rank = rank_of(x)
+    if axes.length is None:
+        raise ModelError(f"the axes {axes.name!r} must be a constant, or have a fixed length")
+    is_reduced = g.max(g.gather(np.eye(rank, dtype=bool), axes), [0])
+    shape = g.shape(x)
+    pairs = g.where(
+        g.equal(g.expand_dims(is_reduced, [1]), [True, False]), g.expand_dims(shape, [1]), 1
+    )
+    y = reduce(g.reshape(x, g.reshape(pairs, [2 * rank])), list(range(0, 2 * rank, 2)))
+    y.shape = (None,) * rank
+    return y if keepdims else g.squeeze(y, axes)
+
+
+_SAME = {
+    "Abs": "abs",
+    "Add": "add",
+    "And": "logical_and",
+    "Ceil": "ceil",
+    "Div": "divide",
+    "Equal": "equal",
+    "Erf": "erf",
+    "Exp": "exp",
+    "Floor": "floor",
+    "Gather": "gather",
+    "Gelu": "gelu",
+    "Greater": "greater",
+    "GreaterOrEqual": "greater_equal",
+    "HardSigmoid": "hard_sigmoid",
+    "HardSwish": "hard_swish",
+    "IsNaN": "isnan",
+    "LeakyRelu": "leaky_relu",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Log": "log",
+    "Mul": "multiply",
+    "Neg": "negative",
+    "Not": "logical_not",
+    "Or": "logical_or",
+    "Pow": "power",
+    "Reciprocal": "reciprocal",
+    "Relu": "relu",
+    "Sigmoid": "sigmoid",
+    "Sqrt": "sqrt",
+    "Squeeze": "squeeze",
+    "Sub": "subtract",
+    "Tanh": "tanh",
+    "Tile": "tile",
+    "Transpose": "transpose",
+    "Unsqueeze": "expand_dims",
+    "Where": "where",
+    "Xor": "logical_xor",
+}
+
+RULES: dict[str, Rule] = {
+    **{operator: _same(op) for operator, op in _SAME.items()},
+    "ArgMax": _search("argmax"),
+    "ArgMin": _search("argmin"),
+    "Cast": _cast,
+    "CastLike": _cast_like,
+    "Clip": _clip,
+    "Concat": lambda g, *xs, axis: g.concat(xs, axis),
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "Dropout": _dropout,
+    "Expand": lambda g, x, shape: g.broadcast_to(x, shape, multidirectional=True),
+    "Flatten": _flatten,
+    "Identity": lambda g, x: x,
+    "Max": _variadic("maximum"),
+    "Min": _variadic("minimum"),
+    "Pad": _pad,
+    "Range": _range,
+    "ReduceMax": _reduction("max"),
+    "ReduceMean": _reduction("mean"),
+    "ReduceMin": _reduction("min"),
+    "ReduceSum": _reduction("sum"),
+    "Reshape": lambda g, x, shape, *, allowzero=0: g.reshape(x, shape, allowzero),
+    "Shape": lambda g, x, *, start=0, end=None: g.shape(x, start, end),
+    "Size": _size,
+    "Slice": _slice,
+    "Split": _split,
+    "Sum": _variadic("add"),
+}
