@@ -77,7 +77,7 @@ class Builder:
     def call(self, op: str, /, *args: Any, list_size: int = 0, **kwargs: Any) -> Any:
         """Records a call of `library.op`. `list_size` is the length of an output that is a list."""
         schema = schema_of(op)
-        given = _bind(op, schema, args, kwargs)
+        given = bind(op, schema, args, kwargs)
         inputs: dict[str, Value | list[Value]] = {}
         attributes: dict[str, Any] = {}
         for param in schema.inputs:
@@ -153,7 +153,7 @@ class Builder:
                 value = self.expand_dims(value, [])
             value.name = spec.name
             fixed.add(value)
-        value_names, node_names = _Names(names | {spec.name for spec, _ in outputs}), _Names(())
+        value_names, node_names = Names(names | {spec.name for spec, _ in outputs}), Names(())
 
         graph = Graph(self._inputs, [spec for spec, _ in outputs])
         written = {value for call in self._calls for value in _all(call.outputs.values())}
@@ -206,7 +206,8 @@ class Builder:
         return plain_attribute(param, bool(argument) if is_flag else argument)
 
 
-def _bind(op: str, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def bind(op: str, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by name, without those that are None."""
     names = [param.name for param in schema.inputs]
     if len(args) > len(names):
         raise TypeError(f"{op} takes {len(names)} arguments, but got {len(args)}")
@@ -239,7 +240,7 @@ def _each(arguments: dict[str, Value | list[Value]], field: str) -> dict[str, An
     }
 
 
-class _Names:
+class Names:
     """Hands out names that are unique, by numbering repeats."""
 
     def __init__(self, taken: Iterable[str]) -> None:
