@@ -27,7 +27,7 @@ def add_call_options(parser: argparse.ArgumentParser, budget: float) -> None:
         "sources",
         metavar="FILE",
         nargs="+",
-        help="C++ sources, a built library, or a registered op such as oarlock.softmax; "
+        help="C++ sources, a built library, a registered op such as oarlock.softmax, or a model; "
         "then any .npy files, for the tensors that they are named after, or else in order",
     )
     for option, metavar, text in (
@@ -51,17 +51,14 @@ def add_call_options(parser: argparse.ArgumentParser, budget: float) -> None:
 
 def calls(args: argparse.Namespace) -> Iterator[tuple[ol.Op, Arguments]]:
     """Each op with each shape. All are tried out first, so that a slip costs no timing."""
-    if args.html is not None and (
-        not os.path.isdir(os.path.dirname(args.html) or ".") or os.path.isdir(args.html or ".")
-    ):
-        raise ValueError(f"--html {args.html}: expected a file's name, in a folder that exists")
-    shapes = [_sizes(text) for text in args.shape] or [{}]
+    require_folder("--html", args.html)
+    shapes = [parse_sizes(text) for text in args.shape] or [{}]
     types = {k: v.lower() for k, _, v in (text.rpartition("=") for text in args.dtype)}
-    values = {name: _literal(text) for name, text in map(_pair, args.set)}
+    values = {name: _literal(text) for name, text in map(parse_pair, args.set)}
     loose = [path for path in args.sources if path.lower().endswith(".npy")]
     ops = _ops([path for path in args.sources if path not in loose], args)
-    named = [(name, _read(path)) for name, path in map(_pair, args.input)]
-    unnamed = [(os.path.basename(path)[: -len(".npy")], _read(path)) for path in loose]
+    named = [(name, read_array(path)) for name, path in map(parse_pair, args.input)]
+    unnamed = [(os.path.basename(path)[: -len(".npy")], read_array(path)) for path in loose]
 
     schemas = [introspection.schema_of(op) for op in ops]
     inputs = {param.name for schema in schemas for param in schema.inputs}
@@ -85,6 +82,14 @@ def calls(args: argparse.Namespace) -> Iterator[tuple[ol.Op, Arguments]]:
     return ((op, make(op, shape)) for op, shape in pairs)
 
 
+def require_folder(option: str, path: str | None) -> None:
+    """Refuses the name of a file that could not be written, before any work is done."""
+    if path is not None and (
+        not os.path.isdir(os.path.dirname(path) or ".") or os.path.isdir(path or ".")
+    ):
+        raise ValueError(f"{option} {path}: expected a file's name, in a folder that exists")
+
+
 def write_page(path: str, text: str) -> None:
     """Writes `--html` whole or not at all."""
     files.write_atomically(os.path.realpath(path), text.encode(errors="replace"))
@@ -103,7 +108,8 @@ def _ops(sources: list[str], args: argparse.Namespace) -> list[ol.Op]:
     return [library[name] for name in dict.fromkeys(args.op)] or usual
 
 
-def _sizes(text: str) -> sizes.Sizes:
+def parse_sizes(text: str) -> sizes.Sizes:
+    """The sizes of one `--shape`, by name."""
     found = {}
     for part in text.split(","):
         if not (match := _SIZE.fullmatch(part)) or match[1] in found:
@@ -114,7 +120,8 @@ def _sizes(text: str) -> sizes.Sizes:
     return found
 
 
-def _pair(text: str) -> tuple[str, str]:
+def parse_pair(text: str) -> tuple[str, str]:
+    """The two sides of NAME=VALUE."""
     name, equals, value = text.partition("=")
     if not equals:
         raise ValueError(f"expected NAME=VALUE, got {text!r}")
@@ -129,7 +136,8 @@ def _literal(text: str) -> Any:
         return text
 
 
-def _read(path: str) -> Array:
+def read_array(path: str) -> Array:
+    """The array in a .npy file."""
     with open(path, "rb") as file:
         try:
             return np.lib.format.read_array(file, allow_pickle=False)

@@ -1,4 +1,7 @@
-"""Finds each op's fastest right variant, knobs and threads, and records them for later calls."""
+"""Finds each op's fastest right variant, knobs and threads, and records them for later calls.
+
+For a model, it tunes every node on the arguments that a run gives it.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import contextlib
 import sys
 
 import oarlock as ol
+from oarlock.cli import models
 from oarlock.cli.calls import add_call_options, calls, write_page
 from oarlock.cli.common import add_scheduler_option, print_json
 from oarlock.tuner import comparison, page
@@ -17,13 +21,14 @@ from oarlock.tuner.tuning import BUDGET_SECONDS, tune_call
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_call_options(parser, BUDGET_SECONDS)
     add_scheduler_option(parser)
+    models.add_model_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     results, comparisons, stdout = [], [], sys.stdout
     # What a reference prints must not mix with the report.
     with contextlib.redirect_stdout(sys.stderr):
-        for op, arguments in calls(args):
+        for op, arguments in models.node_calls(args) if models.is_named(args) else calls(args):
             result = tune_call(op, arguments, args.budget, None, args.scheduler)
             if not args.json:
                 print(*[""] * bool(results), result, sep="\n", file=stdout, flush=True)

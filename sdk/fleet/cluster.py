@@ -19,7 +19,7 @@ CONNECT_SECONDS = 10.0
 """How long a scheduler has to answer, and then to have a first worker."""
 REPLACE_SECONDS = 30.0
 """How long a job waits for a worker of its kind to come back, once the last has died."""
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.2
 
 
 class Device(NamedTuple):
@@ -94,8 +94,6 @@ def run(client: Any, jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:
     Dask itself moves a dead worker's job to another of those that it was offered to. A replacement
     has a new address, so a job whose workers have all died is offered again.
     """
-    import distributed
-
     offers: dict[int, tuple[Any, list[str]]] = {}
     last_seen = dict.fromkeys(range(len(jobs)), time.monotonic())
     alive: set[str] = set()
@@ -120,11 +118,7 @@ def run(client: Any, jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:
                     offers.pop(index, None)
                     del last_seen[index]
                     yield job, None
-            with contextlib.suppress(TimeoutError):
-                if futures := [future for future, _ in offers.values()]:
-                    distributed.wait(futures, _POLL_SECONDS, return_when="FIRST_COMPLETED")
-                elif last_seen:
-                    time.sleep(_POLL_SECONDS)
+            time.sleep(_POLL_SECONDS * bool(last_seen))
     finally:
         for future, _ in offers.values():
             future.release()

@@ -64,7 +64,7 @@ class Comparison:
 
     def rows(self, bandwidth: float) -> list[list[str]]:
         """The table, under its header."""
-        rows = [["variant", "time", "speed-up", "GB/s", "of bandwidth", ""]]
+        rows = [["variant", "time", "vs numpy", "GB/s", "of bandwidth", ""]]
         times = self.seconds()
         for name in dict.fromkeys([*self.trials, *times]):
             trial = self.trials.get(name)
@@ -94,6 +94,8 @@ def compare(
         for candidate in contenders.values():
             with log.trying(candidate):
                 rig.verify(candidate)
+        if rig.is_crowded(_native.get_num_threads()):
+            rig.notes.append("other programs are using the CPUs, so these times may be too long")
         deadline = rig.now() + budget
 
         def up_to(most: int) -> Iterator[int]:

@@ -52,7 +52,7 @@ def sibling(op: Op, arguments: Arguments) -> Arguments | None:
 
 
 def _ragged_shapes(op: Op, arguments: Arguments) -> Shapes:
-    """Moves one size at a time, and keeps each move that leaves the call valid and its key alone."""
+    """Moves one size at a time, and keeps each move after which the call has the same key."""
     params = {param.name: param for param in introspection.schema_of(op).inputs}
     given = {label: x.shape for label, x in flatten(arguments).items()}
     choices: expressions.Choices = {}

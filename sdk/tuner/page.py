@@ -17,7 +17,7 @@ T = TypeVar("T", Comparison, Result)
 # The colours are Okabe and Ito's, which stay apart for colour-blind readers, and a brown.
 _STYLE = """
 :root { color-scheme: light dark; --rule: #8884 }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 2.5rem; border-bottom: 1px solid var(--rule) }
 h3 { font: 600 14px ui-monospace, monospace; margin: 2rem 0 .4rem }
 p { margin: .3rem 0; overflow-wrap: anywhere } .faint, svg text { opacity: .7 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import pickle
 import warnings
 from collections.abc import Iterator
@@ -34,15 +35,11 @@ def tune_on_fleet(
     task = functools.partial(
         _tune_there, packed, op.__name__, arguments, shipment.pickle_function(reference), budget
     )
-    # A cap that was lowered here is meant for the fleet too.
-    own = _native.get_num_threads()
-    is_lowered = own < _native.usable_cpus()
     with cluster.connected(client) as connection:
         jobs = [
-            cluster.Job(
-                x, functools.partial(task, min(own, x.threads) if is_lowered else x.threads), True
-            )
-            for x in cluster.devices(connection)
+            cluster.Job(device, functools.partial(task, cap), exclusive=True)
+            for device in cluster.devices(connection)
+            for cap in _caps(device)
         ]
         lost = 0
         progress(op.name, 0)
@@ -56,6 +53,17 @@ def tune_on_fleet(
                 warnings.warn(
                     f"{op.name} was not tuned for {job.device}: its workers have died", stacklevel=4
                 )
+
+
+def _caps(device: cluster.Device) -> list[int]:
+    """The thread caps to tune for: the device's own, unless this process has been given fewer."""
+    own = _native.get_num_threads()
+    if own >= min(_native.usable_cpus(), device.threads):
+        return [device.threads]
+    # A LocalCluster leaves OMP_NUM_THREADS=1 in the process that starts it, but not in later ones.
+    if os.getenv("OMP_NUM_THREADS") == str(own) == "1" and not os.getenv("OARLOCK_NUM_THREADS"):
+        return [own, device.threads]
+    return [own]
 
 
 def _tune_there(

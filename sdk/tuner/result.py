@@ -46,6 +46,8 @@ class Result:
     call: str
     """The dtypes, shapes and attributes that were timed."""
     device: str
+    cap: int
+    """The most threads that a call may use; the record is for calls with this cap."""
     best: Trial | None
     """None if no candidate was right."""
     trials: list[Trial]
@@ -122,7 +124,7 @@ class Result:
 
     def __str__(self) -> str:
         lines = [
-            f"{self.op}({self.call}) on {self.device}",
+            f"{self.op}({self.call}) on {self.device}, up to {count(self.cap, 'thread')}",
             table(self.rows()) if self.best else "",
             *self.failures(),
             *(f"note: {note}" for note in self.notes),

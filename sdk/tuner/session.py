@@ -48,6 +48,7 @@ def tune_here(
         op=op.name,
         call=inputs.describe(arguments),
         device=_native.tuning_device(introspection.library_of(op)._handle),
+        cap=cap,
         best=trials[best] if best else None,
         trials=list(trials.values()),
         candidates=len(candidates),

@@ -52,7 +52,7 @@ def make_arguments(
     wanted = {**types, **{k: v for k, v in bound.items() if k}}
     plan = Plan(_dtypes(op, wanted), choices, {}, seed=0)
 
-    elements = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / _COPIES / 4
+    elements = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _COPIES // 4
     try:
         made = cases.make_arguments(space, plan, elements)
     except (cases.Unfit, *expressions.UNDEFINED):

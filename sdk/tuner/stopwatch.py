@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 import os
+import resource
 import signal
 import statistics
 import threading
@@ -24,6 +26,9 @@ SAMPLE_SECONDS = 1e-3
 """A sample repeats a call for about this long."""
 # Beside a call this long, cold caches and sleeping threads cost nothing.
 _WARM_SECONDS = 20e-3
+# A sample during which another program took the core is taken again, unless its calls are so long
+# that they will always be interrupted.
+_ATTEMPTS, _PREEMPTED_SECONDS = 3, 30e-3
 
 _inputs: list[Arguments] = []
 _sent: set[bytes] = set()
@@ -101,10 +106,23 @@ def time_calls(
         call()
         return time.perf_counter() - start
 
-    if (first := once()) > max(min(hopeless, _WARM_SECONDS), SAMPLE_SECONDS):
-        return first
-    end = time.perf_counter() + SAMPLE_SECONDS
-    times = [once()]
-    while time.perf_counter() < end:
-        times.append(once())
-    return statistics.median_low(times)
+    def batch() -> float:
+        if (first := once()) > max(min(hopeless, _WARM_SECONDS), SAMPLE_SECONDS):
+            return first
+        end = time.perf_counter() + SAMPLE_SECONDS
+        times = [once()]
+        while time.perf_counter() < end:
+            times.append(once())
+        return statistics.median_low(times)
+
+    best = math.inf
+    for _ in range(_ATTEMPTS):
+        before = _preemptions()
+        best = min(best, batch())
+        if _preemptions() == before or best > _PREEMPTED_SECONDS:
+            break
+    return best
+
+
+def _preemptions() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw

@@ -51,11 +51,10 @@ def tune_call(
     op = library[op.__name__]  # The op without what `using` has pinned.
     _native.follow_tuning_file()
 
-    results = []
+    results, cap = [], _native.get_num_threads()
     found: Iterable[Result]
     with progress_bar("tuning") as progress:
         if client is None:
-            cap = _native.get_num_threads()
             found = [
                 tune_here(op, arguments, reference, budget, cap, lambda x: progress(op.name, x))
             ]
@@ -72,5 +71,7 @@ def tune_call(
         if result.best is None:
             warnings.warn(f"{op.name}: no candidate is right: {result.failures()[0]}", stacklevel=3)
     here = _native.tuning_device(library._handle)
-    first, *others = sorted(results, key=lambda result: (result.device != here, result.device))
+    first, *others = sorted(
+        results, key=lambda x: (x.device != here, x.device, x.cap != cap, x.cap)
+    )
     return replace(first, others=others)

@@ -1,0 +1,157 @@
+"""The search's statistics, on a simulated machine with a clock of its own."""
+
+import itertools
+import math
+import random
+
+import pytest
+
+from oarlock.op_registry.schema import Variant
+from oarlock.tuner import candidates
+from oarlock.tuner.candidates import Candidate
+from oarlock.tuner.search import Search
+from oarlock.tuner.verdicts import Failed
+
+DEFAULT = Candidate("default", "avx2", (), 2)
+TWINS = [
+    Candidate(name, target, (), threads)
+    for name, target, threads in itertools.product(
+        ["default", "twin"], ["avx2", "baseline"], [2, 1]
+    )
+]
+GRID = [DEFAULT] + [
+    Candidate(name, target, (("m", m), ("n", n)), threads)
+    for name, target, m, n, threads in itertools.product(
+        "abc", ["avx2", "baseline"], range(6), range(6), [2, 1]
+    )
+]
+
+
+class Machine:
+    """Its noise has a jitter, spikes, and slow spells that last for many samples."""
+
+    def __init__(self, cost, seed, noise=1.0, fault=lambda candidate, step: None, crowded=False):
+        self.cost, self.noise, self.fault, self.crowded = cost, noise, fault, crowded
+        self.rng, self.clock, self.spell = random.Random(seed), 0.0, 1.0
+
+    def now(self):
+        return self.clock
+
+    def is_crowded(self, threads):
+        return self.crowded
+
+    def _step(self, candidate, step):
+        if status := self.fault(candidate, step):
+            self.clock += 0.2 if status == "hang" else 0.005
+            raise Failed(status, step)
+        self.clock += 2 * self.cost(candidate)
+
+    def verify(self, candidate):
+        self._step(candidate, "verify")
+
+    def vet(self, candidate):
+        self._step(candidate, "vet")
+
+    def sample(self, candidate, hopeless=math.inf):
+        self._step(candidate, "sample")
+        if self.rng.random() < 0.02:
+            self.spell = 1 + self.noise * self.rng.choice([0, 0, 0.3])
+        spike = self.rng.random() * 2 * (self.rng.random() < 0.15)
+        jitter = abs(self.rng.gauss(0, 0.03))
+        return self.cost(candidate) * self.spell * (1 + self.noise * (jitter + spike))
+
+
+def landscape(candidate):
+    """A bowl for each variant, with some roughness that no sum of effects explains."""
+    if candidate == DEFAULT:
+        return 4e-3
+    m, n = (value for _, value in candidate.knobs)
+    base, best_m, best_n = {"a": (1.15, 0, 1), "b": (1.0, 4, 3), "c": (1.3, 2, 2)}[candidate.name]
+    bowl = 1 + 0.03 * (m - best_m) ** 2 + 0.02 * (n - best_n) ** 2
+    rough = 1 + 0.05 * random.Random(str(candidate)).random()
+    slowdown = (2.5 if candidate.target == "baseline" else 1) * (
+        1.7 if candidate.threads == 1 else 1
+    )
+    return 1e-3 * base * bowl * rough * slowdown
+
+
+@pytest.mark.parametrize("noise", [0, 1, 4])
+def test_noise_does_not_make_a_winner_among_equals(noise):
+    choices = [Search(Machine(lambda _: 1e-3, x, noise), TWINS, 10).run().best for x in range(100)]
+    assert choices.count(DEFAULT) >= 99
+
+
+def test_a_gain_of_a_tenth_is_found_under_noise_and_nothing_else_changes():
+    def cost(candidate):
+        return 0.9e-3 if candidate.name == "twin" else 1e-3
+
+    choices = [Search(Machine(cost, seed), TWINS, 10).run().best for seed in range(50)]
+    assert sum(choice.name == "twin" for choice in choices) >= 42
+    assert choices.count(DEFAULT._replace(name="twin")) >= 40
+
+
+def test_a_budget_too_short_to_try_all_still_comes_within_five_percent():
+    least = min(map(landscape, GRID))
+    misses = 0
+    for seed in range(20):
+        machine = Machine(landscape, seed)
+        search = Search(machine, GRID, 2)
+        misses += landscape(search.run().best) > 1.05 * least
+        assert len(search.log.samples) < len(GRID) / 2
+        assert machine.clock < 2.2
+    assert misses <= 2
+
+
+def test_losers_are_dropped_early_and_a_long_budget_is_not_used_up():
+    machine = Machine(landscape, 0)
+    search = Search(machine, GRID, 1000)
+    best = search.run().best
+    counts = sorted(map(len, search.log.samples.values()))
+    assert len(counts) == len(GRID)
+    assert counts[len(counts) // 2] == 1
+    assert len(search.log.samples[best]) > 30
+    assert machine.clock < 15
+
+
+def test_nothing_is_settled_when_time_runs_out_on_a_small_gain():
+    def cost(candidate):
+        return 1.0 if candidate == DEFAULT else 0.9
+
+    choice = Search(Machine(cost, 0, 0), [DEFAULT, TWINS[4]], 15).run()
+    assert (choice.best, choice.settled) == (DEFAULT, False)
+
+
+def test_fewer_threads_do_not_win_on_a_crowded_machine():
+    def cost(candidate):
+        return 1e-3 if candidate.threads == 1 else 1.2e-3
+
+    assert Search(Machine(cost, 0), TWINS, 10).run().best.threads == 1
+    assert Search(Machine(cost, 0, crowded=True), TWINS, 10).run().best == DEFAULT
+
+
+@pytest.mark.parametrize(
+    ("status", "step"), [("hang", "verify"), ("wrong", "vet"), ("crash", "sample")]
+)
+def test_a_large_faulty_family_leaves_time_for_the_rest(status, step):
+    def fault(candidate, now):
+        return status if candidate.name == "b" and now == step else None
+
+    best = Search(Machine(landscape, 0, fault=fault), GRID, 3).run().best
+    assert landscape(best) < 1.15 * min(landscape(x) for x in GRID if x.name != "b")
+    assert best.name != "b"
+
+
+def test_an_earlier_winner_is_tried_first():
+    best = min(GRID, key=landscape)
+    assert Search(Machine(landscape, 0, 0), GRID, 0.08, incumbent=best).run().best == best
+
+
+def test_thread_counts_are_the_cap_and_the_powers_of_two_below():
+    assert [candidates.thread_counts(cap) for cap in (1, 2, 6)] == [[1], [2, 1], [6, 4, 2, 1]]
+
+
+def test_a_vast_space_is_sampled_with_its_defaults_first():
+    knobs = {f"k{i}": tuple(range(10)) for i in range(20)}
+    settings = candidates._settings(Variant("v", "avx2", None, knobs, ()))
+    assert len(set(settings)) == candidates.MOST_SETTINGS
+    assert dict(settings[0]) == dict.fromkeys(knobs, 0)
