@@ -7,6 +7,7 @@ from oarlock.op_registry.registry import registry
 from oarlock.runtime.graph import Graph, ModelError, Node, Spec
 from oarlock.runtime.importers.user_rules import add_import_rule
 from oarlock.runtime.loading import load
+from oarlock.runtime.passes import add_rewrite_rule
 from oarlock.runtime.predictor import Predictor
 from oarlock.runtime.tracing import trace
 
@@ -17,6 +18,7 @@ __all__ = [
     "Predictor",
     "Spec",
     "add_import_rule",
+    "add_rewrite_rule",
     "load",
     "onnx_backend",
     "registry",

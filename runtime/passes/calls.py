@@ -1,0 +1,111 @@
+"""A graph as the passes see it: each tensor knows its writer, and counts its readers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from oarlock.op_registry.schema import Schema
+from oarlock.runtime.importers.values import MAX_RANK, Value
+from oarlock.runtime.passes.sizes import Sizes
+
+FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+"""The dtypes that every fused op takes."""
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Tensor(Value):
+    """A value of a graph that is being rewritten. One that a rule makes has no name at first."""
+
+    writer: Call | None = None
+    readers: int = 0
+    """Each read by a call counts, and so does being an output of the graph."""
+    successor: Tensor | None = None
+    """What has taken its place."""
+    sizes: Sizes | None = None
+    items: Sizes | None = None
+    """The elements of a short integer vector or scalar, such as a shape."""
+
+    def written_by(self, *names: str) -> Call | None:
+        """Its writer, if that is one of these built-ins."""
+        return self.writer if self.writer and self.writer.builtin in names else None
+
+    def only_from(self, *names: str) -> Call | None:
+        """As `written_by`, for a tensor that has one reader and so may be fused away."""
+        return self.written_by(*names) if self.readers == 1 else None
+
+    def integers(self) -> list[int] | None:
+        """Its elements, if it is a short vector or a scalar, and all are known."""
+        known = [item for item in self.items or () if isinstance(item, int)]
+        return known if self.items is not None and len(known) == len(self.items) else None
+
+
+Tensors: TypeAlias = dict[str, Tensor | list[Tensor]]
+
+
+@dataclass(eq=False)
+class Call:
+    """A node. `call["x"]` is an argument, be it a tensor, an attribute or the default."""
+
+    op: str
+    builtin: str | None
+    schema: Schema
+    inputs: Tensors
+    attributes: dict[str, Any]
+    outputs: Tensors
+    name: str
+    origin: int
+    """The place in the first graph of the node that it stands for, whose name it has."""
+    is_live: bool = True
+
+    def __getitem__(self, param: str) -> Any:
+        return self.arguments[param] if param not in self.inputs else self.inputs[param]
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        """Every parameter's attribute or default."""
+        return {param.name: param.default for param in self.schema.inputs} | self.attributes
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return flat(self.inputs)
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return flat(self.outputs)
+
+
+def flat(tensors: Mapping[str, Tensor | list[Tensor]]) -> list[Tensor]:
+    """The tensors of these parameters, in order."""
+    return [x for part in tensors.values() for x in (part if isinstance(part, list) else [part])]
+
+
+def items_of(array: np.ndarray[Any, Any]) -> Sizes | None:
+    """A constant's `Tensor.items`."""
+    is_short = array.dtype.kind == "i" and array.ndim <= 1 and array.size <= 2 * MAX_RANK
+    return tuple(array.ravel().tolist()) if is_short else None
+
+
+def from_front(axes: Sequence[int] | None, rank: int | None) -> list[int] | None:
+    """The axes, none of them negative. None if they are unknown, repeated or out of range."""
+    if axes is None or rank is None or not all(-rank <= axis < rank for axis in axes):
+        return None
+    counted = [axis % rank for axis in axes]
+    return counted if len(set(counted)) == len(counted) else None
+
+
+def permutation(transpose: Call) -> list[int] | None:
+    """A transpose's `perm` written out. None if that takes an unknown rank, or is not valid."""
+    perm, rank = transpose["perm"], transpose["x"].ndim
+    if perm is None:
+        return None if rank is None else list(range(rank))[::-1]
+    return from_front(perm, len(perm)) if rank in (None, len(perm)) else None
+
+
+def per_axis(values: Sequence[int], count: int) -> list[int]:
+    """A window's attribute, in which one value may serve all the axes."""
+    return list(values) * (count if len(values) == 1 else 1)

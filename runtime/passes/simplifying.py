@@ -1,0 +1,145 @@
+"""Removes calls that need not run: those of constants, those that change nothing, and repeats."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from oarlock.op_registry.errors import Error
+from oarlock.op_registry.registry import registry
+from oarlock.runtime.passes.calls import FLOATS, Call, Tensor, permutation
+from oarlock.runtime.passes.editing import ANY_OP, Editor, Rule, Rules
+
+SPARE_BYTES = 1 << 20
+"""Folding may add this much to a graph's constants, and as much again as they took at first."""
+_SMALL_BYTES = 256
+
+
+def folding(constant_bytes: int) -> Rule:
+    """The rule that runs a built-in whose inputs are all constants."""
+    allowance = constant_bytes + SPARE_BYTES
+
+    def fold(g: Editor, call: Call) -> Any:
+        nonlocal allowance
+        reads = call.reads
+        if not call.builtin or any(x.array is None for x in reads):
+            return None
+        arguments = call.attributes | {
+            param: [part.array for part in x] if isinstance(x, list) else x.array
+            for param, x in call.inputs.items()
+        }
+        op = registry[call.op]
+        freed = sum(x.array.nbytes for x in reads if x.array is not None and x.readers == 1)
+        try:
+            planned = _by_output(call, op._handle.infer(arguments))
+            growth = sum(math.prod(shape) * dtype.itemsize for shape, dtype in planned) - freed
+            if growth > allowance or len(planned) != len(call.writes):
+                return None
+            results = op(**arguments)
+        except (Error, TypeError, ValueError, MemoryError):
+            return None  # The executor reports it, with the node's name.
+        allowance -= growth
+        names = [output.name for output in call.schema.outputs]
+        by_name = dict(zip(names, results if len(names) > 1 else [results], strict=True))
+        return [g.constant(array) for array in _by_output(call, by_name)]
+
+    return fold
+
+
+def _by_output(call: Call, results: dict[str, Any]) -> list[Any]:
+    parts = [(results[param], isinstance(y, list)) for param, y in call.outputs.items()]
+    return [item for part, is_list in parts for item in (part if is_list else [part])]
+
+
+def _known_items(g: Editor, call: Call) -> Any:
+    """The part of a shape that the graph's inputs fix."""
+    y = call.writes[0]
+    known = y.integers()
+    if known is None or y.dtype is None or y.shape not in ((), (len(known),)):
+        return None
+    return g.constant(np.array(known, y.dtype).reshape(y.shape))
+
+
+def _same_shape(g: Editor, call: Call) -> Any:
+    x, y = call["x"], call.writes[0]
+    return x if x.sizes is not None and x.sizes == y.sizes else None
+
+
+def _same_dtype(g: Editor, call: Call) -> Any:
+    x = call["x"]
+    return x if x.dtype is not None and x.dtype.name == call["to"] else None
+
+
+def _lone_part(g: Editor, call: Call) -> Any:
+    return call["xs"][0] if len(call["xs"]) == 1 else None
+
+
+def _no_border(g: Editor, call: Call) -> Any:
+    pads = call["pads"].integers()
+    return call["x"] if pads is not None and not any(pads) else None
+
+
+def _square(g: Editor, call: Call) -> Any:
+    x, exponent = call["a"], call["b"].array
+    if exponent is None or exponent.size != 1 or exponent.ndim > (x.ndim or 0):
+        return None
+    return g.multiply(x, x) if is_float(x) and exponent.item() == 2 else None
+
+
+def is_float(x: Tensor) -> bool:
+    """Whether it is known to have one of the dtypes that every fused op takes."""
+    return x.dtype is not None and x.dtype in FLOATS
+
+
+def merge_transposes(g: Editor, call: Call) -> Any:
+    """Two in a row are one, or none."""
+    x, perm = call["x"], permutation(call)
+    if perm is None:
+        return None
+    earlier = x.written_by("transpose")
+    if earlier and (first := permutation(earlier)):
+        x, perm = earlier["x"], [first[axis] for axis in perm]
+    return x if perm == sorted(perm) else None if x is call["x"] else g.transpose(x, perm)
+
+
+def deduplication() -> Rule:
+    """The rule that reuses an earlier call with the same arguments. It serves one sweep."""
+    seen: dict[Hashable, Call] = {}
+
+    def reuse(g: Editor, call: Call) -> Any:
+        inputs = frozenset(
+            (param, tuple(map(_identity, x)) if isinstance(x, list) else _identity(x))
+            for param, x in call.inputs.items()
+        )
+        # repr tells -0.0 from 0.0.
+        key = (call.op, inputs, repr(call.arguments), *call.outputs, len(call.writes))
+        earlier = seen.get(key)
+        if earlier and earlier.is_live:
+            return earlier.writes
+        seen[key] = call
+        return None
+
+    return reuse
+
+
+def _identity(x: Tensor) -> Hashable:
+    if x.array is None or x.array.nbytes > _SMALL_BYTES:
+        return x
+    return x.array.dtype, x.array.shape, x.array.tobytes()
+
+
+def rules(fold: Rule) -> Rules:
+    """For one sweep."""
+    return {
+        **dict.fromkeys(("gather", "shape", "slice"), (_known_items,)),
+        **dict.fromkeys(("expand_dims", "flatten", "reshape", "squeeze"), (_same_shape,)),
+        "cast": [_same_dtype],
+        "concat": [_lone_part],
+        "pad": [_no_border],
+        "power": [_square],
+        "transpose": [merge_transposes],
+        ANY_OP: [fold, deduplication()],
+    }
