@@ -137,13 +137,13 @@ OL_OP(conv,
       conv<float>, conv<double>);
 OL_SHAPE(conv, conv_shape);
 OL_PREPARE(conv, default, "(weight, groups)", pack_weight<float>, pack_weight<double>);
-OL_VARIANT_KNOB(conv, default, depth, 512, 256, 1024);
+OL_VARIANT_KNOB(conv, default, depth, gemm::kDepth, gemm::kDepth / 2, gemm::kDepth / 4);
 OL_VARIANT_KNOB(conv, default, block_kib, gemm::kBlockKib, gemm::kBlockKib / 2,
                 gemm::kBlockKib * 2);
 
 OL_VARIANT(conv, triple, conv<float, by_tile<float, gemm::triple_tile>>);
 OL_PREPARE(conv, triple, "(weight, groups)", pack_weight<float, gemm::triple_tile>);
-OL_VARIANT_KNOB(conv, triple, depth, 512, 256, 1024);
+OL_VARIANT_KNOB(conv, triple, depth, gemm::kDepth, gemm::kDepth / 2, gemm::kDepth / 4);
 OL_VARIANT_KNOB(conv, triple, block_kib, gemm::kBlockKib, gemm::kBlockKib / 2, gemm::kBlockKib * 2);
 
 OL_VARIANT_IF(conv, depthwise, "i == 1, o == groups", conv<float, by_channel>,
@@ -165,7 +165,7 @@ OL_OP(conv_transpose,
 OL_SHAPE(conv_transpose, conv_transpose_shape);
 OL_PREPARE(conv_transpose, default, "(weight, groups)", pack_transposed_weight<float>,
            pack_transposed_weight<double>);
-OL_VARIANT_KNOB(conv_transpose, default, depth, 512, 256, 1024);
+OL_VARIANT_KNOB(conv_transpose, default, depth, gemm::kDepth, gemm::kDepth / 2, gemm::kDepth / 4);
 OL_VARIANT_KNOB(conv_transpose, default, block_kib, gemm::kBlockKib, gemm::kBlockKib / 2,
                 gemm::kBlockKib * 2);
 

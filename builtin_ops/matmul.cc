@@ -115,7 +115,7 @@ OL_OP(matmul,
       matmul<float, by_shape>, matmul<double, by_shape>, matmul<int32_t, by_shape>,
       matmul<int64_t, by_shape>);
 OL_SHAPE(matmul, matmul_shape);
-OL_KNOB(matmul, depth, 512, 256, 1024);
+OL_KNOB(matmul, depth, gemm::kDepth, gemm::kDepth / 2, gemm::kDepth / 4);
 OL_KNOB(matmul, block_kib, gemm::kBlockKib, gemm::kBlockKib / 2, gemm::kBlockKib * 2);
 
 OL_VARIANT(matmul, triple, matmul<float, by_triple_tile>);
@@ -123,3 +123,7 @@ OL_VARIANT(matmul, triple, matmul<float, by_triple_tile>);
 // For a b that is a constant of a graph, and so is packed once. An eager call gains nothing.
 OL_VARIANT(matmul, packed, matmul<float, by_packed_b>);
 OL_PREPARE(matmul, packed, "(b, transpose_b)", pack_b);
+
+#ifdef BUILTIN_OPENBLAS
+OL_VARIANT(matmul, openblas, matmul<float, gemm::multiply_by_openblas>);
+#endif

@@ -23,8 +23,9 @@ void multiply(const gemm::Tile<T>& tile, const Pass& pass, const Operands<T>& op
   // As many groups as make a block go through a strip together, which is then made only once.
   const gemm::Split bundles =
       gemm::Split{groups, 1, 1}.within(gemm::block_elements<T>() / gemm::most(group_size, 1));
-  const gemm::Plan plan = gemm::make_plan(
-      tile, {bundles.parts, pass.pixels(), outputs, pass.taps() * inputs}, bundles.longest());
+  const gemm::Plan plan =
+      gemm::make_plan(tile, {bundles.parts, pass.pixels(), outputs, pass.taps() * inputs},
+                      ol::knob("depth"), bundles.longest());
   const int64_t each = plan.tasks_per_product();
   gemm::share(bundles.parts * each, plan.threads, [&](int64_t begin, int64_t end) {
     Strips<T> strips(pass, operands.x, operands.zeros, inputs, plan.terms.longest());
@@ -77,7 +78,7 @@ template <class T>
     tile(ol::AllLanes<2>(), first, ol::AllLanes<V::size>());
   }
   for (; first < channels; first += V::size) tile(ol::AllLanes<1>(), first, channels - first);
-  for (int row = 0; row < strip.rows; ++row) store.finish(strip.offsets[row], channels);
+  store.finish(strip, channels);
 }
 
 // Each channel has a filter of its own, so vectors run along the channels, of x and of the weight

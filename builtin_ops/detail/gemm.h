@@ -14,6 +14,9 @@ namespace builtin::gemm {
 // target.
 inline constexpr int64_t kBlockKib = ol::Vec<float>::size == 16 ? 512 : 256;
 
+// The knob `depth` is a block's count of terms. This leaves it four tiles wide on AVX2 and AVX-512.
+inline constexpr int64_t kDepth = ol::Vec<float>::size == 16 ? 512 : 1024;
+
 // The vector multiply-adds that repay the handing of work to another thread.
 inline constexpr double kWorkPerThread = 1 << 14;
 
@@ -40,10 +43,12 @@ struct Split {
     const auto start = [&](int64_t i) { return (i * each + least(i, longer)) * unit; };
     return {start(part), least(start(part + 1), size)};
   }
+  Split into(int64_t count) const {
+    return {size, unit, most(least(count, ceil_div(size, unit)), 1)};
+  }
   // The same with no part over `limit`, if a unit is not, and a multiple of as many parts.
   Split within(int64_t limit) const {
-    const int64_t finer = parts * ceil_div(longest() / unit, most(limit / unit, 1));
-    return {size, unit, most(least(finer, ceil_div(size, unit)), 1)};
+    return size <= limit ? *this : into(parts * ceil_div(longest() / unit, most(limit / unit, 1)));
   }
 };
 
@@ -60,26 +65,18 @@ struct Plan {
   int64_t tasks_per_product() const { return rows.parts * columns.parts; }
 };
 
+// The grid of tasks, with no regard to caches, in which the busiest thread has least to do. Each
+// product may stand for a `bundle` of them.
 template <class T>
-int64_t block_elements() {
-  return ol::knob("block_kib") * 1024 / sizeof(T);
-}
-
-// Reads the knobs `depth` and `block_kib`. Each product may stand for a `bundle` of them.
-template <class T>
-Plan make_plan(const Tile<T>& tile, const Sizes& sizes, int64_t bundle = 1) {
+Plan share_out(const Tile<T>& tile, const Sizes& sizes, int64_t bundle = 1) {
   // Packing b costs about as much as multiplying it by this many rows; fetching a, as columns.
   constexpr double kPackRows = 12, kFetchColumns = ol::Vec<T>::size;
-  // A task with more rows would push its part of y out of the caches between two blocks.
-  constexpr int64_t kTaskRows = 2048;
   const auto [count, m, n, k] = sizes;
-  const int threads =
-      useful_threads<T>(double(count) * bundle * m * round_up(n, ol::Vec<T>::size) * (k + 4));
-
-  // The grid of tasks in which the busiest thread has least to do.
+  const double outputs = double(count) * bundle * m * round_up(n, ol::Vec<T>::size);
+  const int threads = useful_threads<T>(outputs * (k + 4));
   Split rows{m, tile.rows, 1}, columns{n, tile.width(), 1};
   double best = __builtin_inf();
-  for (int parts = 1; parts <= threads && count < 8 * threads; ++parts) {
+  for (int parts = 1; parts <= threads && threads > 1 && count < 8 * threads; ++parts) {
     for (int across = 1; across <= parts && threads % parts == 0; ++across) {
       if (parts % across) continue;
       const Split r{m, tile.rows, parts / across}, c{n, tile.width(), across};
@@ -88,11 +85,26 @@ Plan make_plan(const Tile<T>& tile, const Sizes& sizes, int64_t bundle = 1) {
       if (cost < best) best = cost, rows = r, columns = c;
     }
   }
+  return {rows.into(rows.parts), columns.into(columns.parts), {k, 1, 1}, threads};
+}
 
+template <class T>
+int64_t block_elements() {
+  return ol::knob("block_kib") * 1024 / sizeof(T);
+}
+
+// The same, cut further so that b's part of a task goes in blocks of the knob `block_kib`. A block
+// has `depth` terms, or more if it has few columns.
+template <class T>
+Plan make_plan(const Tile<T>& tile, const Sizes& sizes, int64_t depth, int64_t bundle = 1) {
+  // A task with more rows would push its part of y out of the caches between two blocks.
+  constexpr int64_t kTaskRows = 2048;
+  const Plan grid = share_out(tile, sizes, bundle);
   const int64_t block = block_elements<T>();
-  const int64_t depth = most(ol::knob("depth"), block / columns.longest());
-  const Split terms = Split{k, ol::Vec<T>::size, 1}.within(depth);
-  return {rows.within(kTaskRows), columns.within(block / most(terms.longest(), 1)), terms, threads};
+  depth = most(depth, block / grid.columns.longest());
+  const Split terms = Split{sizes.k, ol::Vec<T>::size, 1}.within(depth);
+  return {grid.rows.within(kTaskRows), grid.columns.within(block / most(terms.longest(), 1)), terms,
+          grid.threads};
 }
 
 // What a block of terms stores: the first adds bias and residual, and the last one activates.
@@ -100,6 +112,19 @@ template <class T>
 Store<T> store_for_block(const Store<T>& whole, int64_t block, int64_t blocks) {
   return {whole.y, block == 0 ? whole.bias : nullptr, block == 0 ? whole.addend : whole.y,
           block == blocks - 1 ? whole.activation : nullptr};
+}
+
+// Applies a store to sums that are already in y.
+template <class T>
+[[gnu::noinline]] void complete(const Store<T>& store, int64_t rows, int64_t columns,
+                                int64_t y_stride) {
+  if (!store.bias && !store.addend && !store.activation) return;
+  for (int64_t row = 0; row < rows; ++row) {
+    ol::for_lanes<T>(columns, [&](int64_t j, auto lanes) {
+      store.put(ol::Vec<T>::load(store.y + row * y_stride + j, lanes), row * y_stride, j, lanes);
+    });
+    store.finish(row * y_stride, columns);
+  }
 }
 
 // y[rows, columns] = a[rows, k..k + depth] times rows k..k + depth of the panels, where `a` starts
@@ -112,6 +137,7 @@ template <class T>
   Strip<T> strip{0, {}, &segment, 1, 0, a.transposed ? a.stride : 1};
   const int64_t row_step = a.transposed ? 1 : a.stride;
   for (int64_t first = 0; first < rows; first += tile.rows) {
+    strip.a_ahead = first + tile.rows < rows ? tile.rows * row_step : 0;
     strip.rows = least(tile.rows, rows - first);
     for (int r = 0; r < tile.rows; ++r) {
       const int64_t row = least(first + r, rows - 1);

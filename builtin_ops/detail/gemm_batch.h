@@ -36,7 +36,7 @@ void for_tasks(const Batch<T>& batch, const Plan& plan, int64_t begin, int64_t e
   for (int64_t i = begin; i < end; ++i) {
     const Range rows = plan.rows[down], columns = plan.columns[across];
     Matrix<T> a = batch.a.at(rows.begin, 0), b = batch.b.at(0, columns.begin);
-    a.data += cursor.offset(0) * m * k;
+    a.data += cursor.offset(0) * a.stride * (a.transposed ? k : m);
     b.data += cursor.offset(1) * k * n;
     function(Task<T>{rows.size(), columns.size(), a, b,
                      batch.store.at(columns.begin, (product * m + rows.begin) * n),
@@ -48,60 +48,115 @@ void for_tasks(const Batch<T>& batch, const Plan& plan, int64_t begin, int64_t e
   }
 }
 
+// A task by the micro-kernel, packing each block of b into `scratch` as it comes to it.
+template <class T>
+void multiply_task(const Tile<T>& tile, const Task<T>& task, const Split& blocks, T* scratch,
+                   int64_t y_stride) {
+  // A b of one panel is packed as it lies, and a copy would only align it.
+  const bool is_panel = !task.b.transposed && task.b.stride == task.columns &&
+                        task.columns <= tile.width() && task.columns % ol::Vec<T>::size == 0;
+  for (int64_t block = 0; block < blocks.parts; ++block) {
+    const Range terms = blocks[block];
+    Matrix<T> b = task.b.at(terms.begin, 0);
+    if (!is_panel || task.rows > 32) {
+      pack<T>(b, {scratch, terms.size(), task.columns, tile.width()});
+      b.data = scratch;
+    }
+    multiply_block(tile, task.a.at(0, terms.begin), task.rows, {0, terms.size()}, b.data,
+                   terms.size(), task.columns, store_for_block(task.store, block, blocks.parts),
+                   y_stride);
+  }
+}
+
+// One small product of very many terms: each thread sums a part of them.
+template <class T>
+void multiply_deep(const Tile<T>& tile, const Batch<T>& batch, int threads) {
+  const int64_t m = batch.sizes.m, n = batch.sizes.n, size = round_up(m * n, 64);
+  const Split parts{batch.sizes.k, 1, threads};
+  const ol::Scratch<T> sums(threads * size);
+  share(threads, threads, [&](int64_t begin, int64_t end) {
+    const ol::Scratch<T> scratch(packed_size<T>(kDepth / 2, n));
+    for (int64_t part = begin; part < end; ++part) {
+      const Range terms = parts[part];
+      const Task<T> task{
+          m, n, batch.a.at(0, terms.begin), batch.b.at(terms.begin, 0), {sums.data() + part * size},
+          0, 0};
+      multiply_task(tile, task, Split{terms.size(), 1, 1}.within(kDepth / 2), scratch.data(), n);
+    }
+  });
+  ol::for_lanes<T>(m * n, [&](int64_t i, auto lanes) {
+    ol::Vec<T> total;
+    for (int part = 0; part < threads; ++part)
+      total += ol::Vec<T>::load(&sums[part * size + i], lanes);
+    total.store(batch.store.y + i, lanes);
+  });
+  complete(batch.store, m, n, n);
+}
+
 // By the micro-kernel. `packed` is null, or all of b as `prepare` packed it for this tile.
 template <class T>
-void multiply_tiled(const Tile<T>& tile, const Batch<T>& batch, const T* packed = nullptr) {
-  // A transposed a is copied in bands of whole strips, as its terms may lie pages apart.
-  constexpr int64_t kBandRows = 48;
+void multiply_tiled(const Tile<T>& tile, const Batch<T>& batch, const T* packed) {
   const Sizes& sizes = batch.sizes;
-  const Plan plan = make_plan(tile, sizes);
-  const int64_t b_size = packed ? 0 : plan.terms.longest() * plan.columns.longest();
-  const bool copies_a = batch.a.transposed && sizes.m > kBandRows;
+  // With few rows the time goes into fetching b, which is faster in shallow and wide blocks.
+  const int64_t depth = packed || batch.b.transposed ? sizes.k : most(4 * sizes.m, 64);
+  const Plan plan = make_plan(tile, sizes, least(ol::knob("depth"), depth));
   share(sizes.count * plan.tasks_per_product(), plan.threads, [&](int64_t begin, int64_t end) {
-    const ol::Scratch<T> scratch(b_size + (copies_a ? plan.terms.longest() * kBandRows : 0));
-    T* const band = scratch.data() + b_size;
+    const ol::Scratch<T> scratch(packed ? 0 : plan.terms.longest() * plan.columns.longest());
     for_tasks(batch, plan, begin, end, [&](const Task<T>& task) {
+      if (!packed) return multiply_task(tile, task, plan.terms, scratch.data(), sizes.n);
+      const T* b =
+          packed + task.b_index * packed_size<T>(sizes.k, sizes.n) + task.first_column * sizes.k;
       for (int64_t block = 0; block < plan.terms.parts; ++block) {
         const Range terms = plan.terms[block];
-        const T* panels = scratch.data();
-        if (packed) {
-          panels = packed + task.b_index * packed_size<T>(sizes.k, sizes.n) +
-                   task.first_column * sizes.k;
-        } else {
-          pack<T>(task.b.at(terms.begin, 0),
-                  {scratch.data(), terms.size(), task.columns, tile.width()});
-        }
-        const Store<T> store = store_for_block(task.store, block, plan.terms.parts);
-        const int64_t step = copies_a ? kBandRows : task.rows;
-        for (int64_t row = 0; row < task.rows; row += step) {
-          const int64_t rows = least(step, task.rows - row);
-          Matrix<T> a = task.a.at(row, terms.begin);
-          if (copies_a) {
-            pack<T>({a.data, a.stride}, {band, terms.size(), rows, kBandRows});
-            a = {band, round_up(rows, ol::Vec<T>::size), true};
-          }
-          multiply_block(tile, a, rows, packed ? terms : Range{0, terms.size()}, panels,
-                         packed ? sizes.k : terms.size(), task.columns, store.at(0, row * sizes.n),
-                         sizes.n);
-        }
+        multiply_block(tile, task.a.at(0, terms.begin), task.rows, terms, b, sizes.k, task.columns,
+                       store_for_block(task.store, block, plan.terms.parts), sizes.n);
       }
     });
   });
 }
 
-// Splits the longer side alone, and only if there are too few products to go round.
+// In a large transposed a, each term of a strip is in another page. So it is first copied by rows,
+// which is what packing it as one wide panel does.
+template <class T>
+void multiply_transposed(const Tile<T>& tile, Batch<T> batch, const T* packed) {
+  constexpr int64_t kBandRows = 64;
+  const Sizes& sizes = batch.sizes;
+  const int64_t stride = round_up(sizes.k, ol::Vec<T>::size), bands = ceil_div(sizes.m, kBandRows);
+  const int64_t count = Cursor<2>(batch.walk, sizes.count - 1).offset(0) + 1;
+  const ol::Scratch<T> copy(count * sizes.m * stride);
+  share(count * bands, useful_threads<T>(8.0 * copy.size()), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t matrix = i / bands, row = i % bands * kBandRows;
+      T* const to = copy.data() + (matrix * sizes.m + row) * stride;
+      pack<T>({batch.a.data + matrix * sizes.m * sizes.k + row, sizes.m, true},
+              {to, least(kBandRows, sizes.m - row), sizes.k, stride});
+    }
+  });
+  batch.a = {copy.data(), stride};
+  multiply_tiled(tile, batch, packed);
+}
+
+// The most rows for which combining beats packing a large b.
+inline constexpr int kCombinedRows = 3 * kThin;
+
+// Splits one side alone, and only if there are too few products to go round.
 template <class T>
 Plan make_thin_plan(const Sizes& sizes) {
-  // Fetching an element costs about as much as this many multiply-adds.
+  // Fetching an element costs about as much as this many multiply-adds, and a product as 256.
   constexpr int kFetch = 3;
-  // Several rows of y this long stay in the L1 cache.
-  constexpr int64_t kTaskColumns = 4096;
+  // A task's part of y is read and written again for every few terms, so it is kept small.
+  constexpr int64_t kTaskOutputs = 16384;
   const auto [count, m, n, k] = sizes;
   const double work = double(most(m, n)) * (least(m, n) + kFetch) * (k + 4) + 256;
   const int threads = useful_threads<T>(count * work);
   const int64_t parts = count % threads && count < 8 * threads ? threads : 1;
-  const Split rows{m, 8, m > n ? parts : 1}, columns{n, 4 * ol::Vec<T>::size, m > n ? 1 : parts};
-  return {rows.within(m + 8), columns.within(kTaskColumns), {k, 1, 1}, threads};
+  Plan plan{{m, 8, 1}, {n, 4 * ol::Vec<T>::size, 1}, {k, 1, 1}, threads};
+  if (m > n || m > kCombinedRows) {
+    plan.rows = plan.rows.into(parts);
+  } else {
+    plan.columns = plan.columns.into(parts).within(kTaskOutputs / m);
+  }
+  return plan;
 }
 
 template <class T>
@@ -138,30 +193,48 @@ void multiply_by_dots(const Batch<T>& batch) {
   });
 }
 
+// A column y = a b is also the row y' = b' a', in which a transposed a is stored by rows.
 template <class T>
-void multiply(const Tile<T>& tile, Batch<T> batch, const T* packed = nullptr) {
-  if constexpr (sizeof(T) == 4 && kIsFloat<T>) {
-    constexpr int kLanes = ol::Vec<T>::size;
-    const auto [count, m, n, k] = batch.sizes;
-    // A column of y is also a row of y' = b' a', which a transposed a is in order for.
-    if (n == 1 && batch.a.transposed && m > 1 && !batch.store.bias) {
-      for (int axis = 0; axis < batch.walk.rank; ++axis) {
-        int64_t* strides = batch.walk.strides[axis];
-        const int64_t first = strides[0];
-        strides[0] = strides[1], strides[1] = first;
-      }
-      return multiply_by_combining<T>(
-          {{count, 1, m, k}, batch.walk, {batch.b.data, k}, {batch.a.data, m}, batch.store});
-    }
-    const bool few_rows = m <= kThin, few_columns = n <= kThin && n < kLanes;
-    const bool a_suits = !batch.a.transposed || few_rows;
-    const bool b_suits = batch.b.transposed || few_columns;
-    if ((few_rows || few_columns) && a_suits && b_suits && k >= (few_columns ? 8 * n : 16)) {
-      return multiply_by_dots(batch);
-    }
-    const bool tiny = m <= 2 * kThin && n <= kLanes && k <= 16;
-    if (!batch.b.transposed && (tiny || (few_rows && !packed))) return multiply_by_combining(batch);
+Batch<T> as_row(Batch<T> batch) {
+  const auto [count, m, n, k] = batch.sizes;
+  for (int axis = 0; axis < batch.walk.rank; ++axis) {
+    int64_t* strides = batch.walk.strides[axis];
+    const int64_t first = strides[0];
+    strides[0] = strides[1], strides[1] = first;
   }
+  return {{count, 1, m, k}, batch.walk, {batch.b.data, k}, {batch.a.data, m}, batch.store};
+}
+
+inline bool suits_dots(const Sizes& sizes, bool a_transposed, bool b_transposed) {
+  const bool few_rows = sizes.m <= kThin;
+  const bool few_columns = sizes.n <= kThin && sizes.n < ol::Vec<float>::size;
+  // Each dot product ends in a sum across lanes, which enough terms must pay for.
+  if (few_columns) return (few_rows || !a_transposed) && sizes.k >= 8 * sizes.n;
+  return few_rows && b_transposed && sizes.k >= 16;
+}
+
+inline bool suits_combining(const Sizes& sizes, bool packed) {
+  const auto [count, m, n, k] = sizes;
+  const bool tiny = m <= 2 * kThin && n <= ol::Vec<float>::size && k <= 16;
+  const bool outer = k <= kOuterTerms && n >= kLongRow;
+  const bool large_b = n >= kLongRow && n * k > 1 << 16;
+  return tiny || outer || (!packed && m <= (large_b ? kCombinedRows : kThin));
+}
+
+// Only float32 has paths of its own for thin and for deep products.
+template <class T>
+void multiply(const Tile<T>& tile, const Batch<T>& batch, const T* packed = nullptr) {
+  const auto [count, m, n, k] = batch.sizes;
+  const bool ta = batch.a.transposed, tb = batch.b.transposed;
+  if constexpr (sizeof(T) == 4 && kIsFloat<T>) {
+    if (n == 1 && ta && !batch.store.bias) return multiply_by_combining(as_row(batch));
+    if (suits_dots(batch.sizes, ta, tb)) return multiply_by_dots(batch);
+    if (count == 1 && m <= 64 && n <= 64 && k >= 4096 && m > kThin && !packed) {
+      return multiply_deep(tile, batch, useful_threads<T>(double(m) * n * k));
+    }
+    if (!tb && suits_combining(batch.sizes, packed)) return multiply_by_combining(batch);
+  }
+  if (ta && m > 48) return multiply_transposed(tile, batch, packed);
   multiply_tiled(tile, batch, packed);
 }
 

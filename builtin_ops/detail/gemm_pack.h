@@ -39,7 +39,7 @@ int64_t packed_size(int64_t depth, int64_t columns) {
 // A few rows at a time cross all the panels, so that b is read in the order in which it is stored.
 template <class T>
 [[gnu::noinline]] void pack_by_rows(Matrix<T> b, Range rows, Panels<T> panels) {
-  constexpr int kRows = 8;
+  constexpr int kRows = 4;
   for (int64_t k = 0; k < rows.size(); k += kRows) {
     const int64_t count = least(kRows, rows.size() - k);
     const int64_t ahead = k + 2 * kRows <= rows.size() ? kRows * b.stride : 0;

@@ -9,55 +9,67 @@ namespace builtin::gemm {
 // The most rows that the thin side may have.
 inline constexpr int kThin = 4;
 
-// y[r, :] += a[r, k] b[k, :] for a few k at a time, with y in the L1 cache in between.
+// A row of b from this length on is best read in order. With no more terms than an outer product
+// has, the time goes into writing y, and then the same holds for its rows.
+inline constexpr int64_t kLongRow = 256, kOuterTerms = 2;
+
+// y[r, :] = the sum of a[r, k] b[k, :] over the first `depth` values of k.
 template <class T, int Rows>
 void combine_rows(Matrix<T> a, int64_t depth, const T* b, int64_t b_stride, int64_t columns,
-                  const Store<T>& whole, int64_t y_stride) {
+                  const Store<T>& to, int64_t y_stride) {
   using V = ol::Vec<T>;
-  constexpr int kTerms = 8, kVectors = Rows <= 2 ? 4 : 2, kWidth = kVectors * V::size;
+  constexpr int kVectors = Rows <= 2 || kRegisters == 32 ? 4 : 3, kWidth = kVectors * V::size;
   const int64_t row_step = a.transposed ? 1 : a.stride, step = a.transposed ? a.stride : 1;
-  // Where the rows of b are short, walking down them is as good as reading it in order.
-  const int64_t terms = b_stride <= 4 * kWidth ? 16 * kTerms : kTerms;
-  const int64_t blocks = depth <= terms ? 1 : ceil_div(depth, terms);
-  for (int64_t block = 0; block < blocks; ++block) {
-    const Store<T> store = store_for_block(whole, block, blocks);
-    const int64_t begin = block * terms, end = least(begin + terms, depth);
-    const auto run = [&](auto vectors, int64_t j, auto lanes) __attribute__((always_inline)) {
-      constexpr int kCount = decltype(vectors)();
-      V sums[Rows][kCount];
-      for (int64_t k = begin; k < end; ++k) {
-        BUILTIN_UNROLL for (int v = 0; v < kCount; ++v) {
-          const V column = V::load(b + k * b_stride + j + v * V::size, lanes);
-          BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
-            sums[r][v] = fma(column, a.data[r * row_step + k * step], sums[r][v]);
-          }
-        }
+  const Store<T> store = to;
+  const auto run = [&](auto vectors, int64_t j, auto lanes) __attribute__((always_inline)) {
+    constexpr int kCount = decltype(vectors)();
+    V sums[Rows][kCount];
+    for (int64_t k = 0; k < depth; ++k) {
+      V row[kCount];
+      BUILTIN_UNROLL for (int v = 0; v < kCount; ++v) {
+        row[v] = V::load(b + k * b_stride + j + v * V::size, lanes);
       }
       BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
+        const V factor = a.data[r * row_step + k * step];
+        BUILTIN_UNROLL for (int v = 0; v < kCount; ++v) sums[r][v] =
+            fma(row[v], factor, sums[r][v]);
+      }
+    }
+    const auto each = [&](auto function) __attribute__((always_inline)) {
+      BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
         BUILTIN_UNROLL for (int v = 0; v < kCount; ++v) {
-          store.put(sums[r][v], r * y_stride, j + v * V::size, lanes);
+          function(sums[r][v], r * y_stride, j + v * V::size);
         }
       }
     };
-    int64_t j = 0;
-    for (; j + kWidth <= columns; j += kWidth) {
-      run(ol::AllLanes<kVectors>(), j, ol::AllLanes<V::size>());
-    }
-    ol::for_lanes<T>(columns - j,
-                     [&](int64_t i, auto lanes) { run(ol::AllLanes<1>(), j + i, lanes); });
+    store.put_each(each, lanes);
+  };
+  int64_t j = 0;
+  for (; j + kWidth <= columns; j += kWidth) {
+    run(ol::AllLanes<kVectors>(), j, ol::AllLanes<V::size>());
   }
-  for (int r = 0; r < Rows; ++r) whole.finish(r * y_stride, columns);
+  ol::for_lanes<T>(columns - j,
+                   [&](int64_t i, auto lanes) { run(ol::AllLanes<1>(), j + i, lanes); });
+  for (int r = 0; r < Rows; ++r) store.finish(r * y_stride, columns);
 }
 
-// y[rows, columns] = a b, for a b that is stored by rows.
+// y[rows, columns] = a b, for a b that is stored by rows. It goes along a few of them at a time,
+// which the hardware can prefetch, or straight down where they are short.
 template <class T>
 void combine(Matrix<T> a, int64_t rows, int64_t depth, Matrix<T> b, int64_t columns,
-             const Store<T>& store, int64_t y_stride) {
+             const Store<T>& whole, int64_t y_stride) {
   static constexpr decltype(&combine_rows<T, 1>) kKernels[kThin] = {
       combine_rows<T, 1>, combine_rows<T, 2>, combine_rows<T, 3>, combine_rows<T, 4>};
-  for (int64_t row = 0; row < rows; row += kThin) {
-    kKernels[least(kThin, rows - row) - 1](a.at(row, 0), depth, b.data, b.stride, columns,
-                                           store.at(0, row * y_stride), y_stride);
+  const int64_t terms = b.stride < kLongRow ? 64 : 8;
+  const int64_t height = depth <= kOuterTerms && columns >= kLongRow ? 1 : kThin;
+  const int64_t blocks = depth <= terms ? 1 : ceil_div(depth, terms);
+  for (int64_t block = 0, k = 0; block < blocks; ++block, k += terms) {
+    const Store<T> store = store_for_block(whole, block, blocks);
+    for (int64_t row = 0; row < rows; row += height) {
+      kKernels[least(height, rows - row) - 1](a.at(row, k), least(terms, depth - k),
+                                              b.at(k, 0).data, b.stride, columns,
+                                              store.at(0, row * y_stride), y_stride);
+    }
   }
 }
 
@@ -102,13 +114,7 @@ void dots(const T* a, int64_t rows, const T* b, int64_t columns, int64_t depth,
   } else {
     kKernels[columns - 1](a, rows, b, depth, store.y, y_stride, 1);
   }
-  if (!store.bias && !store.addend && !store.activation) return;
-  for (int64_t row = 0; row < rows; ++row) {
-    ol::for_lanes<T>(columns, [&](int64_t j, auto lanes) {
-      store.put(ol::Vec<T>::load(store.y + row * y_stride + j, lanes), row * y_stride, j, lanes);
-    });
-    store.finish(row * y_stride, columns);
-  }
+  complete(store, rows, columns, y_stride);
 }
 
 }  // namespace builtin::gemm

@@ -14,10 +14,10 @@ namespace builtin::gemm {
 
 inline constexpr int kMaxTileRows = 8, kMaxTileVectors = 4;
 
-#if defined(__AVX512F__) || defined(__aarch64__)
+#ifdef __aarch64__
 inline constexpr int kRegisters = 32;
 #else
-inline constexpr int kRegisters = 16;
+inline constexpr int kRegisters = ol::Vec<float>::size == 16 ? 32 : 16;
 #endif
 
 template <class T>
@@ -50,6 +50,7 @@ struct Strip {
   Segment<T>* segments = nullptr;
   int64_t segment_count = 0;
   int64_t a_first = 0, a_step = 1;  // term i of a row is a[row][a_first + i * a_step]
+  int64_t a_ahead = 0;  // from a row to its like in the next strip, if that is worth fetching
 };
 
 // y = activation(sums + bias + addend). Each may be null, and the addend may be y itself.
@@ -66,13 +67,29 @@ struct Store {
             addend ? addend + row_offset + column : nullptr, activation};
   }
 
-  // All but a costly activation, for one vector of sums.
+  // Does all but a costly activation. each(f) calls f(sums, row_offset, column) on some vectors.
+  template <class Each, class Lanes>
+  OL_VEC_INLINE void put_each(Each each, Lanes lanes) const {
+    using V = ol::Vec<T>;
+    if (const T* from = bias) {
+      each([&](V& sums, int64_t, int64_t column) { sums += V::load(from + column, lanes); });
+    }
+    if (const T* from = addend) {
+      each([&](V& sums, int64_t row, int64_t column) {
+        sums += V::load(from + row + column, lanes);
+      });
+    }
+    if (activation && activation->is_cheap()) {
+      const Activation<T> function = *activation;
+      each([&](V& sums, int64_t, int64_t) { sums = function.apply_cheap(sums); });
+    }
+    T* const to = y;
+    each([&](V& sums, int64_t row, int64_t column) { sums.store(to + row + column, lanes); });
+  }
+
   template <class Lanes>
   OL_VEC_INLINE void put(ol::Vec<T> sums, int64_t row_offset, int64_t column, Lanes lanes) const {
-    if (bias) sums += ol::Vec<T>::load(bias + column, lanes);
-    if (addend) sums += ol::Vec<T>::load(addend + row_offset + column, lanes);
-    if (has_cheap_activation()) sums = activation->apply_cheap(sums);
-    sums.store(y + row_offset + column, lanes);
+    put_each([&](auto function) { function(sums, row_offset, column); }, lanes);
   }
 
   // A costly activation, on elements that were just stored.
@@ -81,19 +98,24 @@ struct Store {
       if (activation && !activation->is_cheap()) activation->apply(y + offset, count);
     }
   }
-
-  bool has_cheap_activation() const { return activation && activation->is_cheap(); }
+  void finish(const Strip<T>& strip, int64_t count) const {
+    for (int r = 0; activation && r < strip.rows; ++r) finish(strip.offsets[r], count);
+  }
 };
 
 template <class T>
-[[gnu::noinline]] void store_ragged(const ol::Vec<T>* sums, int vectors, const Strip<T>& strip,
+[[gnu::noinline]] void store_ragged(ol::Vec<T>* sums, int vectors, const Strip<T>& strip,
                                     const Store<T>& to, int64_t first, int64_t columns) {
   const Store<T> store = to;
-  for (int row = 0; row < strip.rows; ++row, sums += vectors) {
-    ol::for_lanes<T>(columns, [&](int64_t i, auto lanes) {
-      store.put(sums[i / ol::Vec<T>::size], strip.offsets[row], first + i, lanes);
-    });
-  }
+  const int rows = strip.rows;
+  ol::for_lanes<T>(columns, [&](int64_t i, auto lanes) {
+    store.put_each(
+        [&](auto function) {
+          for (int r = 0; r < rows; ++r)
+            function(sums[r * vectors + i / ol::Vec<T>::size], strip.offsets[r], first + i);
+        },
+        lanes);
+  });
 }
 
 // Stores a tile whose first column is `first`, as far as the strip's rows and `columns` reach.
@@ -104,8 +126,9 @@ OL_VEC_INLINE void store_tile(ol::Vec<T> (&sums)[Rows][Vectors], const Strip<T>&
   const auto each = [&](auto function) __attribute__((always_inline)) {
     BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
       if (r == Rows - 1 && strip.rows < Rows) break;
-      const int64_t row = strip.offsets[r] + first;
-      BUILTIN_UNROLL for (int v = 0; v < Vectors; ++v) function(sums[r][v], row, v * V::size);
+      const int64_t row = strip.offsets[r];
+      BUILTIN_UNROLL for (int v = 0; v < Vectors; ++v)
+          function(sums[r][v], row, first + v * V::size);
     }
   };
   if (columns < Vectors * V::size) {
@@ -115,18 +138,25 @@ OL_VEC_INLINE void store_tile(ol::Vec<T> (&sums)[Rows][Vectors], const Strip<T>&
     }
     return store_ragged(spilled, Vectors, strip, store, first, columns);
   }
-  if (const T* bias = store.bias) {
-    each([&](V& sum, int64_t, int i) { sum += V::load(bias + first + i); });
+  store.put_each(each, ol::AllLanes<V::size>());
+}
+
+// A shallower tile is done before a prefetch could arrive.
+inline constexpr int64_t kPrefetchDepth = 128;
+
+// Asks for the tile's part of y, and for one more line of each of the next strip's rows. That is
+// enough to start the hardware's prefetcher on them.
+template <class T, int Rows, int Width>
+OL_VEC_INLINE void prefetch(const Strip<T>& strip, const T* y, int64_t first) {
+  constexpr int kLine = 64 / sizeof(T);
+  BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
+    BUILTIN_UNROLL for (int i = Width - 1; i >= 0; i -= kLine) {
+      __builtin_prefetch(y + strip.offsets[r] + first + i);
+    }
   }
-  if (const T* addend = store.addend) {
-    each([&](V& sum, int64_t row, int i) { sum += V::load(addend + row + i); });
-  }
-  T* const y = store.y;
-  if (store.has_cheap_activation()) {
-    const Activation<T> activation = *store.activation;
-    each([&](V& sum, int64_t row, int i) { activation.apply_cheap(sum).store(y + row + i); });
-  } else {
-    each([&](V& sum, int64_t row, int i) { sum.store(y + row + i); });
+  if (!strip.a_ahead) return;
+  BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
+    __builtin_prefetch(strip.segments->a[r] + strip.a_ahead + first / Width * kLine, 0, 2);
   }
 }
 
@@ -139,6 +169,7 @@ void multiply_tiles(const Strip<T>& strip, const T* panel, int64_t depth, const 
   constexpr int kWidth = Vectors * V::size;
   const int64_t step = strip.a_step;
   for (; first < last; first += kWidth, panel += depth * kWidth) {
+    if (depth >= kPrefetchDepth) prefetch<T, Rows, kWidth>(strip, store.y, first);
     V sums[Rows][Vectors];
     for (int64_t s = 0; s < strip.segment_count; ++s) {
       const Segment<T>& segment = strip.segments[s];
@@ -224,7 +255,7 @@ void multiply_strip(const Tile<T>& tile, const Strip<T>& strip, const T* panels,
       narrow ? (columns + kLanes - 1) / kLanes * kLanes - narrow * kLanes : columns;
   if (wide) kernels[tile.vectors - 1](strip, panels, depth, store, 0, wide);
   if (narrow) kernels[narrow - 1](strip, panels + wide * depth, depth, store, wide, columns);
-  for (int row = 0; row < strip.rows; ++row) store.finish(strip.offsets[row], columns);
+  store.finish(strip, columns);
 }
 
 }  // namespace builtin::gemm

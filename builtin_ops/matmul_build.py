@@ -1,0 +1,20 @@
+"""Links matmul.cc to OpenBLAS, where the `scipy-openblas32` package is installed."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+
+
+def options() -> dict[str, list[str]]:
+    """Keywords of `ol.load`."""
+    # Importing the package would put its symbols before those of SciPy's own copy of OpenBLAS.
+    spec = importlib.util.find_spec("scipy_openblas32")
+    if spec is None or spec.origin is None:
+        return {}
+    folder = Path(spec.origin).parent
+    return {
+        "flags": ["-DBUILTIN_OPENBLAS"],
+        "include_dirs": [str(folder / "include")],
+        "libraries": [str(folder / "lib" / "libscipy_openblas.so")],
+    }
