@@ -22,7 +22,8 @@ COMMANDS = {
     "ops": "list ops with their schemas",
     "check": "hold every variant and gradient against the numpy reference",
     "tune": "find and record the fastest right variant, knobs and threads",
-    "bench": "time each variant beside the numpy reference",
+    "bench": "time each variant beside the numpy reference, or a whole model",
+    "run": "run a model, profile it, or compare it with and without the passes",
     "doctor": "show the CPU, compilers, GPU and cache, and try a build",
 }
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from oarlock.op_registry.errors import KernelError
 from oarlock.runtime.graph import Graph, Spec
 from oarlock.runtime.lowering import Lowered, lower
 
@@ -44,9 +43,7 @@ def settle_dims(graph: Graph, read_axes: dict[str, set[int]]) -> Graph:
     for dim in example:
         for group in _groups(dim, example):
             changed = [example | {x: change(example[x]) for x in group} for change in _CHANGES]
-            plans = [
-                _plan(lowered, graph, sizes) for sizes in changed if sizes[dim] != example[dim]
-            ]
+            plans = [_plan(lowered, graph, x) for x in changed if x[dim] != example[dim]]
             valid = [sizes for sizes in plans if sizes]
             if valid and all(sizes.get(x) == known[x] for sizes in valid for x in read):
                 dynamic |= {x for sizes in valid for x in known if sizes.get(x) != known[x]}
@@ -72,7 +69,7 @@ def _plan(lowered: Lowered, graph: Graph, sizes: Sizes) -> Sizes | None:
     ]
     try:
         return sizes | _sizes([*lowered.describe(feeds).values()])
-    except (ValueError, KernelError, MemoryError):
+    except Exception:  # A shape function that is written in Python may raise anything.
         return None
 
 

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the path once it is on the disk. Whoever has the old one mapped keeps it."""
+    """A file that takes the path once it is on disk. Whoever has the old one mapped keeps it."""
     target = os.path.realpath(path)
     aside = os.path.join(os.path.dirname(target), f".{os.urandom(8).hex()}.part")
     try:

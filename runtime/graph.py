@@ -1,4 +1,4 @@
-"""A graph, as plain data. Importers and tracing make one, passes rewrite it, a predictor runs it."""
+"""A graph, as plain data. Importers make one, passes rewrite it, and a predictor runs it."""
 
 from __future__ import annotations
 

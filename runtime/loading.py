@@ -21,7 +21,7 @@ READERS = {
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
-    """The graph of an ONNX model, a Paddle inference model (file or folder) or a `.oarlock` file."""
+    """Reads an ONNX model, a Paddle inference model (file or folder) or a `.oarlock` file."""
     file = Path(path)
     file.stat()
     with naming(path):

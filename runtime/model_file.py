@@ -55,9 +55,7 @@ def write(graph: Graph, path: str | os.PathLike[str]) -> None:
     text = _dumps(header).encode()
     text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
     if len(text) > MOST_HEADER_BYTES:
-        raise ModelError(
-            f"the graph takes {len(text)} bytes, over the limit of {MOST_HEADER_BYTES}"
-        )
+        raise ModelError(f"the graph takes {len(text)} bytes; the limit is {MOST_HEADER_BYTES}")
     with replacing(path) as file:
         file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
         for array in map(graph.constants.__getitem__, names):

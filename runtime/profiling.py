@@ -57,7 +57,7 @@ class Profile:
                 "dur": (end - start) / 1e3,
                 "pid": os.getpid(),
                 "tid": thread,
-                "args": {"variant": variant, "outputs": _outputs_text(outputs)},
+                "args": {"variant": variant, "outputs": _text(outputs)},
             }
             for thread, events in self._recent
             for node, variant, start, end, outputs in events
@@ -73,19 +73,12 @@ class Profile:
         from oarlock.tuner.result import count, duration, table
 
         total = sum(row.seconds for row in self.rows)
-        cells = [
-            [
-                x.name,
-                x.op,
-                x.variant,
-                duration(x.seconds),
-                f"{x.seconds / (total or 1):.1%}",
-                x.outputs,
-            ]
-            for x in sorted(self.rows, key=lambda row: -row.seconds)
-        ]
-        grid = table([["node", "op", "variant", "time", "share", "outputs"], *cells])
-        return f"{grid}\n{duration(total)} in {count(len(cells), 'node')}, mean of {count(self.runs, 'run')}"
+        cells = [["node", "op", "variant", "time", "share", "outputs"]]
+        for row in sorted(self.rows, key=lambda row: -row.seconds):
+            times = duration(row.seconds), f"{row.seconds / (total or 1):.1%}"
+            cells.append([row.name, row.op, row.variant, *times, row.outputs])
+        nodes, runs = count(len(self.rows), "node"), count(self.runs, "run")
+        return f"{table(cells)}\n{duration(total)} in {nodes}, as the mean of {runs}"
 
 
 class Recorder:
@@ -119,15 +112,11 @@ class Recorder:
                 self._runs, self._nanoseconds = 0, [0] * len(totals)
                 self._recent.clear()
         rows = [
-            Row(
-                node, *self._names[node], variant, _outputs_text(outputs), totals[node] / runs / 1e9
-            )
+            Row(node, *self._names[node], variant, _text(outputs), totals[node] / runs / 1e9)
             for node, variant, _, _, outputs in (recent[-1][1] if recent else [])
         ]
         return Profile(runs, rows, recent)
 
 
-def _outputs_text(outputs: list[tuple[str, tuple[int, ...]]]) -> str:
-    return ", ".join(
-        Spec("", dtypes.to_numpy(dtype), shape).type_text() for dtype, shape in outputs
-    )
+def _text(outputs: list[tuple[str, tuple[int, ...]]]) -> str:
+    return ", ".join(Spec("", dtypes.to_numpy(name), shape).type_text() for name, shape in outputs)

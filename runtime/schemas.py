@@ -16,7 +16,7 @@ from oarlock.op_registry.schema import Param, Schema
 
 
 def builtin_name(op: str) -> str | None:
-    """ "add" for "oarlock.add", and None for an op that is not built in."""
+    """The name without its library, or None for an op that is not built in."""
     library, _, name = op.partition(".")
     return name if library == catalog.LIBRARY and name in catalog.entries() else None
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from oarlock.op_registry.errors import KernelError
 from oarlock.runtime.graph import Graph, Spec
 from oarlock.runtime.lowering import lower
 from oarlock.runtime.validation import node_name
@@ -60,7 +59,7 @@ def value_specs(graph: Graph) -> dict[str, Spec]:
             )
             for i in (0, 1)
         )
-    except (TypeError, ValueError, KernelError, MemoryError):
+    except Exception:  # A shape function that is written in Python may raise anything.
         return {}
     names: dict[object, str | None] = {pair: key[0] for key, pair in sizes.items()}
     specs = {}

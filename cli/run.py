@@ -1,0 +1,106 @@
+"""Runs a model on .npy files, and shows its outputs."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import math
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from oarlock import runtime as rt
+from oarlock.cli import models
+from oarlock.cli.calls import require_folder, write_page
+from oarlock.cli.common import add_load_options, print_json
+from oarlock.runtime import drawing, inspection, timing
+from oarlock.runtime.files import replacing
+from oarlock.runtime.graph import Array
+from oarlock.tuner.result import count
+
+FORMAT_VERSION = 1
+_MOST_JSON_VALUES = 10_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX, Paddle or .oarlock model")
+    parser.add_argument(
+        "--input", metavar="NAME=FILE.npy", action="append", default=[], help="one for each input"
+    )
+    parser.add_argument("--save", metavar="DIR", help="write each output as DIR/<index>.npy")
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="give up after so long")
+    parser.add_argument(
+        "--compare",
+        action="store_true",
+        help="name the first node at which runs with and without the passes differ",
+    )
+    parser.add_argument("--profile", action="store_true", help="show the time of each node")
+    parser.add_argument("--trace", metavar="FILE", help="write those times as a Chrome trace")
+    parser.add_argument("--html", metavar="FILE", help="draw the graph with those times")
+    models.add_model_options(parser)
+    add_load_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    require_folder("--html", args.html)
+    require_folder("--trace", args.trace)
+    if args.compare and not args.optimize:
+        raise ValueError("--compare needs the passes, which --no-optimize leaves out")
+    feeds = models.read_feeds(args)
+    report: dict[str, Any] = {"model": args.model, "version": FORMAT_VERSION}
+    # What an op prints must not mix with the report.
+    with contextlib.redirect_stdout(sys.stderr):
+        predictor = models.open_predictor(args.model, args)
+        outputs, graph = predictor.run(feeds, args.timeout), predictor.graph
+        report["outputs"] = [_output_json(*item) for item in outputs.items()]
+        texts = [_output_text(*item) for item in outputs.items()]
+        if args.save:
+            _save(args.save, outputs)
+        if args.profile or args.trace or args.html:
+            profile = timing.profile_of(graph, feeds)
+            if args.profile:
+                report["profile"] = [row._asdict() for row in profile.rows]
+                texts.append(str(profile))
+            if args.trace:
+                profile.save(args.trace)
+            if args.html:
+                write_page(args.html, drawing.render(args.model, graph, profile))
+        difference = None
+        if args.compare:
+            compared, difference = inspection.first_difference(rt.load(args.model), graph, feeds)
+            report["compare"] = {
+                "passed": not difference,
+                "values": compared,
+                "first_difference": difference and dataclasses.asdict(difference),
+            }
+            agreement = f"with and without the passes, the runs agree on {count(compared, 'value')}"
+            texts.append(str(difference or agreement))
+    if args.json:
+        print_json(report)
+    else:
+        print(*texts, sep="\n\n")
+    return 1 if difference else 0
+
+
+def _output_text(name: str, array: Array) -> str:
+    values = np.array2string(array, max_line_width=100, threshold=24, edgeitems=3, precision=5)
+    return f"{rt.Spec(name, array.dtype, array.shape)}\n{values}"
+
+
+def _output_json(name: str, array: Array) -> dict[str, Any]:
+    values = None
+    if array.size <= _MOST_JSON_VALUES:
+        exact = array if array.dtype.kind in "iub" else array.astype(np.float64)
+        values = [x if math.isfinite(x) else str(x) for x in exact.ravel().tolist()]
+    return {"name": name, "dtype": array.dtype.name, "shape": array.shape, "values": values}
+
+
+def _save(folder: str, outputs: dict[str, Array]) -> None:
+    os.makedirs(folder, exist_ok=True)
+    for index, array in enumerate(outputs.values()):
+        with replacing(os.path.join(folder, f"{index}.npy")) as file:
+            # A .npy file has no bfloat16, and float32 holds each one exactly.
+            np.save(file, array.astype(np.float32) if array.dtype.kind == "V" else array)
