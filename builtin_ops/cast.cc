@@ -26,8 +26,7 @@ Conversion conversion_from(ol::DType to) {
                           int64_t, bool>(to);
 }
 
-// The narrow dtypes first widen, exactly, to float or int32_t. That leaves 45 loops to compile,
-// where every pair of dtypes would take 100.
+// The narrow dtypes first widen, exactly, to float or int32_t, which halves the loops to compile.
 struct Route {
   Conversion widen, finish;
 };

@@ -1,4 +1,5 @@
 // Layer, RMS and batch normalisation.
+#include "detail/axes.h"
 #include "detail/dtypes.h"
 #include "detail/elementwise.h"
 #include "detail/fold.h"
@@ -30,12 +31,12 @@ void layer_norm(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, double eps, ol::O
       const auto centred = [&](int64_t i, auto lanes) { return V::load(from + i, lanes) - mean; };
       const T offset = share * fold<Sum, T>(n, centred);
       mean += offset;
-      variance = share * fold<Sum, T>(n, [&](int64_t i, auto lanes) {
-                   // A short row is now in the cache, so memory can meanwhile serve the next two
-                   // passes.
-                   if (n <= 2048) __builtin_prefetch(to + i, 1), __builtin_prefetch(from + n + i);
-                   return centred(i, lanes) * centred(i, lanes);
-                 });
+      const T squares = fold<Sum, T>(n, [&](int64_t i, auto lanes) {
+        // A short row is in the cache by now, so memory can meanwhile serve the next two passes.
+        if (n <= 2048) __builtin_prefetch(to + i, 1), __builtin_prefetch(from + n + i);
+        return centred(i, lanes) * centred(i, lanes);
+      });
+      variance = share * squares;
       if (offset * offset <= 16 * variance) break;
     }
     const T scale = 1 / scalar_sqrt(variance + T(eps));
@@ -58,11 +59,11 @@ void rms_norm(ol::In<T> x, ol::In<T> weight, double eps, ol::Out<T> y) {
   using V = ol::Vec<T>;
   const T *weights = weight.data(), share = T(1) / x.dim(-1);
   for_rows(x, y, [=](const T* from, T* to, int64_t n) {
-    const T mean_square = share * fold<Sum, T>(n, [&](int64_t i, auto lanes) {
-                            const V v = V::load(from + i, lanes);
-                            return v * v;
-                          });
-    const T scale = 1 / scalar_sqrt(mean_square + T(eps));
+    const T squares = fold<Sum, T>(n, [&](int64_t i, auto lanes) {
+      const V v = V::load(from + i, lanes);
+      return v * v;
+    });
+    const T scale = 1 / scalar_sqrt(share * squares + T(eps));
     store_all<T>(to, n, [&](int64_t i, auto lanes) {
       const V v = V::load(from + i, lanes) * scale;
       return weights ? v * V::load(weights + i, lanes) : v;
@@ -86,10 +87,11 @@ template <class T>
 void batch_norm(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> mean, ol::In<T> variance,
                 double eps, int64_t axis, ol::Out<T> y) {
   const ol::Scratch<T> scale(weight.size());
-  for (int64_t i = 0; i < scale.size(); ++i)
+  for (int64_t i = 0; i < scale.size(); ++i) {
     scale[i] = weight[i] / scalar_sqrt(variance[i] + T(eps));
+  }
   ol::Dims channels = weight;
-  for (int64_t i = axis < 0 ? axis + x.rank() : axis; i + 1 < x.rank(); ++i) channels.push_back(1);
+  for (int i = axis_index(axis, x.rank()); i + 1 < x.rank(); ++i) channels.push_back(1);
   auto affine = [](auto v, auto centre, auto gain, auto shift) {
     return fma(v - centre, gain, shift);
   };

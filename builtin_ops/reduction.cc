@@ -1,4 +1,5 @@
 // Reductions over any axes.
+#include "detail/axes.h"
 #include "detail/dtypes.h"
 #include "detail/reduce.h"
 
@@ -10,13 +11,7 @@ using Axes = ol::Optional<ol::List<int64_t>>;
 uint64_t mask_of(ol::Shape x, Axes axes) {
   if (!axes) return ~uint64_t{0};
   uint64_t mask = 0;
-  for (int64_t axis : *axes) {
-    OL_CHECK(axis >= -x.rank() && axis < x.rank(), "axes has ", axis,
-             ", which is out of range for x of shape ", x);
-    const uint64_t bit = uint64_t{1} << (axis < 0 ? axis + x.rank() : axis);
-    OL_CHECK(!(mask & bit), "axes names axis ", axis, " twice");
-    mask |= bit;
-  }
+  for (int64_t axis : distinct_axes(*axes, x.rank())) mask |= uint64_t{1} << axis;
   return mask;
 }
 

@@ -4,6 +4,7 @@
 #include <oarlock/op.h>
 #include <oarlock/vec.h>
 
+#include "axes.h"
 #include "dtypes.h"
 
 namespace builtin {
@@ -89,7 +90,7 @@ OL_VEC_INLINE __attribute__((flatten)) T fold(int64_t n, Term term) {
   return How::finish(total);
 }
 
-// A tensor as (outer, n, inner), around one axis or a run of them.
+// A tensor as (outer, n, inner), around one axis or a run of axes.
 struct Around {
   int64_t outer, n, inner;
 };
@@ -97,11 +98,8 @@ struct Around {
 // A scalar counts as one element along its only axis, 0 or -1.
 inline Around around(ol::Shape x, int64_t axis) {
   if (x.rank() == 0) return {1, 1, 1};
-  Around split{1, x.dim(axis), 1};
-  if (axis < 0) axis += x.rank();
-  for (int i = 0; i < axis; ++i) split.outer *= x.dim(i);
-  for (int i = axis + 1; i < x.rank(); ++i) split.inner *= x.dim(i);
-  return split;
+  const int index = axis_index(axis, x.rank());
+  return {dims_product(x, 0, index), x.dim(index), dims_product(x, index + 1, x.rank())};
 }
 
 // How many tasks of this size make up a grain of elements.

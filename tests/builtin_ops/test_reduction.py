@@ -77,7 +77,7 @@ def test_no_elements_reduce_to_the_identity():
 @pytest.mark.parametrize(
     ("name", "shape", "axes", "message"),
     [
-        ("sum", (2, 3), [2], r"axes has 2, which is out of range for x of shape \(2, 3\)"),
+        ("sum", (2, 3), [2], "sum: axis 2 is out of range for rank 2"),
         ("sum", (2, 3), [1, -1], "twice"),
         ("argmax", (2, 3), -3, "axis"),
         ("argmax", (2, 0), 1, "no element"),
