@@ -13,6 +13,7 @@ from oarlock.runtime._executor import Executor
 from oarlock.runtime.graph import Array, Graph, ModelError, Spec
 from oarlock.runtime.loading import load, naming
 from oarlock.runtime.lowering import ANY_THREADS, build_families, lower
+from oarlock.runtime.passes import optimize
 from oarlock.runtime.profiling import Profile, Recorder
 from oarlock.runtime.validation import validate
 
@@ -93,7 +94,7 @@ class Predictor:
         Without any, it runs zeros, with 1 for each dynamic dim.
         """
         version = self._version
-        _warm_up(version, feeds or [zeros_for(version.graph.inputs)])
+        _warm_up(version, feeds or [_zeros(version.graph.inputs)])
 
     def swap(self, model: Model, *warm_up: Feeds) -> None:
         """Replaces the model, once the new one is ready and has run the `warm_up` feeds.
@@ -122,20 +123,12 @@ class Predictor:
             return self._make_version(model)
         if not isinstance(model, str | os.PathLike):
             raise TypeError(f"Predictor: expected a graph or a path, got {type(model).__name__}")
-        held = [load(model)]  # Popped, so that the passes can let go of the weights they replace.
         with naming(model):
-            return self._make_version(held.pop())
+            return self._make_version(model)
 
-    def _make_version(self, graph: Graph) -> _Version:
-        if self._optimize:
-            import importlib.util  # TEMPORARY
-
-            validate(graph)
-            build_families(graph)
-            if importlib.util.find_spec("oarlock.runtime.passes"):
-                from oarlock.runtime.passes import optimize
-
-                graph = optimize(graph)
+    def _make_version(self, model: Model) -> _Version:
+        # No name holds the graph meanwhile, so that the passes can free the weights they replace.
+        graph = optimize(_read(model)) if self._optimize else _read(model)
         graph = Graph([*graph.inputs], [*graph.outputs], [*graph.nodes], {**graph.constants})
         return _Version(
             graph,
@@ -146,7 +139,15 @@ class Predictor:
         )
 
 
-def zeros_for(inputs: Iterable[Spec]) -> dict[str, Array]:
+def _read(model: Model) -> Graph:
+    if isinstance(model, Graph):
+        validate(model)
+    graph = model if isinstance(model, Graph) else load(model)
+    build_families(graph)  # Else the passes would build them one by one, as they fold constants.
+    return graph
+
+
+def _zeros(inputs: Iterable[Spec]) -> dict[str, Array]:
     """Feeds of zeros, with 1 for each dynamic dim."""
     feeds = {}
     for spec in inputs:

@@ -43,7 +43,7 @@ DType to_dtype(py::handle name) {
 }
 
 // Replaces `object` with a numpy array that has the data, which is a copy only if it isn't dense.
-Array to_array(py::object& object, const char* role, const std::string& name) {
+Array to_array(py::object& object, const char* role, const std::string& name, DType expected) {
   if (PyArray_IsScalar(object.ptr(), Generic)) {
     object = checked(PyArray_FromScalar(object.ptr(), nullptr));
   } else if (!PyArray_Check(object.ptr())) {
@@ -57,7 +57,8 @@ Array to_array(py::object& object, const char* role, const std::string& name) {
   const DType dtype = bridge->dtype_of(array);
   if (dtype == DType::kAny) {
     fail(Fault::kType, role, name, " has dtype ", std::string(py::str(object.attr("dtype"))),
-         ", which no op takes");
+         expected == DType::kAny ? ", which no op takes"
+                                 : concat(", expected ", info(expected).numpy_name));
   }
   if (!binding::is_dense(array)) {
     PyArray_Descr* descr = bridge->descr_of(dtype);
@@ -114,7 +115,7 @@ Model make_model(int value_count, const py::list& inputs, const py::list& output
   for (const py::handle weight : weights) {  // (name, value, array, whether it is mapped)
     const auto fields = weight.cast<py::tuple>();
     py::object object = fields[2];
-    Array array = to_array(object, "the constant ", fields[0].cast<std::string>());
+    Array array = to_array(object, "the constant ", fields[0].cast<std::string>(), DType::kAny);
     const bool mapped = fields[3].cast<bool>() && object.is(py::object(fields[2]));
     graph.weights.push_back({fields[1].cast<int>(), std::move(array), mapped});
     model.weights.append(object);
@@ -162,7 +163,8 @@ py::list run(Model& model, const py::list& feeds, const py::object& timeout,
   std::vector<py::object> held;
   std::vector<Array> arrays;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    arrays.push_back(to_array(held.emplace_back(feeds[i]), "the input ", inputs[i].name));
+    arrays.push_back(
+        to_array(held.emplace_back(feeds[i]), "the input ", inputs[i].name, inputs[i].dtype));
   }
   std::vector<Event> events;
   RunOptions options;

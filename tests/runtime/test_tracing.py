@@ -1,0 +1,118 @@
+"""`rt.trace`."""
+
+import numpy as np
+import pytest
+from graphs import ops, ramp
+
+import oarlock as ol
+from oarlock import runtime as rt
+
+
+def run(graph, **feeds):
+    return rt.Predictor(graph, optimize=False).run(feeds)
+
+
+def test_inputs_are_named_after_parameters_and_other_arrays_are_constants():
+    weight = ramp(4)
+
+    def model(x, extra, *, k):
+        y = ops().weigh(ops().add(x, extra["bias"]), weight)
+        return ops().scale(ops().weigh(y, weight=weight), k)
+
+    graph = rt.trace(model, ramp(2, 4), {"bias": ramp(2, 4)}, k=np.float32(3).item())
+    assert [str(x) for x in graph.inputs] == ["x: float32 (?, 4)", "extra.bias: float32 (?, 4)"]
+    assert [str(x) for x in graph.outputs] == ["output: float32 (?, 4)"]
+    assert len(graph.constants) == 1 and graph.nodes[-1].attributes == {"k": 3.0}
+    x = ramp(5, 4)
+    expected = model(x, {"bias": x}, k=3)
+    weight[:] = 0
+    np.testing.assert_array_equal(run(graph, x=x, **{"extra.bias": x})["output"], expected)
+
+
+def test_an_array_that_changes_between_calls_is_two_constants():
+    def model(x):
+        step = np.ones(2, np.float32)
+        x = ops().add(x, step)
+        step *= 10
+        return ops().add(x, step)
+
+    assert run(rt.trace(model, ramp(2)), x=ramp(2))["output"].tolist() == [9, 10]
+
+
+def test_outputs_may_be_named_repeated_inputs_or_constants():
+    def model(x):
+        first, second = ops().halves(x)
+        return {"b": second, "a": first, "again": first, "same": x, "fixed": ramp(1)}
+
+    got = {name: y.tolist() for name, y in run(rt.trace(model, ramp(8)), x=ramp(2)).items()}
+    assert got == {"b": [-1], "a": [-2], "again": [-2], "same": [-2, -1], "fixed": [-2]}
+    assert list(run(rt.trace(lambda x: ops().halves(x), ramp(2)), x=ramp(4))) == [
+        "output_0",
+        "output_1",
+    ]
+
+
+def test_lists_host_numbers_and_operators_are_recorded():
+    def model(x):
+        left, right = ol.ops.split(ol.ops.reshape(x, [-1, 4]), [1, 3], axis=1)
+        return ramp(4) - ol.ops.concat([right * 2, -left], axis=1) / 4
+
+    graph = rt.trace(model, ramp(8))
+    np.testing.assert_array_equal(run(graph, x=ramp(12))["output"], model(ramp(12)))
+
+
+def test_shapes_that_depend_on_data_stay_open():
+    graph = rt.trace(lambda x: ops().ramp(ops().count_positives(ops().positives(x))), ramp(5))
+    assert graph.outputs[0].shape == (None,)
+    assert run(graph, x=ramp(7))["output"].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("read", "shape"),
+    [
+        (lambda x: x.ndim + len(x.shape), (None, None)),
+        (lambda x: x.shape[-1], (None, 4)),
+        (len, (2, None)),
+        (lambda x: ops().flip(x).shape[0], (2, None)),
+        (lambda x: ops().flat(x).size, (2, 4)),
+        (lambda x: np.prod(x.shape), (2, 4)),
+        (lambda x: sum(x.shape), (2, 4)),
+    ],
+)
+def test_a_size_that_the_function_reads_is_fixed(read, shape):
+    graph = rt.trace(lambda x: ops().scale(x, 1 / read(x)), ramp(2, 4))
+    assert graph.inputs[0].shape == shape
+
+
+def stale(x):
+    old, _ = (ol.define("same(x: f32[n]) -> (y: f32[n])", lambda x: x) for _ in range(2))
+    return old(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: ops().clear(x), r"changes x in place \(mut\)"),
+        (lambda x: ops().flip(x, out=ramp(4)), "out="),
+        (lambda x: ops().flip(ramp(4), out=x), "out="),
+        (lambda x: ops().flip.using("default")(x), "pinned"),
+        (stale, "a later load has replaced"),
+        (np.exp, "only ops can read"),
+        (lambda x: x if x > 0 else -x, "only ops can read"),
+        (lambda x: x[0], "only ops can read"),
+        (lambda x: ops().scale(x, len(ops().positives(x))), "depends on data"),
+        (lambda x: None, "output is None"),
+    ],
+)
+def test_what_a_graph_cannot_hold_is_refused(function, message):
+    with pytest.raises(TypeError, match=message):
+        rt.trace(lambda x: function(x), ramp(4))
+
+
+def test_a_value_belongs_to_its_own_trace():
+    kept = []
+    rt.trace(lambda x: kept.append(x) or ops().flip(x), ramp(2))
+    with pytest.raises(TypeError, match="past the end"):
+        ops().flip(kept[0])
+    with pytest.raises(TypeError, match="another trace"):
+        rt.trace(lambda x: ops().add(x, kept[0]), ramp(2))
