@@ -39,20 +39,27 @@ int64_t packed_size(int64_t depth, int64_t columns) {
 // A few rows at a time cross all the panels, so that b is read in the order in which it is stored.
 template <class T>
 [[gnu::noinline]] void pack_by_rows(Matrix<T> b, Range rows, Panels<T> panels) {
-  constexpr int kRows = 4;
+  using V = ol::Vec<T>;
+  constexpr int kRows = 8;
   for (int64_t k = 0; k < rows.size(); k += kRows) {
     const int64_t count = least(kRows, rows.size() - k);
     const int64_t ahead = k + 2 * kRows <= rows.size() ? kRows * b.stride : 0;
     for (int64_t first = 0; first < panels.columns; first += panels.width) {
-      const int64_t width = panels.width_at(first);
-      ol::for_lanes<T>(least(width, panels.columns - first), [&](int64_t i, auto lanes) {
-        const T* from = b.data + k * b.stride + first + i;
-        T* to = panels.data + first * panels.depth + (rows.begin + k) * width + i;
-        for (int64_t row = 0; row < count; ++row, from += b.stride, to += width) {
-          __builtin_prefetch(from + ahead);
-          ol::Vec<T>::load(from, lanes).store(to);
+      const int64_t width = panels.width_at(first), columns = least(width, panels.columns - first);
+      const T* from = b.data + k * b.stride + first;
+      T* to = panels.data + first * panels.depth + (rows.begin + k) * width;
+      int64_t i = 0;
+      for (; count == kRows && i + V::size <= columns; i += V::size) {
+        BUILTIN_UNROLL for (int row = 0; row < kRows; ++row) {
+          __builtin_prefetch(from + row * b.stride + i + ahead, 0, 2);
+          V::load(from + row * b.stride + i).store(to + row * width + i);
         }
-      });
+      }
+      for (; i < columns; i += V::size) {
+        for (int64_t row = 0; row < count; ++row) {
+          V::load(from + row * b.stride + i, columns - i).store(to + row * width + i);
+        }
+      }
     }
   }
 }

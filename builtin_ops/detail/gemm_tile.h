@@ -185,6 +185,10 @@ void multiply_tiles(const Strip<T>& strip, const T* panel, int64_t depth, const 
           BUILTIN_UNROLL for (int v = 0; v < Vectors; ++v) {
             sums[r][v] = fma(factor, columns[v], sums[r][v]);
           }
+#if defined(__aarch64__) && !defined(__clang__)
+          // gcc would load all the factors first, and spill sums to make room.
+          if (r % 3 == 2) __asm__ volatile("");
+#endif
         }
       }
     }
