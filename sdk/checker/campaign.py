@@ -27,7 +27,7 @@ from oarlock.op_registry.schema import Variant
 # For references that loop in Python: the lines that a check of scale 1 may spend in all, and those
 # that one inessential input may take before and after that.
 _LINES = 3_000_000
-_LINES_EACH = 200_000, 1_000
+_LINES_EACH = 200_000, 3_000
 _MOST_RUNS = 4
 _RACE_PLANS = 40
 
@@ -85,8 +85,9 @@ class Campaign:
         sweep = Sweep(subject.space, subject.levels[0].variants, variants, effort.seed)
         calibration.calibrate(subject, sweep, self.builds.plain)
         for evidence in saved:
-            if again := self._inquest.retry(evidence):
-                self.evidence[again.call.level, again.call.run.variant] = again
+            with contextlib.suppress(ChildError):  # Its sanitizer is not to be had this time.
+                if again := self._inquest.retry(evidence):
+                    self.evidence[again.call.level, again.call.run.variant] = again
 
         start = time.monotonic()
         plans = list(sweep.plans(effort.scale))[effort.share[0] :: effort.share[1]]
@@ -98,6 +99,9 @@ class Campaign:
         for done, name in enumerate(SANITIZERS):
             self._progress(0.75 + 0.25 * done / len(SANITIZERS))
             self._sanitize(name)
+        for level in subject.levels[self._reachable() :]:
+            for variant in level.variants:
+                self.findings.tallies[level.name, variant.label].clear()
         for name, chunks in self._chunks.items():
             if chunks == 1 and not self.evidence:
                 self.findings.note(f"no input was large enough to split {name}'s parallel_for")
@@ -106,8 +110,13 @@ class Campaign:
         if self.effort.seconds is not None:
             self._deadline = start + share * self.effort.seconds
 
+    def _reachable(self) -> int:
+        """How many levels can be tried: a gradient needs a variant below to feed it."""
+        last = len(self.subject.levels) - 1
+        return 1 + next((level for level in range(last) if not self._harmless(level)), last)
+
     def _goes_on(self, essential: bool) -> bool:
-        if not any(self._live(level) for level in range(len(self.subject.levels))):
+        if not any(self._live(level) for level in range(self._reachable())):
             return False
         if not essential and time.monotonic() > self._deadline:
             self.findings.note("the budget ran out before every planned input was tried")
@@ -146,7 +155,7 @@ class Campaign:
         if _is_very_long(trial) and not self._patient:
             return
         self.findings.accepted += 1
-        self._lines += trial.lines * (12 if len(self.subject.levels) > 1 else 1)
+        self._lines += trial.lines
         splits = self._try(trial, self.builds.plain, _plain_runs)
         self._accepted.append(Accepted(plan, essential, trial.elements, splits, trial.verdicts))
 
@@ -185,10 +194,12 @@ class Campaign:
         return splits
 
     def _harmless(self, level: int) -> list[str]:
-        """The variants that can be called: at worst they give wrong values on some inputs."""
+        """The variants that can feed a gradient: wrong values do no harm if it reads none."""
+        reads = self.subject.levels[level + 1].reads_outputs
+        tolerated = ("race",) if reads else ("race", "value")
         labels = [variant.label for variant in self.subject.levels[level].variants]
         kinds = {key[1]: found.kind for key, found in self.evidence.items() if key[0] == level}
-        return [label for label in labels if kinds.get(label, "value") in ("value", "race")]
+        return [label for label in labels if label not in kinds or kinds[label] in tolerated]
 
     def _attempt(self, trial: Trial, build: Build, calls: list[Call]) -> list[tuple[Call, Result]]:
         done: list[tuple[Call, Result]] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -169,5 +170,9 @@ def _tensor(
             return values.fill_indices(regime, wanted, bound, rng).astype(dtype)
         if narrowed is not None:
             pool = np.array([x for x in space.pools[param.name] if x is not None])
+            kind = "floats" if is_float(dtype) else "integers"
+            # A plain range can take the regimes' ties and scales, which its own examples lack.
+            if re.fullmatch(rf"{kind}\([^()]*\)", repr(narrowed)):
+                return values.fill_between(pool, regime, wanted, dtype, rng)
             return values.fill_from(pool, regime, wanted, dtype, rng)
         return values.fill(regime, wanted, dtype, rng)

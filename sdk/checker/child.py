@@ -129,8 +129,8 @@ class Child:
         self.wait_until_ready()
         self._log.truncate(0)
         self._connection.send(request)
-        outcomes = []
-        for _ in request.runs or [None]:
+        outcomes: list[Outcome] = []
+        for _ in range(max(1, len(request.runs))):
             reply = self._receive()
             if isinstance(reply, int):
                 self._ready = False

@@ -17,7 +17,7 @@ _SIGNAL_HINTS = {
     signal.SIGSEGV: "a null or wild pointer, an aligned load of unaligned data, or a full stack",
     signal.SIGILL: "a trap, or an instruction that this CPU lacks",
 }
-_FRAME = re.compile(r"#\d+ .*\((.+)\+(0x[0-9a-f]+)\)")
+_FRAME = re.compile(r"#\d+ .*[(/]([^(/]+)\+(0x[0-9a-f]+)\)")
 _ACCESS = re.compile(r"^\s*(?:previous )?(?:atomic )?(read|write) of size (\d+)", re.I | re.M)
 _NOT_THE_USERS = (*map(os.path.realpath, INCLUDE_DIRS), "/usr/include/", "/usr/lib/")
 
@@ -66,8 +66,10 @@ def _memory_error(tool: str, error: str, report: str, objects: list[str]) -> tup
 
 def _place(stack: str, objects: list[str]) -> str:
     """The innermost line of the user's own code. Symbolising only that keeps reports cheap."""
-    for path, offset in _FRAME.findall(stack):
-        if path in objects and (line := _line_of(path, offset)):
+    paths = {os.path.basename(path): path for path in objects}
+    for module, offset in _FRAME.findall(stack):
+        path = paths.get(module)
+        if path and (line := _line_of(path, offset)):
             return f" at {line}"
     return ""
 

@@ -33,6 +33,8 @@ Evaluate = Callable[[Arguments], Tensors | None]
 _STEPS = [2.0**-k for k in range(7, 42, 2)]
 # Differences in float64 resolve no more than this.
 _FINEST = 2.0**-30
+# Those of a reference that rounds to float32 are coarser, and still count up to this.
+_COARSEST = 3e-3
 # A kernel's own rounding noise excuses it up to this share of the gradient's scale.
 _MOST_NOISE = 0.02
 _RERUNS = 20
@@ -50,7 +52,7 @@ class Disagreement(NamedTuple):
 
     label: str
     """That of the input."""
-    index: tuple[int, ...]
+    position: tuple[int, ...]
     got: float
     want: float
     tolerance: float
@@ -227,14 +229,14 @@ class _Test:
     def claim(self, direction: Array) -> float:
         return float(np.sum((self.got * direction)[direction != 0]))
 
-    def tolerance(self, direction: Array) -> float:
-        terms = (self.got * direction)[direction != 0]
-        own = max(self.error, _FINEST) * float(np.linalg.norm(np.nan_to_num(terms, posinf=0)))
-        return 2 * own + self.floor * float(np.linalg.norm(direction))
-
     def agrees(self, direction: Array) -> bool:
         """Whether some step gives the kernel's value, or the surest allows it."""
-        claimed, tolerance = self.claim(direction), self.tolerance(direction)
+        claimed = self.claim(direction)
+        size = float(np.linalg.norm((self.got * direction)[direction != 0]))
+        if not np.isfinite(size):
+            return False
+        tolerance = 2 * max(self.error, _FINEST) * size
+        tolerance += self.floor * float(np.linalg.norm(direction))
         slopes = []
         for slope in self.owner.slopes(self.label, direction):
             if abs(slope.value - claimed) <= tolerance:
@@ -246,9 +248,7 @@ class _Test:
                 if sure and 1e4 * sure.error < abs(sure.value - claimed) < abs(sure.value):
                     return False
         sure = best(slopes)
-        return sure is not None and abs(sure.value - claimed) <= 4 * sure.error <= 1e-4 * abs(
-            claimed
-        )
+        return bool(sure and abs(sure.value - claimed) <= 4 * sure.error <= _COARSEST * size)
 
     def element(self, index: tuple[int, ...]) -> Disagreement | None:
         length, got = float(self.lengths[index]), float(self.got[index])
@@ -269,12 +269,13 @@ class _Test:
         most_noise = (
             np.inf if self.owner._reads_outputs else _MOST_NOISE * max(scale, self.upstream)
         )
-        for widen in (
+        allowances: tuple[Callable[[], float], ...] = (
             lambda: 0.0,
             lambda: 2 * self.owner.sensitivity(self.label, direction, self.error, slope) / length,
             lambda: min(4 * self.noise(index), most_noise),
-        ):
-            tolerance += widen()
+        )
+        for allowance in allowances:
+            tolerance += allowance()
             if abs(got - want) <= tolerance or abs(want) + tolerance >= self.limit:
                 return None
         if np.isfinite(got) and self.is_tied(index):
@@ -305,4 +306,4 @@ class _Test:
         others = (x for k, x in self.owner._inputs.items() if k != self.label and is_float(x.dtype))
         if value != 0 and any((x == value).any() for x in others):
             return True
-        return np.count_nonzero(tied) > 1 and self.agrees(np.where(tied, self.lengths, 0))
+        return int(tied.sum()) > 1 and self.agrees(np.where(tied, self.lengths, 0))

@@ -72,7 +72,7 @@ def decode(record: dict[str, Any]) -> Evidence:
 
 
 def _folder(source: Source) -> str:
-    key = files.digest_of(source["library"], source.get("recipe"), source.get("built"))
+    key = files.digest_of(*map(source.get, ("library", "schema", "recipe", "built")))
     return os.path.join(cache_root(), f"failures-{FORMAT_VERSION}", f"{source['op'][:80]}-{key}")
 
 

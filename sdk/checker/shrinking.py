@@ -22,7 +22,7 @@ def shrink(
     subject: Subject, plan: Plan, call: Call, fails: Callable[[Plan, Call], bool], attempts: int
 ) -> tuple[Plan, Call]:
     """Takes simpler candidates until none fails, or `fails` has been called `attempts` times."""
-    tried = set()
+    tried: set[str] = set()
     while True:
         for candidate in _candidates(subject, plan, call):
             if (key := repr(candidate)) in tried:

@@ -26,6 +26,7 @@ def describe(op: Op, reference: Function | None) -> Source:
     library = introspection.library_of(op)
     origin = introspection.origin_of(library)
     source: Source = {"op": op.__name__, "library": introspection.name_of(library)}
+    source["schema"] = op.schema
     functions = [] if reference is None else [reference]
     if isinstance(origin, Recipe):
         source["recipe"] = asdict(origin)
@@ -59,7 +60,7 @@ def restore(source: Source) -> tuple[Op | None, Function | None]:
 
 def _pickle(value: Any, functions: list[Any]) -> str | None:
     """Functions go by name where `import` will find them, so that a fix is seen; else by value."""
-    import cloudpickle
+    import cloudpickle  # type: ignore[import-untyped]
 
     flat = [x for item in functions for x in (item if isinstance(item, tuple) else [item])]
     modules = {inspect.getmodule(x) for x in flat if inspect.isfunction(x)}

@@ -189,7 +189,7 @@ class Space:
             culprit = rng.choice(broken)
             names = [name for name in choices_in(culprit, self.params) if name in choices]
             rng.shuffle(names)
-            moves = []
+            moves: list[tuple[float, int, str, Any]] = []
             for name in sorted(names, key=lambda name: name in pinned):
                 for value in self._moves(name, choices, culprit, rng):
                     left = self.broken({**choices, name: value}, goal)
@@ -242,6 +242,7 @@ class Space:
             elif param.kind == "int":
                 yield from near(now)
             elif param.kind == "float":
+                seen += self.constants_near(name, self.conditions)
                 numbers = [float(x) for x in seen if type(x) in (int, float)]
                 yield from ((a + b) / 2 for a in numbers for b in numbers)
                 yield from (x + step for x in numbers for step in (1, -1))

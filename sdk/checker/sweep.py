@@ -29,6 +29,8 @@ LONGER = (2053, 4099, 8209, 70001)
 _MEDIUM = (9, 13, 17, 19, 23, 33, 37, 48, 64, 67, 70, 131)
 _ESSENTIAL_SIZES = (0, 1, 19, 67, LONG)
 _ESSENTIAL_REGIMES = list(REGIMES)[2:9]
+# In these, it matters where a special value lands, so they are tried more often.
+_POSITIONAL = ("ties", "halves", "nan", "infinite", "masked", "sparse")
 _COSTLY = 300  # in a dim whose cost is not linear
 _MOST_WORK = 1 << 21
 _RANDOM_PLANS = 100
@@ -98,7 +100,8 @@ class Sweep:
         yield from ((plan, True) for wish in essential if (plan := self.plan(wish)))
         for done in range(math.ceil(scale)):
             share = min(1, scale - done)
-            kinds = [self._sizes(), self._longer(), self._tiles(), self._values(), self._options()]
+            kinds = [self._sizes(), self._longer(), self._tiles()]
+            kinds += [self._values(), self._exact_ties(), self._options()]
             lists = [list(kind) for kind in (*kinds, self._random(share))]
             everything = [wish for wishes in lists for wish in wishes]
             for goal in goals:
@@ -147,6 +150,7 @@ class Sweep:
             if axis in self.linear:
                 yield from (Wish({axis: size}) for size in LONGER[:-1])
                 yield from (Wish({axis: LONGER[-1]}, dtypes=d) for d in self._some_dtypes(2))
+                yield Wish({axis: LONGER[-2]}, "ties")
 
     def _tiles(self) -> Iterator[Wish]:
         pairs = list(itertools.permutations(self.axes, 2))
@@ -161,13 +165,28 @@ class Sweep:
     def _values(self) -> Iterator[Wish]:
         names = [param.name for param in self.space.tensors]
         for regime in REGIMES:
-            repeats = 2 if regime in ("ties", "halves", "nan", "far", "masked") else 1
-            for dtypes in self._some_dtypes(6) * repeats:
-                alone = [names[0], self._rng.choice(names[1:])] if len(names) > 1 else [None]
-                for only in (None, *alone):
+            positional = regime in _POSITIONAL
+            alone = names if len(names) > 1 else []
+            if alone and not positional:
+                alone = [names[0], self._rng.choice(names[1:])]
+            kinds = list(itertools.product(self._some_dtypes(6), [None, *alone]))
+            for _ in range(math.ceil((20 if positional else 4) / len(kinds))):
+                for dtypes, only in kinds:
                     wide = self.axes and self._rng.random() < 0.6
                     pins = {self._rng.choice(self.axes): self._rng.choice(_MEDIUM)} if wide else {}
                     yield Wish(pins, regime, only, dtypes)
+
+    def _exact_ties(self) -> Iterator[Wish]:
+        """A tie is real only if the float attributes are exact too."""
+        exact = {
+            name: [x for x in values if x in (0.5, 1.0, 2.0)]
+            for name, values in self.space.options.items()
+            if all(isinstance(x, float | None) for x in values)
+        }
+        for regime in ("ties", "halves", "halves", "powers") * (4 if any(exact.values()) else 1):
+            pins = {name: self._rng.choice(values) for name, values in exact.items() if values}
+            pins |= {axis: self._rng.choice(_MEDIUM) for axis in self.axes[-1:]}
+            yield Wish(pins, regime)
 
     def _options(self) -> Iterator[Wish]:
         options = self.space.options
@@ -176,9 +195,9 @@ class Sweep:
                 yield from (Wish({name: value}, dtypes=d) for d in self._some_dtypes(2))
                 yield Wish({name: value}, self._rng.choice(("ties", "halves", "tens")))
         switches = [name for name, values in options.items() if len(values) <= 4]
-        for values in itertools.islice(itertools.product(*(options[n] for n in switches)), 32):
+        for setting in itertools.islice(itertools.product(*(options[n] for n in switches)), 32):
             for dtypes in self._some_dtypes(2):
-                yield Wish(dict(zip(switches, values, strict=True)), dtypes=dtypes)
+                yield Wish(dict(zip(switches, setting, strict=True)), dtypes=dtypes)
 
     def _random(self, share: float) -> Iterator[Wish]:
         sizes = st.integers(1, 9) | st.integers(0, 80)

@@ -112,7 +112,7 @@ class Judge:
         """What the probes have added to each tolerance. Infinite where anything goes."""
         self._also_right: list[Tensors] = []
         self._undecidable = False
-        self._probes = self._probe()
+        self._probes: Iterator[bool] = iter(())
 
     def verdict(self, results: Arguments, patient: bool = True) -> Verdict:
         """Judges the outputs and `mut` inputs. Unless `patient`, with the tolerance as it is."""
@@ -128,7 +128,9 @@ class Judge:
                 return Verdict("failed", Mismatch(label, nothing, nothing, remark=remark))
         got = {label: array for label, array in got.items() if label in self.want}
         for label, array in got.items():
-            self._dtypes.setdefault(label, array.dtype)
+            if label not in self._dtypes:
+                self._dtypes[label] = array.dtype
+                self._probes = self._probe()
             if array.size == self.want[label].size <= 1:
                 self.want[label] = self.want[label].reshape(array.shape)
         with np.errstate(all="ignore"):
@@ -243,7 +245,7 @@ class Judge:
             close = (have == want) | (np.abs(have - want) <= _VACUOUS * largest(want))
             if not self.finite:
                 close |= ~np.isfinite(want)
-            vouched, total = vouched + np.count_nonzero(close), total + array.size
+            vouched, total = vouched + int(np.count_nonzero(close)), total + array.size
         return "empty" if not total else "passed" if 2 * vouched >= total else "inconclusive"
 
     def _ask(self, arguments: Arguments) -> Tensors | None:
@@ -290,6 +292,7 @@ class Judge:
         yield from self._integer_widths()
         yield from self._own_error()
         yield from self._sensitivity()
+        yield from self._near_ties()
         yield from self._natural_scale()
         yield from self._special_inputs()
 
@@ -378,6 +381,19 @@ class Judge:
                 noise = self._noise()
                 pair = [self._ask(self._moved(noise, _OFF_TIE + x, True)) for x in (0, error)]
                 yield self._allow_gap(pair[0], pair[1], 2)
+
+    def _near_ties(self) -> Iterator[bool]:
+        """A choice between sums can hang on a small input that rounding has absorbed in them."""
+        chosen = [label for label, dtype in self._dtypes.items() if not is_float(dtype)]
+        if not chosen or len(self._floats) < 2 or self._is_exact():
+            return
+        step = self._error(self._dtypes[chosen[0]]) * largest(*self._floats)
+        for _ in range(2 * _PROBES):
+            answer = self._ask(
+                on_floats(self._wide, lambda x: x + self._rng.normal(0, step, x.shape))
+            )
+            if answer and any(not np.array_equal(answer.get(k, ()), self.want[k]) for k in chosen):
+                yield self._allow_gap(self.want, answer, 2)
 
     def _natural_scale(self) -> Iterator[bool]:
         """A result that cancels or vanishes keeps the error that it has with other signs."""

@@ -48,6 +48,11 @@ class Level(NamedTuple):
     reference: Function | None
     """A gradient needs none: differences stand in."""
 
+    @property
+    def reads_outputs(self) -> bool:
+        """Whether a gradient takes any of its forward op's outputs."""
+        return any(param.source and param.source[0] == "output" for param in self.schema.inputs)
+
 
 @dataclass
 class Subject:
@@ -61,7 +66,7 @@ class Subject:
 
 def make_subject(op: Op, reference: Function) -> Subject:
     """An op with its chain of gradients."""
-    levels = []
+    levels: list[Level] = []
     current: Op | None = op
     while current is not None:
         own = find_reference(current) if levels else reference
@@ -114,7 +119,10 @@ class Trial:
                 self.arguments,
                 infinities_cancel=subject.infinities_cancel,
             )
-        self.lines = count[0]
+        self._differentiable = self.judge.finite and count[0] <= _MOST_LINES_FOR_DIFFERENCES
+        calls = 8 if self._differentiable and len(subject.levels) > 1 else 1
+        self.lines = count[0] * calls
+        """About how many the reference will run for this trial."""
         self._gradient_arguments = functools.cache(self._derive_arguments)
         self._differences: dict[int, Differences] = {}
         self.verdicts: dict[int, Result] = {}
@@ -235,8 +243,7 @@ class Trial:
         below = self._arguments_of(call.after[:-1]) or {}
         if call.level not in self._differences:
             function = functools.partial(self._exactly, call.after)
-            affordable = self.judge.finite and self.lines <= _MOST_LINES_FOR_DIFFERENCES
-            outputs = function(widened(below)) if affordable else None
+            outputs = function(widened(below)) if self._differentiable else None
             upstream = _by_source(schema.inputs, "grad_output", arguments)
             if outputs is None or not all(
                 label in outputs
@@ -245,7 +252,7 @@ class Trial:
                 for label, g in upstream.items()
             ):
                 return Result("skipped")
-            reads = bool(_by_source(schema.inputs, "output", arguments))
+            reads = self.subject.levels[call.level].reads_outputs
             self._differences[call.level] = Differences(function, below, outputs, upstream, reads)
 
         def rerun(moved: Arguments) -> Tensors | None:
@@ -283,7 +290,7 @@ class Trial:
     def depends_on_poison(self, build: Build, call: Call) -> str | None:
         """A sentence, if the results depend on what was in memory before the call."""
         name, arguments = self.subject.levels[call.level].name, self._arguments_of(call.after)
-        runs = [replace(call.run, poison=poison) for poison in (0xFF, 0x7B, 0xFB, 0xFF)]
+        runs = [replace(call.run, poison=poison) for poison in (0xFF, 0x7B, 0x3F, 0xFF)]
         outcomes = build.child.run(build.code, name, arguments or {}, runs)
         if len(outcomes) < len(runs) or any(outcome.kind != "returned" for outcome in outcomes):
             return None

@@ -140,6 +140,31 @@ def fill_indices(regime: str, shape: Shape, bound: int, rng: Generator) -> Array
     return values
 
 
+def fill_between(
+    pool: Array, regime: str, shape: Shape, dtype: np.dtype[Any], rng: Generator
+) -> Array:
+    """A tensor of the regime, as far as that lies in the range that the pool is a sample of."""
+    numbers = pool[~np.isnan(pool)]
+
+    def inside(x: Array) -> Array:
+        exact = x.astype(np.float64) if is_float(dtype) else x
+        within = (numbers.min() <= exact) & (exact <= numbers.max())
+        return np.asarray(within | (np.isnan(exact) & (numbers.size < pool.size)))
+
+    values = fill(regime, shape, dtype, rng)
+    if dtype.kind != "b":
+        values = np.where(inside(values), values, -values)
+    fits = inside(values)
+    if fits.all():
+        return values
+    if fits.any() and regime in ("ties", "halves", "whole", "powers"):
+        return np.where(fits, values, rng.choice(values[fits], shape))
+    if is_float(dtype) and regime == "normal" and largest(numbers) < 1e3:
+        even = np.asarray(rng.uniform(numbers.min(), numbers.max(), shape)).astype(dtype)
+        values, fits = np.where(fits, values, even), fits | inside(even)
+    return np.where(fits, values, fill_from(pool, regime, shape, dtype, rng))
+
+
 def fill_from(
     pool: Array, regime: str, shape: Shape, dtype: np.dtype[Any], rng: Generator
 ) -> Array:

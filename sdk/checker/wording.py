@@ -49,7 +49,7 @@ def _extent(wrong: Array) -> str:
     views = [(wrong.reshape(-1), "elements")]
     for axis in reversed(range(wrong.ndim)):
         others = tuple(other for other in range(wrong.ndim) if other != axis)
-        views.append((wrong.any(axis=others), f"positions along axis {axis}"))
+        views.append((np.asarray(wrong.any(axis=others)), f"positions along axis {axis}"))
     for line, unit in views:
         hit = np.count_nonzero(line)
         for end, part in (("last", line[line.size - hit :]), ("first", line[:hit])):

@@ -118,7 +118,7 @@ def _serve(connection: Connection, find: Callable[[Code], Library]) -> None:
             with _time_limit(request.seconds):
                 shapes = introspection.infer(op, request.arguments)
         except (TypeError, ValueError) as error:
-            for _ in request.runs or [None]:
+            for _ in range(max(1, len(request.runs))):
                 connection.send(Outcome("refused", message=str(error)))
             continue
         if not request.runs:
