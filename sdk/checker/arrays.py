@@ -51,6 +51,11 @@ def widened(values: Mapping[str, Any]) -> Arguments:
     return on_floats(values, lambda x: x.astype(np.float64, copy=False))
 
 
+def fingerprint(values: Mapping[str, Any]) -> int:
+    """Within one process, a hash of the arrays' labels, shapes and bytes."""
+    return hash(tuple((label, x.shape, x.tobytes()) for label, x in flatten(values).items()))
+
+
 def name_of(label: str) -> str:
     """The parameter that a label belongs to."""
     return label.partition("[")[0]

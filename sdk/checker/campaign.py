@@ -20,7 +20,7 @@ from oarlock.checker.inquest import Evidence, Inquest
 from oarlock.checker.report import Findings
 from oarlock.checker.space import Plan
 from oarlock.checker.sweep import LONG, Sweep
-from oarlock.checker.trial import MOST_LINES, Call, Crashed, Result, Subject, Trial
+from oarlock.checker.trial import MOST_LINES, Call, Crashed, Result, Subject, Trial, Verdicts
 from oarlock.checker.worker import Run
 from oarlock.op_registry.schema import Variant
 
@@ -54,7 +54,7 @@ class Accepted(NamedTuple):
     elements: int
     splits: bool
     """Whether a parallel loop could have several chunks."""
-    verdicts: dict[int, Result]
+    verdicts: Verdicts
 
 
 class Campaign:

@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from oarlock.checker import diagnosis, worker
 from oarlock.checker.arrays import Arguments
-from oarlock.checker.worker import Code, Outcome, Request, Run
+from oarlock.checker.worker import Code, Death, Outcome, Request, Run
 from oarlock.op_registry.errors import Error
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
@@ -129,17 +129,16 @@ class Child:
         self.wait_until_ready()
         self._log.truncate(0)
         self._connection.send(request)
-        outcomes: list[Outcome] = []
-        for _ in range(max(1, len(request.runs))):
-            reply = self._receive()
-            if isinstance(reply, int):
-                self._ready = False
-                kind, message = diagnosis.explain(reply, self._read_log(), request)
-                return [*outcomes, Outcome(kind, message=message)]
-            if isinstance(reply, str):
-                raise ChildError(reply)
-            outcomes.append(reply)
-        return outcomes
+        reply = self._receive()
+        if isinstance(reply, str):
+            raise ChildError(reply)
+        if not isinstance(reply, Death):
+            return list(reply)
+        self._ready = False
+        kind, message = diagnosis.explain(reply.status, self._read_log(), request)
+        # Outcomes travel together, so those of the earlier runs have died with the worker.
+        earlier = self._ask(request._replace(runs=request.runs[: reply.run])) if reply.run else []
+        return [*earlier, Outcome(kind, message=message)] if len(earlier) == reply.run else earlier
 
     def _receive(self) -> Any:
         try:

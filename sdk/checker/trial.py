@@ -15,6 +15,7 @@ from oarlock.checker import oracle, wording
 from oarlock.checker.arrays import (
     Arguments,
     Tensors,
+    fingerprint,
     flatten,
     is_float,
     name_of,
@@ -94,6 +95,10 @@ class Result(NamedTuple):
     most_chunks: int = 0
 
 
+Verdicts = dict[tuple[int, int], Result]
+"""By level and fingerprint of the results: most runs give the same bytes as some other."""
+
+
 class Crashed(Exception):
     """The op's shape function ended its process."""
 
@@ -125,8 +130,9 @@ class Trial:
         """About how many the reference will run for this trial."""
         self._gradient_arguments = functools.cache(self._derive_arguments)
         self._differences: dict[int, Differences] = {}
-        self.verdicts: dict[int, Result] = {}
-        """By a hash of the results: most runs give the same bytes as some other."""
+        self.verdicts: Verdicts = {}
+        self._shaped: dict[int, Arguments] = {}
+        """Some right results of each level, which will do for a gradient that reads none."""
 
     def _output_elements(self, level: Level) -> int:
         if any(param.dims is None for param in level.schema.outputs):
@@ -175,10 +181,11 @@ class Trial:
             return Result("failed", outcome.kind, outcome.message)
         if build.sanitizer == "thread":
             return Result("skipped")
-        tensors = flatten(outcome.results).items()
-        key = hash((call.level, *((label, x.shape, x.tobytes()) for label, x in tensors)))
+        key = call.level, fingerprint(outcome.results)
         if key not in self.verdicts:
             self.verdicts[key] = self._verdict(call, outcome.results)
+        if self.verdicts[key].status == "passed" and not call.run.unwanted:
+            self._shaped[call.level] = outcome.results
         return self.verdicts[key]._replace(most_chunks=outcome.most_chunks)
 
     def _verdict(self, call: Call, results: Arguments) -> Result:
@@ -219,14 +226,16 @@ class Trial:
     ) -> Arguments | None:
         """A gradient's arguments: those of the level below, its results, and a random upstream."""
         below = below or self._arguments_of(after[:-1])
-        results = self._results(len(after) - 1, below, after[-1])
+        level = self.subject.levels[len(after)]
+        results = None if level.reads_outputs else self._shaped.get(len(after) - 1)
+        results = results or self._results(len(after) - 1, below, after[-1])
         if below is None or results is None:
             return None
         rng = np.random.default_rng([self.plan.seed, len(after)])
         upstream = transform(results, lambda _, y: rng.standard_normal(y.shape).astype(y.dtype))
         known = {**results, **below}
         arguments = {}
-        for param in self.subject.levels[len(after)].schema.inputs:
+        for param in level.schema.inputs:
             assert param.source is not None
             role, name = param.source
             value = upstream[name] if role == "grad_output" else known[name]

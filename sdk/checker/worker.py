@@ -6,7 +6,9 @@ It forks once more, so that a crash costs a fork and not a new interpreter.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import mmap
 import os
 import resource
 import signal
@@ -20,7 +22,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from oarlock.checker.arrays import Arguments, Array, flatten, transform
+from oarlock.checker.arrays import Arguments, Array, fingerprint, flatten, transform
 from oarlock.op_registry import _native, introspection
 from oarlock.op_registry.errors import Error, KernelError
 from oarlock.op_registry.library import Library, open_library
@@ -59,7 +61,7 @@ class Run:
 
 
 class Request(NamedTuple):
-    """One outcome is sent for each run. Without runs, one is sent that holds the output shapes."""
+    """Its answer is an outcome for each run; without runs, one that holds the output shapes."""
 
     code: Code
     op: str
@@ -81,19 +83,28 @@ class Outcome(NamedTuple):
     most_chunks: int = 0
 
 
+class Death(NamedTuple):
+    """What is sent in place of a request's outcomes if its worker ends."""
+
+    status: int
+    run: int
+    """The index of the one that was under way."""
+
+
 def supervise(connection: Connection, find: Callable[[Code], Library]) -> NoReturn:
-    """Keeps a worker alive, and sends the wait status of each that ends."""
+    """Keeps a worker alive, and tells of each that ends."""
     try:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         for number in (signal.SIGALRM, signal.SIGPROF):
             signal.signal(number, signal.SIG_DFL)
+        started = ctypes.c_int.from_buffer(mmap.mmap(-1, ctypes.sizeof(ctypes.c_int)))
         while True:
             connection.send("ready")
             worker = os.fork()
             if worker == 0:
-                _serve(connection, functools.cache(find))
+                _serve(connection, functools.cache(find), started)
                 break
-            connection.send(os.waitpid(worker, 0)[1])
+            connection.send(Death(os.waitpid(worker, 0)[1], started.value))
     except (EOFError, BrokenPipeError, ConnectionResetError):
         pass
     except BaseException:
@@ -102,29 +113,34 @@ def supervise(connection: Connection, find: Callable[[Code], Library]) -> NoRetu
         os._exit(0)
 
 
-def _serve(connection: Connection, find: Callable[[Code], Library]) -> None:
+def _serve(connection: Connection, find: Callable[[Code], Library], started: ctypes.c_int) -> None:
     while (request := connection.recv()) is not None:
+        started.value = 0
         try:
             op = find(request.code)[request.op]
         except Error as error:
             connection.send(str(error))
-            continue
+        else:
+            connection.send(_answer(op, request, started))
+
+
+def _answer(op: Op, request: Request, started: ctypes.c_int) -> list[Outcome]:
+    with _time_limit(request.seconds):
         if request.task:
-            with _time_limit(request.seconds):
-                outcome = request.task(op)
-            connection.send(outcome)
-            continue
+            return [request.task(op)]
         try:
-            with _time_limit(request.seconds):
-                shapes = introspection.infer(op, request.arguments)
+            shapes = introspection.infer(op, request.arguments)
         except (TypeError, ValueError) as error:
-            for _ in range(max(1, len(request.runs))):
-                connection.send(Outcome("refused", message=str(error)))
-            continue
-        if not request.runs:
-            connection.send(Outcome("returned", shapes))
-        for run in request.runs:
-            connection.send(call(op, request, shapes, run))
+            return [Outcome("refused", message=str(error))] * max(1, len(request.runs))
+    outcomes = []
+    # Most runs give the same bytes, and pickle sends a shared object once.
+    distinct: dict[int, Arguments] = {}
+    for index, run in enumerate(request.runs):
+        started.value = index
+        outcome = call(op, request, shapes, run)
+        shared = distinct.setdefault(fingerprint(outcome.results), outcome.results)
+        outcomes.append(outcome._replace(results=shared))
+    return outcomes or [Outcome("returned", shapes)]
 
 
 @contextlib.contextmanager
