@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -121,6 +122,11 @@ def _made_up(spec: rt.Spec, sizes: Sizes) -> Array:
     """Normal floats, or zeros, which any index may be. A dynamic dim without a size is 1."""
     if spec.dtype is None or (spec.shape is None and spec.name not in sizes):
         raise ValueError(f"the model leaves {spec} open: pass --input {spec.name}=FILE.npy")
+    guessed = [
+        x or "?" for x in (spec.shape or ())[1:] if not isinstance(x, int) and x not in sizes
+    ]
+    if guessed and spec.name not in sizes:
+        print(f"note: {spec} gets 1 for {', '.join(guessed)}; see --shape", file=sys.stderr)
     shape = sizes.get(spec.name) or [
         sizes.get(dim or "", (1,))[0] if dim is None or isinstance(dim, str) else dim
         for dim in spec.shape or ()

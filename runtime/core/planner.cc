@@ -95,9 +95,31 @@ class Planner {
     });
   }
 
+  // As for a direct call, but for one thing that none can show, and so no tuning either: preparing
+  // constants is free. A variant that does so takes the place of a `default` that does not.
+  Choice choose(int index, Call& call) const {
+    const Op& op = program_.graph.nodes[index].op;
+    const Choice usual = engine_.choose(op, call, Pin{}, threads_);
+    if (usual.variant != &call.op.variants[0] || usual.prepare) return usual;
+    const auto serves = [&](const Function& function) { return function.accepts(call.dtypes); };
+    for (const Variant& variant : call.op.variants) {
+      if (variant.condition || variant.prepares.empty() ||
+          std::none_of(variant.kernels.begin(), variant.kernels.end(), serves)) {
+        continue;
+      }
+      Choice choice = engine_.choose(op, call, Pin{&call.op, &variant, {}}, usual.threads);
+      if (!choice.prepare || !program_.picked_constants(index, *choice.prepare)) continue;
+      const bool same_knobs = variant.knob_names == usual.variant->knob_names &&
+                              variant.knob_values == usual.variant->knob_values;
+      if (same_knobs) choice.knobs = usual.knobs;
+      return choice;
+    }
+    return usual;
+  }
+
   void add_step(int index, Call& call) {
     const Node& node = program_.graph.nodes[index];
-    const Choice choice = engine_.choose(node.op, call, Pin{}, threads_);
+    const Choice choice = choose(index, call);
     Step step{index, 0, choice.kernel && engine_.has_work(call), false, &call.op, choice, nullptr};
     if (step.runs) step.prepared = program_.prepared(index, choice, frame_.slots(index));
     node.for_outputs([&](size_t param, int value) {

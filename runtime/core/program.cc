@@ -16,17 +16,22 @@ Program::Program(const Engine& engine, Graph given)
   for (const Weight& weight : graph.weights) weights_[weight.value] = &weight;
 }
 
-const Prepared* Program::prepared(int index, const Choice& choice, void* const* slots) {
-  if (!choice.prepare) return nullptr;
-  const Node& node = graph.nodes[index];
+std::optional<std::vector<int>> Program::picked_constants(int node, const Function& prepare) const {
   std::vector<int> picked;
-  for (int param : choice.prepare->passed) {
-    const auto& values = node.arguments[param].values;
+  for (int param : prepare.passed) {
+    const auto& values = graph.nodes[node].arguments[param].values;
     if (values) picked.insert(picked.end(), values->begin(), values->end());
   }
   for (int value : picked) {
-    if (schedule.values[value].stage != Stage::kLoad) return nullptr;
+    if (schedule.values[value].stage != Stage::kLoad) return std::nullopt;
   }
+  return picked;
+}
+
+const Prepared* Program::prepared(int index, const Choice& choice, void* const* slots) {
+  const auto picked = choice.prepare ? picked_constants(index, *choice.prepare) : std::nullopt;
+  if (!picked) return nullptr;
+  const Node& node = graph.nodes[index];
   // A prepare function may read knobs, and the tuned ones differ from shape to shape.
   std::vector<int64_t> knobs(choice.knobs, choice.knobs + choice.variant->knob_names.size());
   const std::lock_guard lock(preparing_);
@@ -35,7 +40,7 @@ const Prepared* Program::prepared(int index, const Choice& choice, void* const* 
   }
   kept_[index].push_back(
       {choice.prepare, std::move(knobs), engine.prepare(node.op.definition(), choice, slots)});
-  for (int value : picked) drop_pages(value);
+  for (int value : *picked) drop_pages(value);
   return &kept_[index].back().prepared;
 }
 

@@ -26,6 +26,9 @@ class Program {
   const Graph graph;
   const Schedule schedule;
 
+  // The values that a prepare function picks, or nothing unless all are constants.
+  std::optional<std::vector<int>> picked_constants(int node, const Function& prepare) const;
+
   // What the choice's prepare function gives, made once for the node. Null if it has none, or picks
   // something that isn't constant. Thread-safe.
   const Prepared* prepared(int node, const Choice& choice, void* const* slots);

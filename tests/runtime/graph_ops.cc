@@ -35,6 +35,10 @@ void weigh(In x, In weight, Out y) {
   for (int64_t i = 0; i < x.size(); ++i) y[i] = x[i] * ol::prepared<float>()[i % weight.size()];
 }
 
+void weigh_directly(In x, In weight, Out y) {
+  for (int64_t i = 0; i < x.size(); ++i) y[i] = x[i] * 2 * weight[i % weight.size()];
+}
+
 void measure(ol::Shape x, Int y) {
   ++measures;
   y[0] = x.size();
@@ -103,6 +107,9 @@ OL_OP(add, "(a: f32[...], b: f32[...]) -> (y: reuses(a) f32[...])", add);
 OL_OP(flip, "(x: f32[...]) -> (y: f32[...])", flip);
 OL_OP(weigh, "(x: f32[..., n], weight: f32[n]) -> (y: f32[..., n])", weigh);
 OL_PREPARE(weigh, default, "(weight)", double_weight);
+OL_OP(either, "(x: f32[..., n], weight: f32[n]) -> (y: f32[..., n])", weigh_directly);
+OL_VARIANT(either, packed, weigh);
+OL_PREPARE(either, packed, "(weight)", double_weight);
 OL_OP(measure, "(x: f32[?]) -> (y: i64[1])", measure);
 OL_OP(count_positives, "(x: f32[?]) -> (y: i64[1])", count_positives);
 OL_OP(positives, "(x: f32[n]) -> (y: f32[<=n])", positives);

@@ -127,6 +127,14 @@ def test_constant_weights_are_prepared_once_for_all_shapes_and_threads(weight, p
     assert ops().counters()[0] - before == prepares
 
 
+@pytest.mark.parametrize(("weight", "variant"), [("w", "packed@"), ("x", "default@")])
+def test_a_variant_that_prepares_runs_where_that_is_free(weight, variant):
+    model = graph([node("either", "y", x="x", weight=weight)], ["y"], w=ramp(4))
+    predictor = rt.Predictor(model, profile=True)
+    assert predictor.run({"x": ramp(4)})["y"].tolist() == [8, 2, 0, 2]
+    assert predictor.profile().rows[0].variant.startswith(variant)
+
+
 def test_a_record_that_is_tuned_later_applies(tmp_path, monkeypatch):
     predictor, feeds = plain([node("knob", "y", x="x")], ["y"]), {"x": ramp(4)}
     assert predictor.run(feeds)["y"] == 1
