@@ -51,7 +51,9 @@ void interleave(E* __restrict to, const E* __restrict from, const Transposition 
 }
 template <int kColumns, class E>
 void deinterleave(E* __restrict to, const E* __restrict from, const Transposition t) {
-#pragma GCC ivdep
+#ifndef __clang__
+#pragma GCC ivdep  // the planes are disjoint, whatever their stride
+#endif
   for (int64_t row = 0; row < t.rows; ++row) {
     for (int column = 0; column < kColumns; ++column) {
       to[column * t.to_stride + row] = from[row * kColumns + column];
