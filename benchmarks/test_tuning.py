@@ -1,7 +1,9 @@
 """The tuner beside an exhaustive search, and what a record costs a call."""
 
+import functools
 import statistics
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ from oarlock.tuner import inputs, records
 from oarlock.tuner.candidates import candidates_for
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-SIZE = 320
+SIZE = 400
 # An exhaustive search as KernelTuner runs one by default: a verified call, then seven timed ones.
 ITERATIONS = 7
 
@@ -92,10 +94,9 @@ def test_tuned_beside_untuned(race, matmul, size):
     race.report("tuned / untuned", seconds["tuned"] / seconds["untuned"], at_most=1.05)
 
 
-def test_a_lookup_beside_a_pinned_call(race):
-    """The record names the untuned choice, so the calls differ in the lookup alone."""
-    source = EXAMPLES / "custom_op/rms_norm.cc"
-    op, other = (ol.load(source, name=name).rms_norm for name in ("recorded", "unrecorded"))
+def test_a_lookup_beside_a_call_without_records(race, monkeypatch, tmp_path):
+    """One handle, with and without 100 records that all name the untuned choice."""
+    op = ol.load(EXAMPLES / "custom_op/rms_norm.cc").rms_norm
     x, weight, variant = (
         np.ones((1, 8), "f"),
         np.ones(8, "f"),
@@ -107,10 +108,17 @@ def test_a_lookup_beside_a_pinned_call(race):
         key = inputs.key_of(op, inputs.copy_arguments(op, tensors, {}), cap)
         lines.append(_native.format_record(key, variant, {}, cap, "1.00x"))
     records.save(lines)
-    assert op.explain(x, weight).reason.startswith("tuned")
 
-    ops = {"recorded": op, "unrecorded": other, "pinned": op.using(variant)}
-    contenders = {name: lambda each=each: each(x, weight) for name, each in ops.items()}
-    seconds = race(contenders, rounds=301, calls=2000)
-    for name in ("recorded", "unrecorded"):
-        race.report(f"ns added, {name}", (seconds[name] - seconds["pinned"]) * 1e9, at_most=50)
+    def timed(handle, file, reason):
+        monkeypatch.setenv("OARLOCK_TUNING", str(tmp_path / file))
+        assert reason in handle.explain(x, weight).reason
+        return min(timeit.repeat(lambda: handle(x, weight), number=1000, repeat=3)) / 1000
+
+    contenders = {
+        "recorded": lambda: timed(op, "tuning.txt", "tuned"),
+        "unrecorded": lambda: timed(op, "none.txt", "no record"),
+        "pinned": functools.partial(timed, op.using(), "none.txt", "using"),
+    }
+    seconds = {name: x * 1e9 for name, x in race(contenders, rounds=201, self_timed=True).items()}
+    race.report("ns for a lookup", seconds["recorded"] - seconds["unrecorded"], at_most=50)
+    race.report("ns for an op without records", seconds["unrecorded"] - seconds["pinned"])

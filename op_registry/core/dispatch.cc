@@ -9,15 +9,8 @@
 namespace oarlock::core {
 namespace {
 
-const Function* find_function(const std::vector<Function>& functions, const Call& call) {
-  for (const Function& function : functions) {
-    if (function.accepts(call.dtypes)) return &function;
-  }
-  return nullptr;
-}
-
 bool serves_dtypes(const Variant& variant, const Call& call) {
-  return variant.kernels.empty() || find_function(variant.kernels, call);
+  return variant.kernels.empty() || find_function(variant.kernels, call.dtypes);
 }
 
 std::string describe_dtypes(const Schema& schema, const DType* dtypes) {
@@ -38,9 +31,14 @@ std::string describe_dtypes(const Schema& schema, const DType* dtypes) {
               join(variant.kernels, describe, " or "));
 }
 
-bool applies(const Variant& variant, const Call& call) {
-  return serves_dtypes(variant, call) &&
-         (!variant.condition || evaluate(*variant.condition, call) == 1);
+bool holds(const Variant& variant, const Call& call) {
+  return !variant.condition || evaluate(*variant.condition, call) == 1;
+}
+
+// The key has the dtypes, but a hash found it, and a kernel for other dtypes would overrun memory.
+bool takes(const Tuned& tuned, const Call& call) {
+  return tuned.variant && (!tuned.kernel || tuned.kernel->accepts(call.dtypes)) &&
+         holds(*tuned.variant, call);
 }
 
 // The index of a knob that has this value among its declared ones.
@@ -91,7 +89,8 @@ void pin_variant(Pin& pin, const Op& op, std::string_view label) {
 
 const Variant& untuned_variant(const Definition& op, const Call& call) {
   for (size_t i = op.variants.size() - 1; i > 0; --i) {
-    if (op.variants[i].condition && applies(op.variants[i], call)) return op.variants[i];
+    const Variant& variant = op.variants[i];
+    if (variant.condition && serves_dtypes(variant, call) && holds(variant, call)) return variant;
   }
   return op.variants[0];
 }
@@ -119,20 +118,20 @@ Choice choose(const Op& op, Call& call, const Pin& pin, int threads) {
       pin.variant ? *pin.variant : untuned_variant(pin.target ? *pin.target : call.op, call);
   if (pin.empty() && may_be_tuned(op)) {
     const Tuned* tuned = find_tuned(op, call, variant, threads);
-    if (tuned && tuned->variant && applies(*tuned->variant, call)) {
+    if (tuned && takes(*tuned, call)) {
       return {tuned->variant,
-              find_function(tuned->variant->kernels, call),
-              find_function(tuned->variant->prepares, call),
+              tuned->kernel,
+              tuned->prepare,
               tuned->knobs.data(),
-              std::min(tuned->record->threads, threads),
+              std::min(tuned->threads, threads),
               Reason::kTuned};
     }
   }
-  if (pin.variant && variant.condition && evaluate(*variant.condition, call) != 1) {
+  if (pin.variant && !holds(variant, call)) {
     call.refuse(Fault::kValue, "the variant ", variant.name, " needs ", variant.condition->text,
                 ", but was called", describe_values({&*variant.condition, 1}, call));
   }
-  const Function* kernel = find_function(variant.kernels, call);
+  const Function* kernel = find_function(variant.kernels, call.dtypes);
   if (!kernel && !variant.kernels.empty()) refuse_dtypes(variant, call);
 
   const int64_t* knobs = variant.knob_defaults.data();
@@ -146,14 +145,14 @@ Choice choose(const Op& op, Call& call, const Pin& pin, int threads) {
   const Reason reason = !pin.empty()        ? Reason::kPinned
                         : variant.condition ? Reason::kCondition
                                             : Reason::kDefault;
-  return {&variant, kernel, find_function(variant.prepares, call), knobs, threads, reason};
+  return {&variant, kernel, find_function(variant.prepares, call.dtypes), knobs, threads, reason};
 }
 
 std::string explain(const Op& op, const Call& call, const Pin& pin, int threads) {
   if (!pin.empty()) return "chosen with using()";
   const Variant& untuned = untuned_variant(call.op, call);
   const Tuned* tuned = find_tuned(op, call, untuned, threads);
-  if (tuned && tuned->variant && applies(*tuned->variant, call)) {
+  if (tuned && takes(*tuned, call)) {
     return concat("tuned on this device, with a gain of ", tuned->record->gain);
   }
   const std::string miss =

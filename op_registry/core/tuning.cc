@@ -23,8 +23,9 @@ struct TuningTable {
   static constexpr int kMemoBits = 9;
   static constexpr size_t kWays = 4;
 
-  explicit TuningTable(size_t count) : entries(count) {}
+  TuningTable(const Schema& schema, size_t count) : keyed(schema), entries(count) {}
 
+  const KeyedParams keyed;
   std::vector<Entry> entries;  // sorted
   std::atomic<uint64_t> memo[(1 << kMemoBits) + kWays] = {};
   std::shared_ptr<TuningTable> older;
@@ -60,7 +61,7 @@ bool starts_with(std::string_view text, std::string_view prefix) {
   const TuningTable* old = slot.newest.get();
   if (first != last &&
       !(old && std::equal(first, last, old->entries.begin(), old->entries.end(), same))) {
-    auto table = std::make_shared<TuningTable>(std::distance(first, last));
+    auto table = std::make_shared<TuningTable>(op.definition().schema, std::distance(first, last));
     auto line = first;
     for (Entry& entry : table->entries) std::tie(entry.key, entry.record) = *line++;
     table->older = std::move(slot.newest);
@@ -71,7 +72,7 @@ bool starts_with(std::string_view text, std::string_view prefix) {
 }
 
 // Throws what keeps the record from being followed.
-void fit(const Op& op, const Record& record, Tuned& tuned) {
+void fit(const Op& op, const Call& call, const Record& record, Tuned& tuned) {
   const std::string target = record.variant.substr(record.variant.find('@') + 1);
   const int index = op.library->find_target(target);
   const Definition* twin = index < 0 ? nullptr : op.library->on_target(op.index, index);
@@ -92,15 +93,20 @@ void fit(const Op& op, const Record& record, Tuned& tuned) {
     }
     tuned.knobs[knob] = value;
   }
+  tuned.kernel = find_function(variant->kernels, call.dtypes);
+  if (!tuned.kernel && !variant->kernels.empty())
+    fail(Fault::kValue, "it has no kernel for these dtypes");
+  tuned.prepare = find_function(variant->prepares, call.dtypes);
+  tuned.threads = record.threads;
   tuned.variant = &*variant;
 }
 
 // No lock is held, since loading a target may need Python's. Of threads that race, one wins.
-[[gnu::noinline]] const Tuned* resolve(const Op& op, Entry& entry) {
+[[gnu::noinline]] const Tuned* resolve(const Op& op, const Call& call, Entry& entry) {
   auto fresh = std::make_unique<Tuned>();
   fresh->record = &entry.record;
   try {
-    fit(op, entry.record, *fresh);
+    fit(op, call, entry.record, *fresh);
   } catch (const std::exception& error) {
     const std::string_view message = error.what();
     fresh->misfit = message.substr(0, message.find('\n'));
@@ -109,7 +115,9 @@ void fit(const Op& op, const Record& record, Tuned& tuned) {
   return entry.tuned.compare_exchange_strong(winner, fresh.get()) ? fresh.release() : winner;
 }
 
-[[gnu::noinline]] uint64_t number_of(const TuningTable& table, const std::string& key) {
+[[gnu::noinline]] uint64_t number_of(const TuningTable& table, const Op& op, const Call& call,
+                                     const Variant& untuned, int threads) {
+  const std::string key = tuning_key(op, call, untuned, threads);
   const auto found = std::partition_point(table.entries.begin(), table.entries.end(),
                                           [&](const Entry& entry) { return entry.key < key; });
   return found != table.entries.end() && found->key == key ? found - table.entries.begin() + 1 : 0;
@@ -124,7 +132,7 @@ const Tuned* find_tuned(const Op& op, const Call& call, const Variant& untuned, 
   if (!table) return nullptr;
 
   constexpr uint64_t kMask = TuningTable::kNumberMask;
-  const uint64_t hash = tuning_hash(call, untuned, threads);
+  const uint64_t hash = tuning_hash(table->keyed, call, untuned, threads);
   const uint64_t tag = (hash | (kMask + 1)) & ~kMask;  // never 0, which is a free word
   std::atomic<uint64_t>* words = table->memo + (hash >> (64 - TuningTable::kMemoBits));
   uint64_t word = 0;
@@ -134,14 +142,14 @@ const Tuned* find_tuned(const Op& op, const Call& call, const Variant& untuned, 
     if (!word || (word & ~kMask) == tag) break;
   }
   if ((word & ~kMask) != tag) {
-    word = tag | number_of(*table, tuning_key(op, call, untuned, threads));
+    word = tag | number_of(*table, op, call, untuned, threads);
     if (way == TuningTable::kWays) way = (hash >> 32) % TuningTable::kWays;
     words[way].store(word, std::memory_order_relaxed);
   }
   if (!(word & kMask)) return nullptr;
   Entry& entry = table->entries[(word & kMask) - 1];
   const Tuned* tuned = entry.tuned;
-  return tuned ? tuned : resolve(op, entry);
+  return tuned ? tuned : resolve(op, call, entry);
 }
 
 std::string explain_miss(const std::string& key) {

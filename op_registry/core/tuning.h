@@ -10,12 +10,22 @@
 
 namespace oarlock::core {
 
+inline const Function* find_function(const std::vector<Function>& functions, const DType* bound) {
+  for (const Function& function : functions) {
+    if (function.accepts(bound)) return &function;
+  }
+  return nullptr;
+}
+
 // A record, in terms of the library's code. It lives as long as the library.
 struct Tuned {
-  const Record* record = nullptr;
   const Variant* variant = nullptr;  // null if the record no longer fits
-  std::vector<int64_t> knobs;        // in the order of the variant's
-  std::string misfit;                // and then why
+  const Function* kernel = nullptr;  // these two are for the dtypes of the key
+  const Function* prepare = nullptr;
+  std::vector<int64_t> knobs;  // in the order of the variant's
+  int threads = 1;
+  const Record* record = nullptr;
+  std::string misfit;  // why there is no variant
 };
 
 // False for an op that is known to have no record, which is all that most calls need to ask.

@@ -26,29 +26,17 @@ struct Text {
   void name(std::string_view name) { text += concat(" ", escape(name), "="); }
   void mark(char c) { text += c; }
   void number(int64_t value) { text += std::to_string(value); }
+  void size(int64_t value) { number(round_up(value)); }
   void dtype(DType dtype) { text += dtype == DType::kAny ? "" : info(dtype).name; }
   void word(std::string_view word) { text += escape(word); }
 };
 
-struct Hash {
-  uint64_t state = 0;
-
-  // FxHash's step, with its 64-bit multiplier.
-  void number(int64_t value) { state = ((state << 5 | state >> 59) ^ value) * 0x517cc1b727220a95; }
-  void name(std::string_view name) { number(reinterpret_cast<intptr_t>(name.data())); }
-  void mark(char) {}
-  void dtype(DType dtype) { number(static_cast<int>(dtype)); }
-  void word(std::string_view word) {
-    for (const char c : word) number(c);
-  }
-};
-
-template <class Sink, class Round>
-void put_numbers(Sink& sink, Dims numbers, Round round) {
+template <class Sink, class Put>
+void put_each(Sink& sink, Dims numbers, Put put) {
   sink.mark('[');
   for (int64_t i = 0; i < numbers.count; ++i) {
     if (i) sink.mark(',');
-    sink.number(round(numbers[i]));
+    put(numbers[i]);
   }
   sink.mark(']');
 }
@@ -56,49 +44,47 @@ void put_numbers(Sink& sink, Dims numbers, Round round) {
 // A list counts as its first item and its length.
 template <class Sink>
 void put_tensors(Sink& sink, const Param& param, Span<Tensor* const> tensors) {
-  sink.name(param.name);
   if (tensors.count) {
     sink.dtype(tensors[0]->type);
-    put_numbers(sink, tensors[0]->dims(), [](int64_t dim) { return round_up(dim); });
+    put_each(sink, tensors[0]->dims(), [&](int64_t dim) { sink.size(dim); });
   }
   if (!param.is_list) return;
   sink.mark('*');
-  sink.number(round_up(tensors.count));
+  sink.size(tensors.count);
 }
 
 // The values of floats and of seeds seldom change a kernel's speed, and often change between calls.
+bool value_matters(const Param& param) {
+  return param.shaped() || (param.kind != Kind::kFloat && param.name != std::string_view("seed"));
+}
+
+// The inputs' shapes fix those of the outputs, unless a shape function reads values.
+bool is_keyed(const Schema& schema, size_t index) {
+  const Param& param = schema.params[index];
+  if (index >= schema.input_count) return param.asks_shape() && !param.saved;
+  return param.optional || value_matters(param);
+}
+
 template <class Sink>
-void put_attribute(Sink& sink, const Call& call, size_t index) {
+void put_param(Sink& sink, const Call& call, size_t index) {
   const Param& param = call.schema.params[index];
-  if (param.kind == Kind::kFloat || param.name == std::string_view("seed")) {
-    if (!param.optional) return;
-    sink.name(param.name);
-    return sink.mark('*');
-  }
+  if (!call.slots[index]) return;
   sink.name(param.name);
-  if (param.kind == Kind::kStr) {
+  if (param.shaped()) {
+    put_tensors(sink, param, call.tensors(index));
+  } else if (!value_matters(param)) {
+    sink.mark('*');
+  } else if (param.kind == Kind::kStr) {
     const Span<const char> text = call.list<char>(index);
     sink.word({text.items, static_cast<size_t>(std::min(text.count, kMostItems))});
   } else if (param.kind == Kind::kDType) {
     sink.dtype(call.dtypes[param.variable]);
   } else if (param.is_list) {
     const Dims items = call.list<int64_t>(index);
-    put_numbers(sink, {items.items, std::min(items.count, kMostItems)}, round_int);
+    put_each(sink, {items.items, std::min(items.count, kMostItems)},
+             [&](int64_t item) { sink.number(round_int(item)); });
   } else {
     sink.number(round_int(call.value<int64_t>(index)));
-  }
-}
-
-template <class Sink>
-void put_call(Sink& sink, const Call& call) {
-  const std::vector<Param>& params = call.schema.params;
-  // The inputs' shapes fix those of the outputs, unless a shape function reads values.
-  const size_t count = call.op.shape ? params.size() : call.schema.input_count;
-  for (size_t i = 0; i < count; ++i) {
-    const Param& param = params[i];
-    if (!call.slots[i]) continue;
-    if (i >= call.schema.input_count && (!param.asks_shape() || param.saved)) continue;
-    param.shaped() ? put_tensors(sink, param, call.tensors(i)) : put_attribute(sink, call, i);
   }
 }
 
@@ -118,19 +104,26 @@ std::string tuning_prefix(const Op& op) {
 
 std::string tuning_key(const Op& op, const Call& call, const Variant& untuned, int threads) {
   Text sink;
-  put_call(sink, call);
+  for (size_t i = 0; i < call.schema.params.size(); ++i) {
+    if (is_keyed(call.schema, i)) put_param(sink, call, i);
+  }
   if (untuned.condition) sink.text += concat(" if:", escape(untuned.name));
   return concat(tuning_prefix(op), "cap=", threads, kFieldSeparator,
                 sink.text.empty() ? "-" : sink.text.substr(1));
 }
 
-uint64_t tuning_hash(const Call& call, const Variant& untuned, int threads) {
-  Hash sink;
-  sink.number(threads);
-  sink.name(untuned.name);
-  put_call(sink, call);
-  sink.number(sink.state >> 32);
-  return sink.state;
+KeyedParams::KeyedParams(const Schema& schema) {
+  for (size_t i = 0; i < schema.params.size(); ++i) {
+    const Param& param = schema.params[i];
+    if (is_keyed(schema, i)) (param.shaped() && !param.is_list ? tensors : others).push_back(i);
+  }
+}
+
+[[gnu::flatten]] uint64_t hash_others(uint64_t state, const KeyedParams& keyed, const Call& call) {
+  KeyHash hash{state};
+  for (const int index : keyed.others) put_param(hash, call, index);
+  hash.number(0);  // carries the last sizes to the top bits, which are the ones that are used
+  return hash.state;
 }
 
 }  // namespace oarlock::core

@@ -117,7 +117,7 @@ def test_more_keys_than_the_memo_holds_each_find_their_own_record(forms, write):
         ("plain@baseline tile=8", X, "no knob value tile=8"),
         ("plain@baseline size=9", X, "no knob value size=9"),
         ("even@baseline", X, "does not take this call"),
-        ("plain@baseline", X.astype(np.float64), "does not take this call"),
+        ("plain@baseline", X.astype(np.float64), "no kernel for these dtypes"),
     ],
 )
 def test_a_record_that_no_longer_fits_is_ignored(forms, write, choice, x, why):
