@@ -1,5 +1,9 @@
 #include "binding/arrays.h"
 
+#include <optional>
+
+#include "binding/aligned.h"
+
 namespace oarlock::binding {
 namespace {
 
@@ -66,6 +70,12 @@ py::tuple to_tuple(Dims dims) {
 }
 
 py::object new_array(DType dtype, Dims dims) {
+  // Changing numpy's allocator takes longer than a small array's stores could gain.
+  constexpr double kFewestAligned = 8192;
+  double count = 1;
+  for (int64_t dim : dims) count *= static_cast<double>(dim);
+  std::optional<AlignedAllocation> aligned;
+  if (count >= kFewestAligned) aligned.emplace();
   return make_array(dtype, dims, nullptr, nullptr, 0);
 }
 

@@ -312,3 +312,14 @@ def test_a_million_calls_leak_nothing(in_new_process):
     pages, *references = map(int, grown.split())
     assert pages < 64  # One 16-byte block from each turn of the loop would be 78 pages.
     assert references == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("size", [8192, 100_003, 3_000_000])
+def test_a_large_output_is_aligned_and_otherwise_an_ordinary_array(forms, size):
+    x = floats(size)
+    outputs = [forms.reverse(x) for _ in range(4)]
+    assert [y.ctypes.data % 64 for y in outputs] == [0] * 4
+    for y, length in zip(outputs, [5, size - 3, size + 3, 4 * size], strict=True):
+        y.resize(length, refcheck=False)
+        assert_array_equal(y[:size], x[::-1][:length])
+    assert np._core.multiarray.get_handler_name() == "default_allocator"
