@@ -1,6 +1,9 @@
 """What the benchmarks share. Every target is a ratio to a peer that ran in the same race."""
 
+import contextlib
+import os
 import statistics
+import threading
 import time
 
 import numpy as np
@@ -81,6 +84,23 @@ def _steady(function):
     return statistics.median(seconds[len(seconds) // 2 :])
 
 
+@contextlib.contextmanager
+def _workers_apart():
+    """Keeps the other threads off this one's CPU, where PyTorch's would spin for a time slice."""
+    cpus, caller = sorted(os.sched_getaffinity(0)), threading.get_native_id()
+
+    def pin(own, others):
+        for thread in map(int, os.listdir("/proc/self/task")):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread, own if thread == caller else others)
+
+    pin(cpus[:1], cpus[1:] or cpus)
+    try:
+        yield
+    finally:
+        pin(cpus, cpus)
+
+
 @pytest.fixture(params=[1, 2], ids=["1 thread", "2 threads"])
 def beside_torch(request, race):
     """`beside_torch(op, ours, theirs)` races two calls, and gives our speed over PyTorch's."""
@@ -91,7 +111,8 @@ def beside_torch(request, race):
         np.testing.assert_allclose(ours(), theirs(), rtol=1e-3, atol=1e-2)
         contenders = {"oarlock": lambda: _steady(ours), "torch": lambda: _steady(theirs)}
         pause = 0.02 if threads > 1 else 0
-        seconds = race(contenders, rounds=rounds, pause=pause, self_timed=True)
+        with _workers_apart():
+            seconds = race(contenders, rounds=rounds, pause=pause, self_timed=True)
         speed = seconds["torch"] / seconds["oarlock"]
         race.report("speed over torch's", speed, at_least=0.9)
         _SPEEDS.setdefault(op, {}).setdefault(threads, []).append(speed)
