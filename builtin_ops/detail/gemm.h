@@ -10,8 +10,7 @@
 
 namespace builtin::gemm {
 
-// The knob `block_kib` is the size of a block of b: half of the smallest usual L2 cache of a
-// target.
+// The knob `block_kib` is the size of a block of b: half of a target's usual L2 cache.
 inline constexpr int64_t kBlockKib = ol::Vec<float>::size == 16 ? 512 : 256;
 
 // The knob `depth` is a block's count of terms. This leaves it four tiles wide on AVX2 and AVX-512.

@@ -7,7 +7,8 @@
 
 namespace builtin::gemm {
 
-// The operands are dense. `walk` gives, for each matrix of y, the index of its a and of its b.
+// The matrices of an operand follow one another. `walk` gives, for each matrix of y, the index of
+// its a and of its b.
 template <class T>
 struct Batch {
   Sizes sizes;
@@ -86,8 +87,9 @@ void multiply_deep(const Tile<T>& tile, const Batch<T>& batch, int threads) {
   });
   ol::for_lanes<T>(m * n, [&](int64_t i, auto lanes) {
     ol::Vec<T> total;
-    for (int part = 0; part < threads; ++part)
+    for (int part = 0; part < threads; ++part) {
       total += ol::Vec<T>::load(&sums[part * size + i], lanes);
+    }
     total.store(batch.store.y + i, lanes);
   });
   complete(batch.store, m, n, n);
@@ -137,7 +139,7 @@ void multiply_transposed(const Tile<T>& tile, Batch<T> batch, const T* packed) {
 }
 
 // The most rows for which combining beats packing a large b.
-inline constexpr int kCombinedRows = 3 * kThin;
+inline constexpr int kCombinedRows = 4 * kThin;
 
 // Splits one side alone, and only if there are too few products to go round.
 template <class T>
@@ -170,6 +172,15 @@ void multiply_by_combining(const Batch<T>& batch) {
   });
 }
 
+// A copy, with rows and columns swapped, of a matrix that has few of either.
+template <class T>
+const T* transposed(const T* from, int64_t rows, int64_t columns, T* to) {
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < columns; ++j) to[j * rows + i] = from[i * columns + j];
+  }
+  return to;
+}
+
 // Dot products need a by rows and b by columns. A side that is not is thin, and gets copied.
 template <class T>
 void multiply_by_dots(const Batch<T>& batch) {
@@ -177,19 +188,44 @@ void multiply_by_dots(const Batch<T>& batch) {
   const Plan plan = make_thin_plan<T>(sizes);
   const int64_t a_size = batch.a.transposed && sizes.m > 1 ? sizes.m * sizes.k : 0;
   const int64_t b_size = !batch.b.transposed && sizes.n > 1 ? sizes.n * sizes.k : 0;
-  const auto transposed = [&](const T* from, int64_t count, T* to) {
-    for (int64_t k = 0; k < sizes.k; ++k) {
-      for (int64_t i = 0; i < count; ++i) to[i * sizes.k + k] = from[k * count + i];
-    }
-    return to;
-  };
   share(sizes.count * plan.tasks_per_product(), plan.threads, [&](int64_t begin, int64_t end) {
     const ol::Scratch<T> copy(a_size + b_size);
     for_tasks(batch, plan, begin, end, [&](const Task<T>& task) {
-      const T* a = a_size ? transposed(task.a.data, sizes.m, copy.data()) : task.a.data;
-      const T* b = b_size ? transposed(task.b.data, sizes.n, copy.data() + a_size) : task.b.data;
+      const T* a = a_size ? transposed(task.a.data, sizes.k, sizes.m, copy.data()) : task.a.data;
+      const T* b =
+          b_size ? transposed(task.b.data, sizes.k, sizes.n, copy.data() + a_size) : task.b.data;
       dots(a, task.rows, b, task.columns, sizes.k, task.store, sizes.n);
     });
+  });
+}
+
+inline constexpr int kShortTerms = 16;
+
+// Tiny matrices b, by one long a or by many tiny ones: the rows of all of y are one loop.
+template <class T>
+void multiply_short_rows(const Batch<T>& batch) {
+  const Sizes& sizes = batch.sizes;
+  const int64_t rows = sizes.count * sizes.m;
+  const int threads = useful_threads<T>(double(rows) * (sizes.k + 8) * ol::Vec<T>::size);
+  share(rows, threads, [&](int64_t begin, int64_t end) {
+    const auto [count, m, n, k] = sizes;
+    const Matrix<T> all = batch.a;
+    const bool copies_b = batch.b.transposed && n > 1;
+    T copy[kShortTerms * ol::Vec<T>::size];
+    T* y = batch.store.y + begin * n;
+    const T* const y_end = batch.store.y + end * n;
+    Cursor<2> cursor(batch.walk, begin / m);
+    for (int64_t row = begin % m, left = end - begin; left > 0; row = 0, cursor.next()) {
+      const Matrix<T> a{all.data + cursor.offset(0) * m * k, all.stride, all.transposed};
+      const T* b = batch.b.data + cursor.offset(1) * k * n;
+      if (copies_b) b = transposed(b, n, k, copy);
+      const int64_t last = least(m, row + left);
+      left -= last - row;
+      for (; row + 4 <= last; row += 4, y += 4 * n)
+        short_rows<T, 4>(a.at(row, 0), k, b, n, y, y_end);
+      for (; row < last; ++row, y += n) short_rows<T, 1>(a.at(row, 0), k, b, n, y, y_end);
+    }
+    complete(batch.store.at(0, begin * n), end - begin, n, n);
   });
 }
 
@@ -205,6 +241,14 @@ Batch<T> as_row(Batch<T> batch) {
   return {{count, 1, m, k}, batch.walk, {batch.b.data, k}, {batch.a.data, m}, batch.store};
 }
 
+inline bool suits_short_rows(const Sizes& sizes) {
+  const auto [count, m, n, k] = sizes;
+  constexpr int kLanes = ol::Vec<float>::size;
+  const bool fills_tiles = n == kLanes && m > 8 && k > 8;
+  const bool fills_dots = n == 1 && m >= 8 && k >= 8;
+  return n <= kLanes && k <= kShortTerms && !fills_tiles && !fills_dots;
+}
+
 inline bool suits_dots(const Sizes& sizes, bool a_transposed, bool b_transposed) {
   const bool few_rows = sizes.m <= kThin;
   const bool few_columns = sizes.n <= kThin && sizes.n < ol::Vec<float>::size;
@@ -215,10 +259,9 @@ inline bool suits_dots(const Sizes& sizes, bool a_transposed, bool b_transposed)
 
 inline bool suits_combining(const Sizes& sizes, bool packed) {
   const auto [count, m, n, k] = sizes;
-  const bool tiny = m <= 2 * kThin && n <= ol::Vec<float>::size && k <= 16;
   const bool outer = k <= kOuterTerms && n >= kLongRow;
-  const bool large_b = n >= kLongRow && n * k > 1 << 16;
-  return tiny || outer || (!packed && m <= (large_b ? kCombinedRows : kThin));
+  const bool large_b = n >= 128 && k >= 64;
+  return outer || (!packed && m <= (large_b ? kCombinedRows : kThin));
 }
 
 // Only float32 has paths of its own for thin and for deep products.
@@ -228,6 +271,7 @@ void multiply(const Tile<T>& tile, const Batch<T>& batch, const T* packed = null
   const bool ta = batch.a.transposed, tb = batch.b.transposed;
   if constexpr (sizeof(T) == 4 && kIsFloat<T>) {
     if (n == 1 && ta && !batch.store.bias) return multiply_by_combining(as_row(batch));
+    if (suits_short_rows(batch.sizes)) return multiply_short_rows(batch);
     if (suits_dots(batch.sizes, ta, tb)) return multiply_by_dots(batch);
     if (count == 1 && m <= 64 && n <= 64 && k >= 4096 && m > kThin && !packed) {
       return multiply_deep(tile, batch, useful_threads<T>(double(m) * n * k));

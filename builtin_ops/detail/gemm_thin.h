@@ -60,7 +60,7 @@ void combine(Matrix<T> a, int64_t rows, int64_t depth, Matrix<T> b, int64_t colu
              const Store<T>& whole, int64_t y_stride) {
   static constexpr decltype(&combine_rows<T, 1>) kKernels[kThin] = {
       combine_rows<T, 1>, combine_rows<T, 2>, combine_rows<T, 3>, combine_rows<T, 4>};
-  const int64_t terms = b.stride < kLongRow ? 64 : 8;
+  const int64_t terms = b.stride < kLongRow ? 32 : 8;
   const int64_t height = depth <= kOuterTerms && columns >= kLongRow ? 1 : kThin;
   const int64_t blocks = depth <= terms ? 1 : ceil_div(depth, terms);
   for (int64_t block = 0, k = 0; block < blocks; ++block, k += terms) {
@@ -73,28 +73,58 @@ void combine(Matrix<T> a, int64_t rows, int64_t depth, Matrix<T> b, int64_t colu
   }
 }
 
-// The dot products of `count` vectors at `many` with each of `Few` at `few`. All have `depth`
-// elements and lie that far apart.
-template <class T, int Few>
+// y[Rows, columns] = a b, for a dense b whose rows fit in a vector. As far as `y_end` allows, it
+// stores whole vectors, whose surplus the rows that follow overwrite.
+template <class T, int Rows>
+OL_VEC_INLINE void short_rows(Matrix<T> a, int64_t depth, const T* b, int64_t columns, T* y,
+                              const T* y_end) {
+  using V = ol::Vec<T>;
+  const int64_t row_step = a.transposed ? 1 : a.stride, step = a.transposed ? a.stride : 1;
+  V sums[Rows];
+  for (int64_t k = 0; k < depth; ++k) {
+    const V row = V::load(b + k * columns, columns);
+    BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
+      sums[r] = fma(row, a.data[r * row_step + k * step], sums[r]);
+    }
+  }
+  const bool has_room = y_end - y >= (Rows - 1) * columns + V::size;
+  BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
+    has_room ? sums[r].store(y + r * columns) : sums[r].store(y + r * columns, columns);
+  }
+}
+
+// The dot products of `count` vectors at `many` with each of `Few` at `few`, `Many` at a time.
+// All have `depth` elements and lie that far apart.
+template <class T, int Few, int Many>
 void dot_rows(const T* many, int64_t count, const T* few, int64_t depth, T* y, int64_t many_step,
               int64_t few_step) {
   using V = ol::Vec<T>;
-  constexpr int kMany = Few == 1 ? 8 : Few == 2 ? 4 : kRegisters == 32 ? 4 : Few == 3 ? 3 : 2;
-  for (int64_t first = 0; first < count; first += kMany) {
-    const T* rows[kMany];
-    BUILTIN_UNROLL for (int i = 0; i < kMany; ++i) {
-      rows[i] = many + least(first + i, count - 1) * depth;
+  for (int64_t first = 0; first < count; first += Many) {
+    const T* rows[Many] = {many + first * depth};
+    BUILTIN_UNROLL for (int i = 1; i < Many; ++i) {
+      rows[i] = rows[i - 1] + (first + i < count ? depth : 0);
     }
-    V sums[kMany][Few];
+    V sums[Many][Few];
     ol::for_lanes<T>(depth, [&](int64_t k, auto lanes) {
       V others[Few];
       BUILTIN_UNROLL for (int j = 0; j < Few; ++j) others[j] = V::load(few + j * depth + k, lanes);
-      BUILTIN_UNROLL for (int i = 0; i < kMany; ++i) {
+      BUILTIN_UNROLL for (int i = 0; i < Many; ++i) {
         const V row = V::load(rows[i] + k, lanes);
         BUILTIN_UNROLL for (int j = 0; j < Few; ++j) sums[i][j] = fma(row, others[j], sums[i][j]);
       }
     });
-    BUILTIN_UNROLL for (int i = 0; i < kMany; ++i) {
+    if constexpr (Few == 1 && Many == V::size) {
+      // One transpose sums all of them across their lanes.
+      if (many_step == 1 && first + Many <= count) {
+        V square[Many], total;
+        BUILTIN_UNROLL for (int i = 0; i < Many; ++i) square[i] = sums[i][0];
+        transpose(square);
+        BUILTIN_UNROLL for (int i = 0; i < Many; ++i) total += square[i];
+        total.store(y + first);
+        continue;
+      }
+    }
+    BUILTIN_UNROLL for (int i = 0; i < Many; ++i) {
       if (first + i >= count) break;
       BUILTIN_UNROLL for (int j = 0; j < Few; ++j) {
         y[(first + i) * many_step + j * few_step] = reduce_sum(sums[i][j]);
@@ -107,9 +137,11 @@ void dot_rows(const T* many, int64_t count, const T* few, int64_t depth, T* y, i
 template <class T>
 void dots(const T* a, int64_t rows, const T* b, int64_t columns, int64_t depth,
           const Store<T>& store, int64_t y_stride) {
-  static constexpr decltype(&dot_rows<T, 1>) kKernels[kThin] = {dot_rows<T, 1>, dot_rows<T, 2>,
-                                                                dot_rows<T, 3>, dot_rows<T, 4>};
-  if (rows <= columns) {
+  static constexpr decltype(&dot_rows<T, 1, 1>) kKernels[kThin] = {
+      dot_rows<T, 1, 8>, dot_rows<T, 2, 4>, dot_rows<T, 3, 3>, dot_rows<T, 4, kRegisters / 8>};
+  if (rows == 1 && columns == 1) {
+    dot_rows<T, 1, 1>(a, 1, b, depth, store.y, 0, 0);
+  } else if (rows <= columns) {
     kKernels[rows - 1](b, columns, a, depth, store.y, 1, y_stride);
   } else {
     kKernels[columns - 1](a, rows, b, depth, store.y, y_stride, 1);

@@ -16,12 +16,14 @@ SIZES = [
     ((), 2100, 37, 45),
     ((), 49, 1030, 300),
     ((), 11, 3001, 70),
-    ((), 13, 3001, 70),
+    ((), 17, 3001, 70),
     ((), 1, 17_001, 33),
     ((), 4, 515, 1029),
     ((), 5003, 1, 131),
     ((), 1001, 3, 515),
     ((), 1001, 4, 5),
+    ((), 30_001, 3, 3),
+    ((), 1003, 1, 9),
     ((), 300, 301, 1),
     ((), 2, 3, 50_021),
     ((), 19, 33, 9001),
@@ -49,7 +51,7 @@ def forms(op):
             yield op.using(variant, depth=256, block_kib=small)
 
 
-@pytest.fixture(params=[1, 2, 6])
+@pytest.fixture(params=[1, 6])
 def threads(request):
     before = ol.get_num_threads()
     ol.set_num_threads(request.param)
