@@ -6,18 +6,38 @@ namespace builtin {
 
 constexpr int64_t kGrain = 1 << 12;
 
+// The largest element's term is 1, beside which a sum would round small terms away. So the
+// logarithm leaves it out, and takes log(1 + rest). `owed` is 1 in the lanes that have yet to do
+// so.
+template <class T>
+OL_VEC_INLINE ol::Vec<T> without_first_one(ol::Vec<T> shifted, ol::Vec<T>& owed) {
+  const ol::Vec<T> one = select(shifted == 0, owed, 0);
+  owed -= one;
+  return exp(shifted) - one;
+}
+
+// log(u), less what the rounding of u = 1 + rest has added to it.
+template <class T>
+OL_VEC_INLINE ol::Vec<T> log_of_one_plus(ol::Vec<T> rest) {
+  const ol::Vec<T> u = rest + 1;
+  return log(u) - ((u - 1) - rest) / u;
+}
+
 template <class T, bool kLog>
 void softmax_row(const T* x, T* y, int64_t n) {
   using V = ol::Vec<T>;
   const T top = fold<Max, T>(n, [&](int64_t i, auto lanes) { return V::load(x + i, lanes); });
   // The tail stays in a register: a partial load must wait long for a partial store.
-  V tail;
+  V tail, owed = 1;
   const T total = fold<Sum, T>(n, [&](int64_t i, auto lanes) {
+    if (kLog) return without_first_one(V::load(x + i, lanes, kLowest<T>) - top, owed);
     const V e = exp(V::load(x + i, lanes, top) - top);
-    if (!kLog && lanes == V::size) e.store(y + i);
+    if (lanes == V::size) e.store(y + i);
     return tail = e;
   });
-  const V factor = kLog ? log(V(total)) : V(1 / total);
+  // Each lane may have left out a 1, and only one of them was to.
+  const V factor =
+      kLog ? log_of_one_plus(V(total + (V::size - 1 - reduce_sum(owed)))) : V(1 / total);
   ol::for_lanes<T>(n, [&](int64_t i, auto lanes) {
     if (kLog) return (V::load(x + i, lanes) - top - factor).store(y + i, lanes);
     ((lanes == V::size ? V::load(y + i) : tail) * factor).store(y + i, lanes);
@@ -31,7 +51,7 @@ template <class T, bool kLog>
 void softmax_columns(const T* x, T* y, int64_t n, int64_t stride, int64_t width) {
   using V = ol::Vec<T>;
   struct Column {
-    typename V::Raw top, total, lost;
+    typename V::Raw top, total, lost, owed;
   } columns[kColumns / V::size];
   const auto each = [&](auto visit) {
     for (int64_t row = 0; row < n; ++row) {
@@ -42,19 +62,22 @@ void softmax_columns(const T* x, T* y, int64_t n, int64_t stride, int64_t width)
   };
   const int64_t used = (width - 1) / V::size + 1;
 
-  for (int64_t i = 0; i < used; ++i) columns[i] = {V(kLowest<T>).raw, V().raw, V().raw};
+  for (int64_t i = 0; i < used; ++i) columns[i] = {V(kLowest<T>).raw, V().raw, V().raw, V(1).raw};
   each([&](Column& column, int64_t at, auto lanes) {
     column.top = max(V(column.top), V::load(x + at, lanes)).raw;
   });
   each([&](Column& column, int64_t at, auto lanes) {
-    const V e = exp(V::load(x + at, lanes) - V(column.top));
+    const V shifted = V::load(x + at, lanes) - V(column.top);
+    V owed(column.owed);
+    const V e = kLog ? without_first_one(shifted, owed) : exp(shifted);
+    if (kLog) column.owed = owed.raw;
     if (!kLog && lanes == V::size) e.store(y + at);
     const auto term = e.raw - column.lost, total = column.total + term;
     column.lost = (total - column.total) - term;
     column.total = total;
   });
   for (int64_t i = 0; i < used; ++i) {
-    columns[i].total = kLog ? log(V(columns[i].total)).raw : 1 / columns[i].total;
+    columns[i].total = kLog ? log_of_one_plus(V(columns[i].total)).raw : 1 / columns[i].total;
   }
   each([&](Column& column, int64_t at, auto lanes) {
     const V factor(column.total), shifted = V::load(x + at, lanes) - V(column.top);

@@ -20,6 +20,15 @@ def test_every_axis_is_accurate_for_each_element_and_in_place(name, shape):
         assert_allclose(y, expected, rtol=2e-6, atol=1e-6 * (name == "log_softmax"))
 
 
+@pytest.mark.parametrize(("dtype", "margin"), [(np.float32, 22), (np.float64, 45)])
+@pytest.mark.parametrize("n", [3, 70])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_near_certain_elements_logarithm_is_not_rounded_to_zero(dtype, margin, n, axis):
+    x = ((np.eye(n) - 1) * margin).astype(dtype)
+    expected = x - np.log1p((n - 1) * np.exp(-float(margin)))
+    assert_allclose(ol.ops.log_softmax(x, axis), expected, rtol=1e-5)
+
+
 def test_masked_elements_get_zero_and_a_wholly_masked_row_nan():
     x = np.float32([[0, -np.inf, 0], [-np.inf] * 3])
     expected = [[0.5, 0, 0.5], [np.nan] * 3]
