@@ -187,7 +187,7 @@ class Builder:
             return argument
         is_typed = isinstance(argument, np.ndarray) and not param.dtype
         value = self.constant(argument, None if is_typed else _dtype(schema, param, given))
-        if value.dtype is None or value.dtype.name not in dtypes.NUMPY_NAMES.values():
+        if value.dtype is None or value.dtype.kind in "OSU":
             raise TypeError(f"{param.name} is {argument!r}, expected a tensor")
         if (
             value.dtype.kind in "biu"

@@ -2,21 +2,53 @@
 
 from __future__ import annotations
 
+import importlib.machinery
+import importlib.util
 import math
 import mmap
 import os
+import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
-from onnx import TensorProto
 
 from oarlock.op_registry import dtypes
 from oarlock.runtime.graph import Array, ModelError
 from oarlock.runtime.importers import protobuf
 
+if TYPE_CHECKING:
+    import onnx
+
+
+def _import_messages() -> Any:
+    """onnx's protobuf classes alone. The package itself takes longer to import than most models."""
+    package = importlib.util.find_spec("onnx")
+    folders = package.submodule_search_locations if package else None
+    spec = folders and importlib.machinery.PathFinder.find_spec("onnx.onnx_ml_pb2", folders)
+    if not spec or not spec.loader:
+        raise ModelError("ONNX models need the onnx package: pip install 'oarlock[onnx]'")
+    module = sys.modules.get(spec.name)
+    if module is None:
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+messages = _import_messages()
+
+# By `TensorProto.DataType`: the schema's dtype, and the field that stands in for raw_data.
+_DTYPES = {
+    1: ("f32", "float_data"),
+    2: ("u8", "int32_data"),
+    3: ("i8", "int32_data"),
+    5: ("i16", "int32_data"),
+    6: ("i32", "int32_data"),
+    7: ("i64", "int64_data"),
+    9: ("bool", "int32_data"),
+    10: ("f16", "int32_data"),
+    11: ("f64", "double_data"),
+    16: ("bf16", "int32_data"),
+}
 # The way from a model to its tensors, by onnx.proto's field numbers.
 _CHILDREN = {
     "model": {7: "graph"},
@@ -32,14 +64,11 @@ _SPAN_KEY = "oarlock.span"
 
 def dtype_of(code: int) -> np.dtype[Any]:
     """The dtype that ONNX's `TensorProto.DataType` stands for."""
-    if code not in onnx.helper.get_all_tensor_dtypes():
-        raise ModelError(f"{code} is not one of ONNX's dtypes")
-    dtype: np.dtype[Any] = onnx.helper.tensor_dtype_to_np_dtype(code)
-    if dtype.name not in dtypes.NUMPY_NAMES.values():
+    if code not in _DTYPES:
+        names = {number: name.lower() for name, number in messages.TensorProto.DataType.items()}
         known = ", ".join(dtypes.NUMPY_NAMES.values())
-        name = TensorProto.DataType.Name(code).lower()
-        raise ModelError(f"the dtype {name} is not supported, only {known}")
-    return dtype
+        raise ModelError(f"the dtype {names.get(code, code)} is not supported, only {known}")
+    return dtypes.to_numpy(_DTYPES[code][0])
 
 
 class Storage:
@@ -48,17 +77,22 @@ class Storage:
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
         self._own = _map(path) if path else b""
+        self._own_bytes = np.frombuffer(self._own, np.uint8)
         self._external: dict[Path, mmap.mmap | bytes] = {}
 
     def model(self) -> onnx.ModelProto:
         """The file's message, in which each large tensor only says where its data is."""
+        from google.protobuf.message import DecodeError
+
         data = memoryview(self._own)
+        model: onnx.ModelProto = messages.ModelProto()
         try:
-            return onnx.ModelProto.FromString(_without_data(data, 0, len(data), "model"))
+            model.ParseFromString(_without_data(data, 0, len(data), "model"))
         except (DecodeError, ValueError) as error:
             raise ModelError(f"it is truncated, garbled or not an ONNX model: {error}") from None
+        return model
 
-    def array(self, tensor: TensorProto) -> Array:
+    def array(self, tensor: onnx.TensorProto) -> Array:
         """A tensor's contents, which may be a view of a file until it is `kept`."""
         try:
             dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
@@ -68,11 +102,11 @@ class Storage:
             size = math.prod(shape) * dtype.itemsize
             if _SPAN_KEY in entries:
                 data = memoryview(self._own)[slice(*map(int, entries[_SPAN_KEY].split()))]
-            elif tensor.data_location == TensorProto.EXTERNAL:
+            elif tensor.data_location == tensor.EXTERNAL:
                 offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
                 data = self._external_data(entries.get("location", ""), offset, length)
             else:
-                return onnx.numpy_helper.to_array(tensor)
+                data = memoryview(tensor.raw_data or _listed_data(tensor, dtype))
             if len(data) != size:
                 raise ModelError(f"it has {len(data)} bytes, but {dtype} {shape} takes {size}")
             return np.frombuffer(data, dtype).reshape(shape)
@@ -93,10 +127,10 @@ class Storage:
 
         External data stays mapped where it can. The model file is often written over.
         """
-        is_own = np.may_share_memory(array, np.frombuffer(self._own, np.uint8))
+        is_own = np.may_share_memory(array, self._own_bytes)
         if array.flags.c_contiguous and array.flags.aligned and not is_own:
             return array
-        copy = _dense_copy(array)
+        copy = np.array(array, order="C")
         for mapping in (self._own, *self._external.values()):
             if copy.nbytes >= _LARGE_BYTES and isinstance(mapping, mmap.mmap):
                 mapping.madvise(mmap.MADV_DONTNEED)  # Pages that were read count as our memory.
@@ -130,8 +164,13 @@ def _map(path: Path) -> mmap.mmap | bytes:
         return b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _dense_copy(array: Array) -> Array:
-    return np.array(array, order="C")
+def _listed_data(tensor: onnx.TensorProto, dtype: np.dtype[Any]) -> bytes:
+    """A narrow element is listed as an int32, which for a 16-bit float holds its bits."""
+    field = _DTYPES[tensor.data_type][1]
+    numbers = getattr(tensor, field)[:]
+    if field != "int32_data":
+        return np.array(numbers, dtype).tobytes()
+    return np.array(numbers, np.int32).astype(f"i{dtype.itemsize}").tobytes()
 
 
 def _without_data(data: memoryview, start: int, end: int, kind: str) -> bytes:
@@ -143,8 +182,10 @@ def _without_data(data: memoryview, start: int, end: int, kind: str) -> bytes:
         parts = [field for field in fields if field.number in _DATA_FIELDS]
         if len(parts) != 1:
             return bytes(data[start:end])
-        span = onnx.StringStringEntryProto(key=_SPAN_KEY, value=f"{parts[0].start} {parts[0].end}")
-        note = TensorProto(external_data=[span]).SerializeToString()
+        span = messages.StringStringEntryProto(
+            key=_SPAN_KEY, value=f"{parts[0].start} {parts[0].end}"
+        )
+        note = messages.TensorProto(external_data=[span]).SerializeToString()
         return b"".join([data[start : parts[0].head], data[parts[0].end : end], note])
     pieces: list[bytes | memoryview] = []
     for field in fields:

@@ -5,28 +5,26 @@ from __future__ import annotations
 import functools
 import graphlib
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.registry import registry
 from oarlock.runtime.graph import Graph, ModelError, Spec
-from oarlock.runtime.importers import user_rules
+from oarlock.runtime.importers import onnx_layers, onnx_rules, user_rules
+from oarlock.runtime.importers.onnx_file import Storage, dtype_of, messages
+from oarlock.runtime.importers.onnx_rules import OnnxBuilder, Rule
 from oarlock.runtime.importers.values import Value
 from oarlock.runtime.schemas import schema_of
 
-try:
+if TYPE_CHECKING:
     import onnx
-    import onnx.inliner
-except ModuleNotFoundError as error:
-    raise ModelError("ONNX models need the onnx package: pip install 'oarlock[onnx]'") from error
 
-from oarlock.runtime.importers import onnx_layers, onnx_rules
-from oarlock.runtime.importers.onnx_file import Storage, dtype_of
-from oarlock.runtime.importers.onnx_rules import OnnxBuilder, Rule
+NEWEST_OPSET = 29
+"""A later opset may give an operator another meaning."""
 
 RULES = {**onnx_rules.RULES, **onnx_layers.RULES}
 
@@ -84,15 +82,13 @@ def _opset(model: onnx.ModelProto) -> int:
         raise ModelError(f"it is truncated or not an ONNX model: it has no {missing}")
     standard = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
     opset = max(standard, default=0)
-    versions = [
-        ("IR version", model.ir_version, onnx.IR_VERSION),
-        ("opset", opset, onnx.defs.onnx_opset_version()),
-    ]
-    for what, version, newest in versions:
-        if version > newest:
-            raise ModelError(
-                f"it has {what} {version}, and onnx {onnx.__version__} knows none after {newest}"
-            )
+    if model.ir_version > messages.IR_VERSION:
+        raise ModelError(
+            f"it has IR version {model.ir_version}, and the onnx package that is installed reads"
+            f" none after {messages.IR_VERSION}"
+        )
+    if opset > NEWEST_OPSET:
+        raise ModelError(f"it has opset {opset}, and Oarlock knows none after {NEWEST_OPSET}")
     return opset
 
 
@@ -105,6 +101,8 @@ def _with_functions_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
             bodies.setdefault(key, []).extend(map(_key, function.node))
     if not bodies:
         return model
+    import onnx.inliner
+
     try:
         sizes: dict[tuple[str, str], int] = {}
         for key in graphlib.TopologicalSorter(bodies).static_order():
@@ -261,20 +259,22 @@ def _outputs(source: onnx.GraphProto, values: dict[str, Value]) -> list[tuple[Sp
     return list(outputs.values())
 
 
+# By `AttributeProto.AttributeType`.
+_ATTRIBUTES: dict[int, Callable[[onnx.AttributeProto, Storage], Any]] = {
+    1: lambda attribute, _: attribute.f,
+    2: lambda attribute, _: attribute.i,
+    3: lambda attribute, _: attribute.s.decode(),
+    4: lambda attribute, storage: storage.array(attribute.t),
+    6: lambda attribute, _: attribute.floats[:],
+    7: lambda attribute, _: attribute.ints[:],
+    8: lambda attribute, _: [text.decode() for text in attribute.strings],
+    9: lambda attribute, storage: [storage.array(tensor) for tensor in attribute.tensors],
+    11: lambda attribute, storage: storage.sparse_array(attribute.sparse_tensor),
+}
+
+
 def _attribute(attribute: onnx.AttributeProto, storage: Storage) -> Any:
-    """As plain data: a number, a str, an array, or a list of one of those."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, onnx.TensorProto):
-            return storage.array(value)
-        if isinstance(value, onnx.SparseTensorProto):
-            return storage.sparse_array(value)
-        if isinstance(value, bytes):
-            return value.decode()
-        if not isinstance(value, int | float):
-            kind = onnx.AttributeProto.AttributeType.Name(attribute.type)
-            raise ModelError(f"{attribute.name} is of the type {kind}, which is not supported")
-        return value
-
-    value = onnx.helper.get_attribute_value(attribute)
-    return [plain(item) for item in value] if isinstance(value, list) else plain(value)
+    if attribute.type not in _ATTRIBUTES:
+        kind = attribute.AttributeType.Name(attribute.type).lower()
+        raise ModelError(f"{attribute.name} is of the type {kind}, which is not supported")
+    return _ATTRIBUTES[attribute.type](attribute, storage)

@@ -1,8 +1,8 @@
 """ONNX's operators on elements and shapes, as calls of built-in ops.
 
-A rule takes the builder, a node's inputs in order, and its attributes by name, with ONNX's defaults.
-So an attribute that a rule doesn't know is refused, and one that a later opset turned into an input
-arrives in the same parameter.
+A rule takes the builder, a node's inputs in order, and its attributes by name, with ONNX's
+defaults. So an attribute that a rule doesn't know is refused, and one that a later opset turned
+into an input arrives in the same parameter.
 """
 
 from __future__ import annotations
@@ -13,13 +13,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from oarlock.builtin_ops import catalog
 from oarlock.runtime.graph import Array, ModelError
 from oarlock.runtime.importers.building import Builder
 from oarlock.runtime.importers.onnx_file import dtype_of
 from oarlock.runtime.importers.values import Value
+from oarlock.runtime.schemas import builtin_name
 
 Rule: TypeAlias = Callable[..., Any]
 Ints: TypeAlias = Value | list[int] | None
+
+_MOVING = ("cast", "movement", "shapes", "transpose")
 
 
 class OnnxBuilder(Builder):
@@ -27,6 +31,25 @@ class OnnxBuilder(Builder):
 
     opset: int
     output_count: int
+
+    def call(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
+        """The built-ins only move and cast 16-bit floats, so the rest is done in float32."""
+        given = [*args, *kwargs.values()]
+        halves = [x.dtype for x in given if _is_half(x)]
+        name = builtin_name(op) if halves else None
+        if not name or (catalog.entries()[name].family in _MOVING and name != "arange"):
+            return super().call(op, *args, **kwargs)
+        wide = [self.cast(x, "float32") if _is_half(x) else x for x in given]
+        y = super().call(
+            op, *wide[: len(args)], **dict(zip(kwargs, wide[len(args) :], strict=True))
+        )
+        is_exponent_alone = name == "power" and wide[0] is given[0]
+        return y if y.dtype != np.float32 or is_exponent_alone else self.cast(y, halves[0])
+
+
+def _is_half(x: Any) -> bool:
+    dtype = x.dtype if isinstance(x, Value) else None
+    return dtype is not None and dtype.itemsize == 2 and dtype.kind != "i"
 
 
 def converted(g: Builder, x: Value, dtype: Any) -> Value:
@@ -75,12 +98,12 @@ def _variadic(op: str) -> Rule:
 
 
 def _constant(g: Builder, **attributes: Any) -> Value:
-    dtypes = {"float": np.float32, "int": np.int64, "value": None, "sparse_value": None}
+    kinds = {"float": np.float32, "int": np.int64, "value": None, "sparse_value": None}
     [(name, data)] = attributes.items()
     kind = name.removeprefix("value_").removesuffix("s")
-    if kind not in dtypes:
+    if kind not in kinds:
         raise ModelError(f"{name} is not supported")
-    return g.constant(data, dtypes[kind] or data.dtype)
+    return g.constant(data, kinds[kind] or data.dtype)
 
 
 def _constant_of_shape(g: Builder, shape: Value, *, value: Array | None = None) -> Any:
@@ -115,6 +138,17 @@ def _dropout(
 def _flatten(g: Builder, x: Value, *, axis: int = 1) -> Any:
     check_axis(x, axis, past_end=True)
     return g.flatten(x if axis == 1 else g.flatten(x, 0, axis), 1)
+
+
+def _mod(g: Builder, a: Value, b: Value, *, fmod: int = 0) -> Any:
+    """The remainder has the sign of `a` with `fmod`, and that of `b` without."""
+    if a.dtype is None or a.dtype.kind not in "iu":
+        raise ModelError(f"the dtype {a.dtype} is not supported, only integers")
+    left = g.subtract(a, g.multiply(g.divide(a, b), b))
+    if fmod:
+        return left
+    is_opposite = g.where(g.less(b, 0), g.greater(left, 0), g.less(left, 0))
+    return g.where(is_opposite, g.add(left, b), left)
 
 
 def _pad(
@@ -181,7 +215,7 @@ def _reduction(op: str) -> Rule:
 
 
 def _reduce_by_tensor(g: Builder, reduce: Rule, x: Value, axes: Value, keepdims: int) -> Any:
-    """For axes that only a run knows: each dim becomes a pair (reduced, kept), of which one is 1."""
+    """For axes that only a run knows. Each dim becomes a pair (reduced, kept), with one 1."""
     rank = rank_of(x)
     if axes.length is None:
         raise ModelError(f"the axes {axes.name!r} must be a constant, or have a fixed length")
@@ -251,6 +285,7 @@ RULES: dict[str, Rule] = {
     "Identity": lambda g, x: x,
     "Max": _variadic("maximum"),
     "Min": _variadic("minimum"),
+    "Mod": _mod,
     "Pad": _pad,
     "Range": _range,
     "ReduceMax": _reduction("max"),

@@ -33,8 +33,8 @@ def run(graph, **feeds):
 
 
 def test_inputs_keep_their_dtypes_and_named_dims_and_leave_out_weights(load):
-    text = "(float[batch, 3, ?] x, float[3] w, int64 i) => (float[batch, ?] y) {y = Gather<axis=1>(x, i)}"
-    graph = load(text, w=normal(3))
+    ends = "(float[batch, 3, ?] x, float[3] w, int64 i) => (float[batch, ?] y)"
+    graph = load(ends + "{y = Gather<axis=1>(x, i)}", w=normal(3))
     assert graph.inputs == [
         rt.Spec("x", np.dtype(np.float32), ("batch", 3, None)),
         rt.Spec("i", np.dtype(np.int64), ()),
@@ -205,3 +205,16 @@ def test_without_the_onnx_package_the_error_names_the_extra(tmp_path):
     done = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True)
     assert "ModelError" in done.stderr
     assert "oarlock[onnx]" in done.stderr.splitlines()[-1]
+
+
+def test_loading_leaves_the_onnx_package_unimported_and_working(tmp_path):
+    path = save(parse("(float[1] x) => (y) {y = Add(x, w)}", w=normal(1)), tmp_path)
+    code = """if True:
+        import pickle, sys, oarlock.runtime as rt
+        rt.load(sys.argv[1])
+        assert not {"onnx", "ml_dtypes"} & set(sys.modules)
+        import onnx
+        model = pickle.loads(pickle.dumps(onnx.load(sys.argv[1])))
+        assert isinstance(model.graph.initializer[0], onnx.TensorProto)
+        assert rt.onnx_backend.is_compatible(model)"""
+    subprocess.run([sys.executable, "-c", code, path], check=True)

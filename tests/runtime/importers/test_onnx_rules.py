@@ -72,8 +72,9 @@ FORMS = {
     "layer norm's mean": (17, "n, y = LayerNormalization<axis=2>(x, plane)"),
     "constants of every kind": (
         13,
-        "s = Constant<value_ints=[-1, 2]>() r = Reshape(x, s) k = Constant<value_floats=[2.0, 3.0]>()"
-        " h = Constant<value_float=0.5>() i = Constant<value_int=3>() p = Pow(h, i) y = Max(r, k, p)",
+        "s = Constant<value_ints=[-1, 2]>() r = Reshape(x, s) h = Constant<value_float=0.5>()"
+        " k = Constant<value_floats=[2.0, 3.0]>() i = Constant<value_int=3>()"
+        " p = Pow(h, i) y = Max(r, k, p)",
     ),
 }
 
