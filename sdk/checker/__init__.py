@@ -4,7 +4,7 @@
 |---|---|
 | what to try | `space`, `sweep`, `values`, `draws`, `cases` |
 | running kernels, in a child process | `child`, `worker`, `builds`, `diagnosis` |
-| what is right | `references`, `oracle`, `tolerance`, `differences` |
+| what is right | `references`, `oracle`, `tolerance`, `allowances`, `differences` |
 | one input; all inputs; the smallest | `trial`; `campaign`; `shrinking` |
 | telling the user | `checking`, `report`, `wording`, `replay` |
 

@@ -26,8 +26,8 @@ from oarlock.op_registry.schema import Variant
 
 # For references that loop in Python: the lines that a check of scale 1 may spend in all, and those
 # that one inessential input may take before and after that.
-_LINES = 3_000_000
-_LINES_EACH = 200_000, 3_000
+_LINES = 1_200_000
+_LINES_EACH = 100_000, 3_000
 _MOST_RUNS = 4
 _RACE_PLANS = 40
 

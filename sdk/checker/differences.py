@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oarlock.checker.allowances import ROUNDINGS, relative_error, storage_error
 from oarlock.checker.arrays import (
     Arguments,
     Array,
@@ -25,9 +26,10 @@ from oarlock.checker.arrays import (
     transform,
     widened,
 )
-from oarlock.checker.tolerance import relative_error, storage_error
 
 Evaluate = Callable[[Arguments], Tensors | None]
+Rerun = Callable[[Callable[[Array], Array]], Tensors | None]
+"""The kernel's gradients, after a change to each floating-point input and saved output."""
 
 # Each is a quarter of the last. The smallest suits values that lie 1e8 from zero.
 _STEPS = [2.0**-k for k in range(7, 42, 2)]
@@ -77,13 +79,11 @@ class Differences:
         self._terms = max(x.size for x in (*self._inputs.values(), *upstream.values()))
         self._known: dict[tuple[str, int], tuple[list[Slope], Iterator[Slope]]] = {}
 
-    def verdict(
-        self, gradients: Tensors, dtype: np.dtype[Any], rerun: Evaluate
-    ) -> Disagreement | str:
+    def verdict(self, gradients: Tensors, dtype: np.dtype[Any], rerun: Rerun) -> Disagreement | str:
         """A disagreement, or else "passed", "inconclusive" or "empty".
 
         `gradients` are by the label of their input, and `dtype` is the coarsest that the kernel
-        saw. `rerun` gives the kernel's gradients at other arguments.
+        saw.
         """
         statuses = set()
         with np.errstate(all="ignore"):
@@ -106,58 +106,62 @@ class Differences:
             known.append(slope)
             yield slope
 
-    def sensitivity(self, label: str, direction: Array, error: float, slope: Slope) -> float:
+    def shifts(self, label: str, direction: Array, error: float, slope: Slope) -> Iterator[float]:
         """How far the derivative moves when the inputs are off by rounding errors."""
         rng = np.random.default_rng(0)
-        gap = 0.0
         for _ in range(3):
             moved = on_floats(self._wide, lambda x: x * (1 + error * rng.uniform(-1, 1, x.shape)))
             outputs = self._function(moved)
             other = outputs and best(list(self._descend(moved, outputs, label, direction)))
-            gap = max(gap, abs(other.value - slope.value) if other else np.inf)
-        return gap
+            yield abs(other.value - slope.value) if other else np.inf
 
     def _descend(
         self, arguments: Arguments, outputs: Tensors, label: str, direction: Array
     ) -> Iterator[Slope]:
+        middle = {name: outputs[name].reshape(g.shape) for name, g in self._upstream.items()}
         touched = {name: np.zeros(g.shape, bool) for name, g in self._upstream.items()}
+
+        @functools.cache
+        def rise(step: float) -> tuple[float, bool]:
+            """How much the weighted sum grows, and whether any output moved."""
+            side = self._function(
+                transform(arguments, functools.partial(_add, label, step * direction))
+            )
+            total, moved = 0.0, False
+            for name, g in self._upstream.items():
+                if side is None or name not in side or side[name].size != g.size:
+                    return np.nan, True
+                change = side[name].reshape(g.shape) - middle[name].astype(np.float64, copy=False)
+                total += float(np.vdot(g, change))
+                touched[name] |= change != 0
+                moved |= bool(change.any())
+            return total, moved
+
+        # One good step is enough to pass most float32 kernels.
+        yield Slope((rise(_STEPS[2])[0] - rise(-_STEPS[2])[0]) / (2 * _STEPS[2]), np.inf)
+        # A function that rounds to float32 somewhere needs larger steps, and is noisier.
+        coarse = any(y.dtype == np.float32 for y in middle.values()) or not rise(2.0**-34)[1]
+        unit = 2.0**-23 if coarse else 2.0**-52
         last: tuple[float, float] | None = None
         refined: float | None = None
-        coarse = any(y.dtype == np.float32 for y in outputs.values())
         for step in _STEPS[0 if coarse else 2 :]:
-            sides = [
-                self._function(transform(arguments, functools.partial(_add, label, h * direction)))
-                for h in (step, -step)
-            ]
-            rises, noise, moved = [0.0, 0.0], 0.0, False
-            for name, g in self._upstream.items():
-                for i, side in enumerate(sides):
-                    if side is None or name not in side or side[name].size != g.size:
-                        rises[i] = np.nan
-                        continue
-                    middle = outputs[name].reshape(g.shape).astype(np.float64, copy=False)
-                    change = side[name].reshape(g.shape) - middle
-                    rises[i] += float(np.vdot(g, change))
-                    touched[name] |= change != 0
-                    moved |= bool(change.any())
-                    unit = 2.0**-23 if side[name].dtype == np.float32 else 2.0**-52
-                    noise += unit * float(np.linalg.norm((g * middle)[touched[name]]))
-            central, bend = (rises[0] - rises[1]) / (2 * step), (rises[0] + rises[1]) / step
+            (up, moved_up), (down, moved_down) = rise(step), rise(-step)
+            central, bend = (up - down) / (2 * step), (up + down) / step
             if not np.isfinite(central):
                 last = refined = None
                 continue
-            if not moved and any(mask.any() for mask in touched.values()):
+            if not moved_up and not moved_down and any(mask.any() for mask in touched.values()):
                 # Either the function is flat here, or it has rounded the step away.
                 yield Slope(0.0, np.inf)
                 return
-            if last is None:
-                yield Slope(central, np.inf)
-            else:
+            if last is not None:
                 # Richardson's rule cancels the error of order step^2. The gap between the slopes
                 # on the two sides shrinks with the step, unless there is a kink.
                 value = (16 * central - last[0]) / 15
                 kink = abs(4 * bend - last[1]) / 3
                 drift = abs(value - (central if refined is None else refined))
+                terms = ((g * middle[name])[touched[name]] for name, g in self._upstream.items())
+                noise = unit * sum(float(np.linalg.norm(x)) for x in terms)
                 yield Slope(value, drift + kink + 2 * noise / step)
                 refined = value
             last = central, bend
@@ -170,7 +174,7 @@ def _add(chosen: str, change: Array, label: str, x: Array) -> Array:
 def best(slopes: list[Slope]) -> Slope | None:
     """The surest estimate that every finer one bears out: a large step can be steadily wrong."""
     trusted: list[Slope] = []
-    for slope in reversed(slopes):
+    for slope in (slope for slope in reversed(slopes) if slope.error < np.inf):
         if any(abs(slope.value - s.value) > 4 * (slope.error + s.error) for s in trusted):
             break
         trusted.append(slope)
@@ -181,7 +185,7 @@ class _Test:
     """One gradient of one kernel."""
 
     def __init__(
-        self, owner: Differences, label: str, gradient: Array, dtype: np.dtype[Any], rerun: Evaluate
+        self, owner: Differences, label: str, gradient: Array, dtype: np.dtype[Any], rerun: Rerun
     ) -> None:
         self.owner, self.label, self.dtype, self.rerun = owner, label, dtype, rerun
         self.x = owner._inputs[label]
@@ -257,7 +261,7 @@ class _Test:
         if np.isfinite(got) and self.agrees(direction):
             return None
         slope = best(list(self.owner.slopes(self.label, direction)))
-        if slope is None or slope.error == np.inf:
+        if slope is None:
             return None
         want = slope.value / length
         sane = np.abs(self.got[np.abs(self.got) < 1e30])
@@ -266,35 +270,35 @@ class _Test:
         if not np.isfinite(got) and 8 * slope.error / length > _MOST_NOISE * abs(want) + self.floor:
             return None
         # The forward op's outputs come rounded, and a kernel that reads them cannot help that.
-        most_noise = (
-            np.inf if self.owner._reads_outputs else _MOST_NOISE * max(scale, self.upstream)
-        )
-        allowances: tuple[Callable[[], float], ...] = (
-            lambda: 0.0,
-            lambda: 2 * self.owner.sensitivity(self.label, direction, self.error, slope) / length,
-            lambda: min(4 * self.noise(index), most_noise),
-        )
-        for allowance in allowances:
-            tolerance += allowance()
-            if abs(got - want) <= tolerance or abs(want) + tolerance >= self.limit:
-                return None
+        most = np.inf if self.owner._reads_outputs else _MOST_NOISE * max(scale, self.upstream)
+        noises = (min(4 * gap, most) for gap in self.noises(index))
+        shifts = self.owner.shifts(self.label, direction, self.error, slope)
+        for allowances in ([0.0], noises, (2 * gap / length for gap in shifts)):
+            base = tolerance
+            for allowance in allowances:
+                tolerance = max(tolerance, base + allowance)
+                if abs(got - want) <= tolerance or abs(want) + tolerance >= self.limit:
+                    return None
         if np.isfinite(got) and self.is_tied(index):
             return None
         return Disagreement(self.label, index, got, want, tolerance)
 
-    def noise(self, index: tuple[int, ...]) -> float:
+    def noises(self, index: tuple[int, ...]) -> Iterator[float]:
         """How far the kernel's own value moves when its arguments move by a few roundings."""
         rng = np.random.default_rng(0)
 
         def nudge(x: Array) -> Array:
-            steps = rng.integers(-2, 3, x.shape) * float(finfo(x.dtype).eps)
+            most = 1 if storage_error(x.dtype) else ROUNDINGS // 2
+            steps = rng.integers(-most, most + 1, x.shape) * float(finfo(x.dtype).eps)
             return (x.astype(np.float64) * (1 + steps)).astype(x.dtype)
 
-        reruns = (self.rerun(on_floats(self.owner._arguments, nudge)) for _ in range(_RERUNS))
-        values = [float(x[self.label][index]) for x in reruns if x and self.label in x]
-        if (np.isfinite(values) != np.isfinite(self.got[index])).any():
-            return np.inf
-        return largest(np.array(values) - self.got[index])
+        got = self.got[index]
+        for _ in range(_RERUNS):
+            again = self.rerun(nudge)
+            if again and self.label in again:
+                value = float(again[self.label][index])
+                if np.isfinite(value) or np.isfinite(got):
+                    yield abs(value - got) if np.isfinite(value - got) else np.inf
 
     def is_tied(self, index: tuple[int, ...]) -> bool:
         """Whether the element sits on a kink that one coordinate cannot show, as in a median."""

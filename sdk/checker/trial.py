@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,11 +14,13 @@ import numpy as np
 from oarlock.checker import oracle, wording
 from oarlock.checker.arrays import (
     Arguments,
+    Array,
     Tensors,
     fingerprint,
     flatten,
     is_float,
     name_of,
+    on_floats,
     transform,
     widened,
 )
@@ -264,8 +266,11 @@ class Trial:
             reads = self.subject.levels[call.level].reads_outputs
             self._differences[call.level] = Differences(function, below, outputs, upstream, reads)
 
-        def rerun(moved: Arguments) -> Tensors | None:
-            derived = self._derive_arguments(call.after, moved)
+        def rerun(change: Callable[[Array], Array]) -> Tensors | None:
+            derived = self._derive_arguments(call.after, on_floats(below, change))
+            saved = [p.name for p in self.subject.levels[call.level - 1].schema.outputs if p.saved]
+            if derived:
+                derived |= on_floats({k: derived[k] for k in saved if k in derived}, change)
             again = self._results(call.level, derived, call.run.variant)
             return again and _by_source(schema.outputs, "grad_input", again)
 
