@@ -5,7 +5,7 @@
 
 namespace {
 
-// The mean of the tokens that the mask keeps, normalised. Their count cancels, so it is never taken.
+// The mean of the tokens that the mask keeps, normalised, in which their count cancels.
 void mean_pool(ol::In<float> tokens, ol::In<int64_t> mask, ol::Out<float> embedding) {
   const int64_t length = tokens.dim(1), width = tokens.dim(2);
   ol::parallel_for(tokens.dim(0), /*grain=*/4, [&](int64_t begin, int64_t end) {

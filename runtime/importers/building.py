@@ -50,8 +50,9 @@ class Builder:
     def input(self, spec: Spec) -> Value:
         """Adds an input to the graph."""
         self._inputs.append(spec)
-        sizes = spec.shape and tuple(n if isinstance(n, int) else None for n in spec.shape)
-        return Value(self._deferred, spec.dtype, sizes, name=spec.name)
+        sizes = tuple(n if isinstance(n, int) else None for n in spec.shape or ())
+        shape = None if spec.shape is None else sizes
+        return Value(self._deferred, spec.dtype, shape, name=spec.name)
 
     def constant(self, data: Any, dtype: Any = None, name: str | None = None) -> Value:
         """An array is not copied, and may be strided. The graph keeps only those that it reads."""

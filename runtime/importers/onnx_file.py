@@ -82,7 +82,7 @@ class Storage:
 
     def model(self) -> onnx.ModelProto:
         """The file's message, in which each large tensor only says where its data is."""
-        from google.protobuf.message import DecodeError
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
         data = memoryview(self._own)
         model: onnx.ModelProto = messages.ModelProto()

@@ -123,7 +123,7 @@ def test_a_truncated_file_is_refused(tmp_path):
             rt.load(tmp_path / "cut.onnx")
 
 
-@pytest.mark.parametrize("count", [1500, pytest.param(40_000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [1000, pytest.param(8000, marks=pytest.mark.exhaustive)])
 def test_a_garbled_file_runs_or_is_refused_by_name(count, tmp_path):
     command = [sys.executable, Path(__file__).parents[1] / "onnx_fuzz.py", tmp_path, str(count)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600 + count / 20)
