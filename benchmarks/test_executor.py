@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 
+import oarlock as ol
 from oarlock import runtime as rt
 
 FEEDS = {"x": np.ones(1, np.float32)}
@@ -15,13 +16,10 @@ def names(length):
     return ["x", *(f"v{i}" for i in range(1, length)), "y"]
 
 
-def chain(length):
-    """Additions of one element, so that a node's time is nearly all overhead."""
+def chain(length, op="oarlock.add"):
+    """Additions of one element."""
     values, spec = names(length), (np.dtype(np.float32), (1,))
-    nodes = [
-        rt.Node("oarlock.add", {"a": a, "b": "x"}, {}, {"y": y})
-        for a, y in itertools.pairwise(values)
-    ]
+    nodes = [rt.Node(op, {"a": a, "b": "x"}, {}, {"y": y}) for a, y in itertools.pairwise(values)]
     return rt.Graph([rt.Spec("x", *spec)], [rt.Spec("y", *spec)], nodes)
 
 
@@ -47,8 +45,18 @@ def test_a_run_of_tiny_nodes(race, length):
         calls=20 if length > 1 else 2000,
     )
     race.report("time over ONNX Runtime's", seconds["oarlock"] / seconds["onnxruntime"], at_most=1)
-    if length > 1:
-        race.report("us a node, with its kernel", seconds["oarlock"] / length * 1e6, at_most=0.3)
+
+
+def test_the_overhead_of_a_node(race):
+    source = """
+        #include <oarlock/op.h>
+        void add(ol::In<float> a, ol::In<float> b, ol::Out<float> y) { y[0] = a[0] + b[0]; }
+        OL_OP(add, "(a: f32[1], b: f32[1]) -> (y: f32[1])", add);
+    """
+    predictor = rt.Predictor(chain(1000, ol.load_inline(source, name="bare").add.name))
+    assert predictor.run(FEEDS)["y"] == 1001
+    seconds = race({"1000 nodes": lambda: predictor.run(FEEDS)}, calls=50)
+    race.report("us a node", seconds["1000 nodes"] / 1000 * 1e6, at_most=0.3)
 
 
 @pytest.mark.parametrize("optimize", [False, True], ids=["plain", "optimized"])

@@ -98,7 +98,7 @@ def made_up_feeds(predictor: rt.Predictor, args: argparse.Namespace) -> list[dic
         if unknown := [name for name in sizes if name not in names]:
             raise ValueError(f"--shape: there is no {unknown[0]} in {', '.join(map(str, specs))}")
         lacking = [spec for spec in specs if spec.name not in given]
-        cases.append(given | {spec.name: _made_up(spec, bound | sizes) for spec in lacking})
+        cases.append(given | {spec.name: _made_up(spec, {**bound, **sizes}) for spec in lacking})
     return cases
 
 

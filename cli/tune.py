@@ -14,7 +14,7 @@ from oarlock.cli import models
 from oarlock.cli.calls import add_call_options, calls, write_page
 from oarlock.cli.common import add_scheduler_option, print_json
 from oarlock.tuner import comparison, page
-from oarlock.tuner.result import FORMAT_VERSION
+from oarlock.tuner.result import FORMAT_VERSION, Result
 from oarlock.tuner.tuning import BUDGET_SECONDS, tune_call
 
 
@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    results, comparisons, stdout = [], [], sys.stdout
+    results: list[Result] = []
+    comparisons, stdout = [], sys.stdout
     # What a reference prints must not mix with the report.
     with contextlib.redirect_stdout(sys.stderr):
         for op, arguments in models.node_calls(args) if models.is_named(args) else calls(args):

@@ -5,7 +5,8 @@ Shape functions are opaque, so trying is the one test that serves every op.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from oarlock.runtime.lowering import Lowered, lower
 
 Dim = tuple[str, int]
 """A value's name, and an axis."""
+Group = tuple[Dim, ...]
 Sizes = dict[Dim, Any]
 
 _CHANGES: tuple[Callable[[int], int], ...] = (
@@ -39,27 +41,35 @@ def settle_dims(graph: Graph, read_axes: dict[str, set[int]]) -> Graph:
             "trace: the function reads a size that depends on data, which a graph cannot keep as "
             "a number: use ol.ops.shape"
         )
+
+    @functools.cache
+    def plans(group: Group) -> list[Sizes]:
+        trials = [example | {x: change(example[x]) for x in group} for change in _CHANGES]
+        return [x for sizes in trials if sizes != example and (x := _plan(lowered, graph, sizes))]
+
+    def changes_read(group: Group) -> bool:
+        return any(sizes.get(x) != known[x] for sizes in plans(group) for x in read)
+
     dynamic = {dim for dim in _sizes(graph.outputs) if known.get(dim) is None}
     for dim in example:
-        for group in _groups(dim, example):
-            changed = [example | {x: change(example[x]) for x in group} for change in _CHANGES]
-            plans = [_plan(lowered, graph, x) for x in changed if x[dim] != example[dim]]
-            valid = [sizes for sizes in plans if sizes]
-            if valid and all(sizes.get(x) == known[x] for sizes in valid for x in read):
-                dynamic |= {x for sizes in valid for x in known if sizes.get(x) != known[x]}
-                break
+        free = next((x for x in _groups(dim, example) if plans(x) and not changes_read(x)), None)
+        dynamic |= {x for y in (plans(free) if free else []) for x in known if y.get(x) != known[x]}
+    # Two dims that broadcast may each change alone, and yet change a read size together.
+    for group in (x for dim in example if read for x in _groups(dim, example)):
+        if dynamic.issuperset(group) and changes_read(group):
+            dynamic.difference_update(group)
     graph.inputs = [_opened(spec, dynamic) for spec in graph.inputs]
     graph.outputs = [_opened(spec, dynamic) for spec in graph.outputs]
     return graph
 
 
-def _groups(dim: Dim, example: Sizes) -> Iterator[list[Dim]]:
+def _groups(dim: Dim, example: Sizes) -> list[Group]:
     """The dims that may have to change together with this one, the likeliest first."""
     equal = [x for x in example if example[x] == example[dim]]
     groups = [[dim], [x for x in equal if x[1] == dim[1]], equal]
     if len(example) <= _MOST_DIMS_PAIRED:
         groups += [sorted({dim, other}) for other in example]
-    return map(list, dict.fromkeys(map(tuple, groups)))
+    return list(dict.fromkeys(map(tuple, groups)))
 
 
 def _plan(lowered: Lowered, graph: Graph, sizes: Sizes) -> Sizes | None:

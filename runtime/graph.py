@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -84,11 +84,11 @@ class Graph:
 
         write(self, path)
 
-    def summary(self) -> None:
-        """Prints its inputs and outputs, and each node with its shapes and parameters."""
+    def summary(self, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
+        """Prints each node with its shapes and parameters. `shapes` gives inputs their sizes."""
         from oarlock.runtime.summary import summarize
 
-        print(summarize(self))
+        print(summarize(self, shapes or {}))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(s.name for s in side) for side in (self.inputs, self.outputs))

@@ -55,8 +55,8 @@ def first_difference(plain: Graph, optimized: Graph, feeds: Feeds) -> tuple[int,
     expected, got = values_of(plain, feeds, shared), values_of(optimized, feeds, shared)
     for name in shared:
         if message := _disagreement(got[name], expected[name]):
-            made = after.get(name, (None, None))
-            return len(shared), Difference(name, *before[name], *made, message)
+            node, op = after.get(name) or (None, None)
+            return len(shared), Difference(name, *before[name], node, op, message)
     return len(shared), None
 
 

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from oarlock.runtime.graph import Graph, Spec
-from oarlock.runtime.lowering import lower
+from oarlock.runtime.lowering import Lowered, lower
 from oarlock.runtime.validation import node_name
 from oarlock.tuner.result import count, table
 
 _STRIDE = 32  # Sizes are multiples of it, which is what networks that halve an image need.
 
 
-def summarize(graph: Graph) -> str:
+def summarize(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> str:
     """A row for each node, between the inputs and the totals."""
-    specs = value_specs(graph)
+    if unknown := shapes.keys() - {spec.name for spec in graph.inputs}:
+        expected = ", ".join(map(str, graph.inputs))
+        raise ValueError(f"summary: there is no input {min(unknown)}; expected {expected}")
+    inputs = [replace(x, shape=(*shapes[x.name],)) if x.name in shapes else x for x in graph.inputs]
+    lowered, notes = lower(graph), []
+    try:
+        specs = _value_specs(lowered, inputs)
+    except Exception as error:  # A shape function that is written in Python may raise anything.
+        specs, notes = {}, [f"no shapes: pass sizes, as in summary({{name: shape}}) ({error})"]
     rows = [["node", "op", "parameters", "outputs"]]
     for index, node in enumerate(graph.nodes):
         parameters = sum(graph.constants[x].size for x in set(node.reads()) if x in graph.constants)
@@ -26,7 +35,7 @@ def summarize(graph: Graph) -> str:
     megabytes = sum(array.nbytes for array in graph.constants.values()) / 1e6
     return "\n".join(
         [
-            *(f"input  {spec}" for spec in graph.inputs),
+            *(f"input  {spec}" for spec in inputs),
             *(f"output {spec}" for spec in graph.outputs),
             "",
             table(rows),
@@ -34,33 +43,31 @@ def summarize(graph: Graph) -> str:
             f"{count(len(graph.nodes), 'node')}: {', '.join(f'{n} {op}' for op, n in ops)}",
             f"{parameters:,} parameters in {count(len(graph.constants), 'constant')}, "
             f"{megabytes:.2f} MB",
+            *notes,
         ]
     )
 
 
-def value_specs(graph: Graph) -> dict[str, Spec]:
+def _value_specs(lowered: Lowered, inputs: list[Spec]) -> dict[str, Spec]:
     """The nodes' values, as far as the inputs' specs decide them.
 
     It plans the graph twice, with different sizes for the dynamic dims. A dim that stays is fixed,
     and one that follows a named dim has its name.
     """
-    if any(spec.dtype is None or spec.shape is None for spec in graph.inputs):
-        return {}
-    lowered = lower(graph)
+    for spec in inputs:
+        if spec.dtype is None or spec.shape is None:
+            raise ValueError(f"the graph leaves {spec} open")
     # Dims without a name count as one if they are the same axis, as a batch is.
-    keys = [[_key(dim, axis) for axis, dim in enumerate(x.shape or ())] for x in graph.inputs]
+    keys = [[_key(dim, axis) for axis, dim in enumerate(x.shape or ())] for x in inputs]
     dynamic = dict.fromkeys(key for dims in keys for key in dims if isinstance(key, tuple))
     sizes = {key: (_STRIDE * (i + 1), _STRIDE * (i + 2)) for i, key in enumerate(dynamic)}
-    try:
-        first, second = (
-            lowered.describe(
-                replace(spec, shape=tuple(sizes[x][i] if isinstance(x, tuple) else x for x in dims))
-                for spec, dims in zip(graph.inputs, keys, strict=True)
-            )
-            for i in (0, 1)
+    first, second = (
+        lowered.describe(
+            replace(spec, shape=tuple(sizes[x][i] if isinstance(x, tuple) else x for x in dims))
+            for spec, dims in zip(inputs, keys, strict=True)
         )
-    except Exception:  # A shape function that is written in Python may raise anything.
-        return {}
+        for i in (0, 1)
+    )
     names: dict[object, str | None] = {pair: key[0] for key, pair in sizes.items()}
     specs = {}
     for name, spec in first.items():

@@ -84,6 +84,11 @@ def test_a_size_that_the_function_reads_is_fixed(read, shape):
     assert graph.inputs[0].shape == shape
 
 
+def test_dims_that_change_a_read_size_only_together_are_fixed():
+    graph = rt.trace(lambda x, y: x / len(x + y), ramp(4, 3), ramp(4, 3))
+    assert [spec.shape for spec in graph.inputs] == [(4, None), (4, None)]
+
+
 def stale(x):
     old, _ = (ol.define("same(x: f32[n]) -> (y: f32[n])", lambda x: x) for _ in range(2))
     return old(x)

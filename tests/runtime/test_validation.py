@@ -70,3 +70,12 @@ def test_a_summary_has_nodes_shapes_and_parameters(capsys):
         "#3 graph_ops.flip ?",
     ]
     assert lines[-1].startswith("4 parameters in 1 constant")
+
+
+def test_a_summary_asks_for_sizes_that_it_cannot_guess(capsys):
+    spec = rt.Spec("x", np.dtype("f4"), (None,))
+    model = graph([node("add", "y", a="x", b="w")], ["y"], [spec], w=ramp(5))
+    model.summary()
+    assert "no shapes: pass sizes" in capsys.readouterr().out
+    model.summary({"x": [5]})
+    assert "5  float32 (5,)" in capsys.readouterr().out
