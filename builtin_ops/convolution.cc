@@ -95,15 +95,26 @@ void conv_transpose_shape(ol::Shape x, ol::Shape weight, ol::Shape, ol::Shape re
   y.set(dims);
 }
 
+template <class T>
+bool all_finite(ol::In<T> x) {
+  using V = ol::Vec<T>;
+  typename V::Mask odd;
+  ol::for_lanes<T>(
+      x.size(), [&](int64_t i, auto lanes) { odd |= V::load(x.data() + i, lanes) * T(0) != T(0); });
+  return !any(odd);
+}
+
 template <class T, Method<T> Compute = by_tile<T>>
 void conv_transpose(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> residual, Ints strides,
                     Ints pads, Ints dilations, ol::Str auto_pad, int64_t groups,
                     Ints output_padding, ol::Optional<Ints> output_shape, ol::Str activation,
                     MaybeFloat alpha, MaybeFloat beta, ol::Out<T> y) {
-  const Call<T> call(x, weight, bias, residual, groups,
-                     builtin::Activation<T>(activation, alpha, beta), y);
+  Call<T> call(x, weight, bias, residual, groups, builtin::Activation<T>(activation, alpha, beta),
+               y);
   const builtin::Window window = transposed_window(x, weight, {strides, pads, dilations, auto_pad},
                                                    output_padding, output_shape);
+  // Beyond x there are no zeros here but nothing, and a weight that isn't finite can tell.
+  call.operands.pixel_by_pixel = !all_finite(weight);
   for_phases(whole_pass(window, x, y.dim(-1)),
              [&](const Pass& pass) { Compute(pass, call.operands); });
 }

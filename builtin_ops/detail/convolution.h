@@ -11,6 +11,8 @@ struct Operands {
   const T *x, *zeros, *weight;
   int64_t groups, y_channels, weight_taps;
   gemm::Store<T> store;
+  // Makes each pixel a strip of its own, in which no weight is multiplied by padding.
+  bool pixel_by_pixel = false;
 };
 
 // Each group is a product of pixels by (taps x its input channels) by its output channels, whose b
@@ -36,14 +38,15 @@ void multiply(const gemm::Tile<T>& tile, const Pass& pass, const Operands<T>& op
       for (int64_t block = 0; block < plan.terms.parts && pixels.size(); ++block) {
         const gemm::Store<T> store = gemm::store_for_block(operands.store, block, plan.terms.parts);
         strips.select(plan.terms[block], /*joins=*/groups == 1);
-        strips.for_each(pixels, tile.rows, [&](gemm::Strip<T>& strip) {
-          for (int64_t group = bundle.begin; group < bundle.end; ++group) {
-            strip.a_first = group * inputs;
-            multiply_strip(tile, strip,
-                           operands.weight + group * group_size + columns.begin * depth, depth,
-                           columns.size(), store.at(group * outputs + columns.begin));
-          }
-        });
+        strips.for_each(
+            pixels, operands.pixel_by_pixel ? 1 : tile.rows, [&](gemm::Strip<T>& strip) {
+              for (int64_t group = bundle.begin; group < bundle.end; ++group) {
+                strip.a_first = group * inputs;
+                multiply_strip(tile, strip,
+                               operands.weight + group * group_size + columns.begin * depth, depth,
+                               columns.size(), store.at(group * outputs + columns.begin));
+              }
+            });
       }
     }
   });
@@ -92,7 +95,7 @@ void depthwise(const Pass& pass, const Operands<T>& operands) {
     Strips<T> strips(pass, operands.x, operands.zeros, 1, pass.taps());
     strips.select({0, pass.taps()}, /*joins=*/false);
     strips.for_each({begin * kDepthwiseRows, gemm::least(end * kDepthwiseRows, pixels)},
-                    kDepthwiseRows, [&](const gemm::Strip<T>& strip) {
+                    operands.pixel_by_pixel ? 1 : kDepthwiseRows, [&](const gemm::Strip<T>& strip) {
                       depthwise_strip(strip, operands.weight, channels, operands.store);
                     });
   });

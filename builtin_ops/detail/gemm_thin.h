@@ -100,34 +100,36 @@ void dot_rows(const T* many, int64_t count, const T* few, int64_t depth, T* y, i
               int64_t few_step) {
   using V = ol::Vec<T>;
   for (int64_t first = 0; first < count; first += Many) {
-    const T* rows[Many] = {many + first * depth};
+    const T* rows[Many];
+    rows[0] = many + first * depth;
     BUILTIN_UNROLL for (int i = 1; i < Many; ++i) {
       rows[i] = rows[i - 1] + (first + i < count ? depth : 0);
     }
-    V sums[Many][Few];
-    ol::for_lanes<T>(depth, [&](int64_t k, auto lanes) {
+    V sums[Few][Many];
+    const auto add = [&](int64_t k, auto lanes) __attribute__((always_inline)) {
       V others[Few];
       BUILTIN_UNROLL for (int j = 0; j < Few; ++j) others[j] = V::load(few + j * depth + k, lanes);
       BUILTIN_UNROLL for (int i = 0; i < Many; ++i) {
         const V row = V::load(rows[i] + k, lanes);
-        BUILTIN_UNROLL for (int j = 0; j < Few; ++j) sums[i][j] = fma(row, others[j], sums[i][j]);
+        BUILTIN_UNROLL for (int j = 0; j < Few; ++j) sums[j][i] = fma(row, others[j], sums[j][i]);
       }
-    });
+    };
+    int64_t k = 0;
+    for (; k + V::size <= depth; k += V::size) add(k, ol::AllLanes<V::size>());
+    if (k < depth) add(k, depth - k);
     if constexpr (Few == 1 && Many == V::size) {
       // One transpose sums all of them across their lanes.
       if (many_step == 1 && first + Many <= count) {
-        V square[Many], total;
-        BUILTIN_UNROLL for (int i = 0; i < Many; ++i) square[i] = sums[i][0];
-        transpose(square);
-        BUILTIN_UNROLL for (int i = 0; i < Many; ++i) total += square[i];
+        V total;
+        transpose(sums[0]);
+        BUILTIN_UNROLL for (int i = 0; i < Many; ++i) total += sums[0][i];
         total.store(y + first);
         continue;
       }
     }
     BUILTIN_UNROLL for (int i = 0; i < Many; ++i) {
-      if (first + i >= count) break;
       BUILTIN_UNROLL for (int j = 0; j < Few; ++j) {
-        y[(first + i) * many_step + j * few_step] = reduce_sum(sums[i][j]);
+        if (first + i < count) y[(first + i) * many_step + j * few_step] = reduce_sum(sums[j][i]);
       }
     }
   }

@@ -90,6 +90,14 @@ def test_conv_transpose_is_the_adjoint_of_conv_with_the_same_weight():
     assert_allclose(np.vdot(ol.ops.conv(x, weight, **geometry), y), np.vdot(x, back))
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_an_infinite_weight_of_conv_transpose_reaches_only_the_outputs_of_its_tap(groups):
+    x, weight = np.ones((1, 4, 2), np.float32), np.ones((3, 1, 2), np.float32)
+    weight[0] = np.inf
+    y = ol.ops.conv_transpose(x, weight, groups=groups)
+    assert_array_equal(y[0, :, 0] * groups, [np.inf] * 4 + [4, 2])
+
+
 def test_a_filter_for_each_channel_takes_the_depthwise_path():
     x, weight = whole_numbers((1, 8, 8, 4), (3, 3, 1, 4))
     for op in (ol.ops.conv, ol.ops.conv_transpose):
