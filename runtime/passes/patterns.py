@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.builtin_ops import catalog
+from oarlock.op_registry.op import Op
 from oarlock.runtime.graph import ModelError
 from oarlock.runtime.importers.building import bind
 from oarlock.runtime.passes.calls import Call, Tensor, from_front
@@ -104,7 +105,9 @@ class Rewrite:
 
     def __init__(self, pattern: Callable[..., Any], replacement: Callable[..., Any]) -> None:
         self._replacement, self._name = replacement, getattr(pattern, "__name__", repr(pattern))
-        params = inspect.signature(pattern).parameters.values()
+        params = list(inspect.signature(pattern).parameters.values())
+        if isinstance(pattern, Op):
+            params = [param for param in params if param.kind != param.KEYWORD_ONLY]  # `out`
         if any(param.kind in (param.VAR_POSITIONAL, param.VAR_KEYWORD) for param in params):
             raise TypeError(f"the pattern {self._name} must name each of its parameters")
         terms = [Term(name=p.name, is_constant=p.kind == p.KEYWORD_ONLY) for p in params]
