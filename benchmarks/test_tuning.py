@@ -72,7 +72,7 @@ def test_five_searches_beside_the_exhaustive_one(race, matmul, tmp_path):
         taken.append(time.perf_counter() - start)
         chosen.append((best.variant, tuple(best.knobs.items()), best.threads))
 
-    # The exhaustive search is noisy too, so its best is the fastest of its first eight, timed again.
+    # The exhaustive search is noisy too, so its first eight are timed again to find its best.
     names = {x: f"#{ranking.index(x) + 1}" for x in (*chosen, *ranking[:8])}
     seconds = race({name: runner(matmul, arguments, *x) for x, name in names.items()}, rounds=101)
     ours = [seconds[names[x]] for x in chosen]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import importlib.metadata
 import os
 import tempfile
 import time
@@ -11,7 +12,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import oarlock
 from oarlock.op_registry import _native
 from oarlock.op_registry.errors import Error
 
@@ -51,7 +51,8 @@ def connected(client: Any) -> Iterator[Any]:
     if isinstance(client, distributed.Client):
         yield client
     elif isinstance(client, str) and client.strip():
-        with distributed.Client(client, timeout=CONNECT_SECONDS, set_as_default=False) as own:
+        connect: Any = distributed.Client  # It has no annotations.
+        with connect(client, timeout=CONNECT_SECONDS, set_as_default=False) as own:
             yield own
     else:
         raise TypeError(f"client is {client!r}, expected a Dask client or a scheduler's address")
@@ -75,17 +76,21 @@ def _survey(client: Any) -> dict[Device, list[str]]:
         if isinstance(reply, BaseException):
             raise Error(f"the worker {address} cannot run Oarlock: {reply!r}")
         version, device = reply
-        if version != oarlock.__version__:
-            raise Error(f"the worker {address} has Oarlock {version}, not {oarlock.__version__}")
+        if version != _version():
+            raise Error(f"the worker {address} has Oarlock {version}, not {_version()}")
         found.setdefault(device, []).append(address)
     return found
+
+
+def _version() -> str:
+    return importlib.metadata.version("oarlock")
 
 
 def _describe_worker() -> tuple[str, Device]:
     # Dask sets OMP_NUM_THREADS=1 for its workers, but records are for the machine's other programs.
     chosen = os.environ.get("OARLOCK_NUM_THREADS")
     threads = _native.get_num_threads() if chosen else _native.usable_cpus()
-    return oarlock.__version__, Device(_native.cpu_model(), _native.cpu_targets()[0], threads)
+    return _version(), Device(_native.cpu_model(), _native.cpu_targets()[0], threads)
 
 
 def run(client: Any, jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:

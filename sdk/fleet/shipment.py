@@ -109,7 +109,7 @@ def _relocated(recipe: Recipe, moved: Callable[[str], str]) -> Recipe:
 
 def pickle_function(function: Callable[..., Any] | None) -> bytes:
     """A function of the user's goes by value, since no worker can import their script."""
-    import cloudpickle
+    import cloudpickle  # type: ignore[import-untyped]
 
     module = inspect.getmodule(function) if inspect.isfunction(function) else None
     installed = (sysconfig.get_path("stdlib"), *site.getsitepackages())

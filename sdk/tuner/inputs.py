@@ -32,7 +32,8 @@ def sibling(op: Op, arguments: Arguments) -> Arguments | None:
     """Other arguments with the same key, or None if there are none worth a trial.
 
     Their sizes are odd and unlike each other, as far as the schema allows. Values are the caller's,
-    cropped or repeated; but a float tensor of one value, which hides most bugs, is redrawn.
+    cropped or stretched, which keeps sorted ones sorted; but a float tensor of one value, which
+    hides most bugs, is redrawn.
     """
     params = {param.name: param for param in introspection.schema_of(op).inputs}
     shapes = _ragged_shapes(op, arguments)
@@ -43,8 +44,8 @@ def sibling(op: Op, arguments: Arguments) -> Arguments | None:
             return x
         if is_float(x.dtype) and x.size > 1 and (x == x.flat[0]).all():
             return values.fill("unit", shapes[label], x.dtype, rng)
-        rows = (np.arange(new) % old for new, old in zip(shapes[label], x.shape, strict=True))
-        return x[np.ix_(*rows)]
+        axes = zip(shapes[label], x.shape, strict=True)
+        return x[np.ix_(*(np.arange(new) * min(new, old) // max(new, 1) for new, old in axes))]
 
     other = transform(arguments, resize)
     pairs = zip(flatten(arguments).values(), flatten(other).values(), strict=True)

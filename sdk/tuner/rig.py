@@ -80,6 +80,7 @@ class Rig:
                 self.notes.append("there is no reference, so results are held against default's")
             if self._verdicts and (sibling := inputs.sibling(op, arguments)):
                 self._add_sibling(sibling)
+            self._send_inputs()
             stack.pop_all()
 
     def now(self) -> float:

@@ -84,7 +84,9 @@ class Search:
         while winner := next(filter(self._is_vetted, ranking), None):
             choice = self._race(winner)
             if choice.best and self._is_vetted(choice.best, at_any_time=True):
-                return self._with_all_threads(choice.best, choice)
+                choice = self._with_all_threads(choice.best, choice)
+                if choice.best not in self.log.failures:
+                    return choice
         return Choice(None, True)
 
     def _with_all_threads(self, best: Candidate, choice: Choice) -> Choice:
@@ -203,6 +205,10 @@ class Search:
             if winner in self.log.failures:
                 return Choice(None, False)
             rivals = [x for x in self.log.sound(rivals) if not beats(winner, x)]
+            if default in rivals:
+                losses = sum(each[default] <= _PROOFS[-1].ratio * each[winner] for each in rounds)
+                if losses > _PROOFS[-1].rounds - _PROOFS[-1].wins:
+                    break  # No proof can be reached any more.
             in_time = self._spent() < end
 
         if default in rivals and not in_time and beats(winner, default, _HASTY_PROOFS):

@@ -42,7 +42,7 @@ def make_arguments(
     choices = {name: options[0] for name, options in space.options.items()}
     choices |= {name: frozen(value) for name, value in values.items() if name in choices}
     choices |= {f"{name} is None": value is None for name, value in given.items()}
-    bound = {
+    bound: dict[str | None, Any] = {
         p.variable: given[p.name] for p in schema.inputs if p.kind == "dtype" and p.name in given
     }
     for name in arrays.keys() & params.keys():
@@ -88,10 +88,13 @@ def _apply_sizes(op: Op, space: Space, sizes: Sizes, choices: expressions.Choice
             choices[name] = shape
         else:
             batch += shape
-    for group in space.groups:
-        if not group.startswith("shape("):
-            choices.setdefault(group, tuple(batch))
     lacking = [f"{dim}=256" for dim in space.dims if dim not in choices]
+    groups = [group for group in space.groups if not group.startswith("shape(")]
+    # Else every tensor would be one number, which nobody means to time.
+    if groups and not (batch or space.dims or any(group in choices for group in groups)):
+        lacking.append("n=65536")
+    for group in groups:
+        choices.setdefault(group, tuple(batch))
     for param in space.tensors:
         if param.dims is None and f"shape({param.name})" not in choices:
             lacking += [f"{param.name}=64x256"] * (not expressions.is_absent(param, choices))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -79,7 +80,9 @@ class Verdicts:
         answered = set(map(name_of, self._judge.want))
         self._saved = {param.name for param in schema.outputs if param.saved} - answered
         self._judge_of_saved: Judge | None = None
-        self._make_judge_of_saved = lambda: Judge(schema, default, arguments, terms=terms)
+        self._make_judge_of_saved = functools.partial(
+            Judge, schema, default, arguments, terms=terms
+        )
         self._known: dict[bytes, Failed | None] = {}
 
     def require_right(self, digest: bytes, results: Arguments | None) -> None:

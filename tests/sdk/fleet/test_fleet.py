@@ -1,4 +1,4 @@
-"""Checks and tunings on a real cluster on loopback, whose workers differ and have their own cache."""
+"""Checks and tunings on a cluster on loopback, whose workers differ and have their own cache."""
 
 import json
 import os

@@ -41,6 +41,12 @@ def test_a_bucket_of_one_shape_has_no_sibling(shape):
     assert inputs.sibling(define("(x: f32[n]) -> ()"), {"x": random(*shape)}) is None
 
 
+def test_a_longer_sibling_of_sorted_values_is_sorted():
+    edges = inputs.sibling(define("(edges: f32[n]) -> ()"), {"edges": np.sort(random(33))})["edges"]
+    assert edges.shape == (35,)
+    assert (np.diff(edges) >= 0).all()
+
+
 def test_a_sibling_keeps_lists_absent_inputs_and_attributes():
     op = define("(xs: list[f32[n]], bias: f32[k] | None = None, axis: int = 3) -> ()")
     other = inputs.sibling(op, inputs.copy_arguments(op, [[random(8), random(8)]], {}))
@@ -52,6 +58,15 @@ def test_sizes_fill_dims_int_attributes_and_the_group():
     given = {"batch": (2,), "n": (8,), "seq": (3,), "k": (5,), "k2": (7,)}
     made = sizes.make_arguments(op, given, {"": "float64"}, {"mode": "b"}, {})
     assert inputs.describe(made) == "x: f64[2, 3, 8], w: f64[8, 5], k2=7, mode='b'"
+
+
+def test_an_elementwise_op_needs_a_size_too():
+    op = define("(x: T[...]) -> ()")
+    with pytest.raises(ValueError, match="needs more sizes, as in --shape n="):
+        sizes.make_arguments(op, {}, {}, {}, {})
+    for given in ({"n": (5,)}, {"x": (5,)}):
+        assert sizes.make_arguments(op, given, {}, {}, {})["x"].shape == (5,)
+    assert sizes.make_arguments(op, {}, {}, {}, {"x": [random(3)]})["x"].shape == (3,)
 
 
 def test_an_array_binds_the_dims_and_dtype_of_the_others():

@@ -129,6 +129,15 @@ def test_fewer_threads_do_not_win_on_a_crowded_machine():
     assert Search(Machine(cost, 0, crowded=True), TWINS, 10).run().best == DEFAULT
 
 
+def test_a_winner_that_crashes_in_its_very_last_samples_is_not_chosen():
+    class Late(Machine):
+        def is_crowded(self, threads):
+            self.fault = lambda candidate, step: "crash" if candidate.threads == 1 else None
+            return True
+
+    assert Search(Late(lambda x: 1e-3 * x.threads**2, 0), TWINS, 10).run().best.threads == 2
+
+
 @pytest.mark.parametrize(
     ("status", "step"), [("hang", "verify"), ("wrong", "vet"), ("crash", "sample")]
 )
