@@ -42,6 +42,8 @@ def convert(array: NDArray[Any], model: Any) -> Any:
     """A result, as the kind of tensor that `model` is. It stays numpy's if that has no importer."""
     if framework := _framework(model):
         namespace = importlib.import_module(_IMPORTERS[framework])
+        # A view of an immutable input: numpy won't export it to an importer from before 1.0.
+        array = array if array.flags.writeable else array.copy()
     elif hasattr(model, "__array_namespace__"):
         namespace = model.__array_namespace__()
     else:

@@ -105,6 +105,14 @@ def test_jax_arrays_go_in_and_come_out(forms, jnp, dtype):
     assert_array_equal(np.asarray(y), np.asarray(x * x[0]), strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_view_of_a_jax_array_is_a_jax_array(forms, jnp, dtype):
+    x = jnp.asarray(X, dtype)
+    y = forms.reshape(x, [12])
+    assert type(y) is type(x)
+    assert_array_equal(np.asarray(y), np.asarray(x).ravel(), strict=True)
+
+
 def test_a_jax_array_is_never_written(forms, jnp):
     with pytest.raises(ValueError, match="y is read-only"):
         forms.add_reversed(jnp.asarray(X), X)
