@@ -27,6 +27,9 @@ class Library:
     def __len__(self) -> int:
         return len(vars(self))
 
+    def __contains__(self, item: object) -> bool:
+        return item in vars(self) or item in vars(self).values()
+
     def __getitem__(self, name: str) -> Op:
         op: Op = vars(self)[name]
         return op

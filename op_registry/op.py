@@ -50,12 +50,15 @@ class Op(_native.Caller):
         """Every `variant@target` that can run here, best target first. Builds all the targets."""
         return [variant.label for variant in self._handle.variants()]
 
-    def using(self, variant: str | None = None, /, **knobs: int) -> Op:
+    def using(self, variant: str | None = None, /, **knobs: Any) -> Op:
         """The same op, held to one variant and to these knob values, whatever was tuned.
 
         `variant` is "name@target", or "name" for the best target that has it. Without one, knobs
         apply to whichever variant an untuned call would run.
         """
+        # A knob may be named `variant` too, but its value is a number.
+        if variant is None and isinstance(knobs.get("variant"), str):
+            variant = knobs.pop("variant")
         return Op(self._handle.using(variant, knobs), self._library)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
@@ -83,6 +86,10 @@ class Op(_native.Caller):
                 inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
             )
         return inspect.Signature(parameters, return_annotation=_Text(f"({', '.join(returned)})"))
+
+    def __deepcopy__(self, memo: object) -> Op:
+        """Like a function, it is shared by the copies of whatever holds it."""
+        return self
 
     def __repr__(self) -> str:
         pinned = f" using {self._handle.pinned}" if self._handle.pinned else ""

@@ -23,7 +23,7 @@ Extent extent_of(PyArrayObject* array) {
 }
 
 py::object make_array(DType dtype, Dims dims, const npy_intp* stride_bytes, void* data, int flags) {
-  npy_intp shape[OARLOCK_MAX_RANK];
+  npy_intp shape[NPY_MAXDIMS];
   for (int64_t i = 0; i < dims.count; ++i) shape[i] = static_cast<npy_intp>(dims[i]);
   PyArray_Descr* descr = descr_of(dtype);
   Py_INCREF(descr);

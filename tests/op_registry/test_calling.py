@@ -1,11 +1,14 @@
 """Arguments of every layout, `out=` and `mut`, and what a bad argument is told."""
 
 import weakref
+from copy import deepcopy
 
 import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+
+import oarlock as ol
 
 
 def floats(*shape):
@@ -260,6 +263,22 @@ def test_an_op_keeps_no_array_alive(forms):
     alive = [weakref.ref(x), weakref.ref(forms.reverse(x))]
     del x
     assert [each() for each in alive] == [None, None]
+
+
+def test_whatever_holds_an_op_can_be_copied(forms):
+    assert deepcopy({"op": forms.reverse})["op"] is forms.reverse
+
+
+def test_a_library_contains_its_ops_and_their_names(forms):
+    assert "reverse" in forms
+    assert forms.reverse in forms
+    assert "absent" not in forms
+
+
+def test_a_host_list_that_nests_too_deep_is_refused():
+    op = ol.define("deep(scales: host f32[?]) -> ()", lambda scales: None)
+    with pytest.raises(ValueError, match="scales has 64 dims, expected at most 32"):
+        op(np.ones((1,) * 64).tolist())
 
 
 def test_outputs_may_interleave(forms):

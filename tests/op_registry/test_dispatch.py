@@ -49,6 +49,7 @@ def test_using_fixes_the_variant_and_the_knobs(forms):
     assert forms.which.using("default", tile=64)(x).tolist() == [0, 64]
     assert forms.which.using(tile=64)(x).tolist() == [3, 64]
     assert forms.which.using("plain")(x).tolist() == [1, 7]
+    assert forms.which.using(variant="plain", tile=9)(x).tolist() == [1, 9]
     chained = forms.which.using("plain@baseline").using(tile=9)
     assert chained.explain(x)[:2] == ("plain@baseline", {"tile": 9})
     assert forms.which(x).tolist() == [3, 32]
