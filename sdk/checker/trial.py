@@ -296,6 +296,10 @@ class Trial:
         }
         if level.reference is None:
             results = self._results(len(after) - 1, arguments, after[-1])
+            if results is None:  # It has no float64 form.
+                own = flatten(self._arguments_of(after[:-1]) or {})
+                narrow = transform(arguments, lambda label, x: x.astype(own[label].dtype))
+                results = self._results(len(after) - 1, narrow, after[-1])
             return results and flatten(results)
         with contextlib.suppress(oracle.Rejected, oracle.Malformed):
             return oracle.ask(level.schema, level.reference, arguments).tensors

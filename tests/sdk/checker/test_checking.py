@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 import time
@@ -225,6 +226,16 @@ def test_a_reference_for_the_gradient_replaces_differences(corpus):
     with path.with_name("leaky_relu_ref.py").open("a") as file:
         file.write("def leaky_relu_grad(x, grad_y, slope):\n    return grad_y * (x > 0)\n")
     assert ol.check(ol.load(path), **QUICK).passed
+
+
+@pytest.mark.parametrize(("factor", "passes"), [("(1 - s)", True), ("(1.02f - s)", False)])
+def test_a_second_derivative_is_checked_without_float64(factor, passes, corpus):
+    path = corpus.right("softplus")
+    path.write_text(re.sub(r",\s+\w+<double>", "", path.read_text()).replace("(1 - s)", factor))
+    report = ol.check(ol.load(path), **QUICK)
+    assert {failure.op for failure in report.failures} == (
+        set() if passes else {"softplus_grad_grad"}
+    )
 
 
 def test_parts_survive_pickling_and_add_up_to_the_whole(corpus):
