@@ -21,6 +21,8 @@ SMALL_SPACE = 32
 """Screening gets more of the budget for up to this many candidates, so as to reach them all."""
 # The shares of the budget after which screening ends, in a large and a small space, and halving.
 _SCREENED, _SCREENED_IF_SMALL, _HALVED = 0.55, 0.75, 0.85
+# While none is right, screening goes on to the deadline, and past it up to this many candidates.
+_LEAST_TRIED = 8
 # Once hangs have cost this share, candidates that will probably hang are left out.
 _HANGS = 0.25
 # Halving starts with at most this many, and with none this many times slower than the leader.
@@ -126,7 +128,8 @@ class Search:
         first, lead, hangs = list(self._first), math.inf, 0.0
         while candidate := first.pop(0) if first else guide.propose(hangs < _HANGS):
             before = self._spent()
-            if self.log.samples and before > (end if lead < math.inf else 1):
+            may_go_on = before < 1 or len(self.log.samples) < _LEAST_TRIED
+            if before > end and not (lead == math.inf and may_go_on):
                 break
             with self.log.trying(candidate) as samples:
                 self._rig.verify(candidate)

@@ -150,6 +150,13 @@ def test_a_large_faulty_family_leaves_time_for_the_rest(status, step):
     assert best.name != "b"
 
 
+def test_a_wrong_default_is_replaced_even_when_it_used_up_the_budget():
+    def fault(candidate, step):
+        return "wrong" if candidate.name == "default" else None
+
+    assert Search(Machine(lambda _: 1e-3, 0, fault=fault), TWINS, 0.001).run().best.name == "twin"
+
+
 def test_an_earlier_winner_is_tried_first():
     best = min(GRID, key=landscape)
     assert Search(Machine(landscape, 0, 0), GRID, 0.08, incumbent=best).run().best == best
