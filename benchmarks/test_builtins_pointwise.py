@@ -93,3 +93,11 @@ def test_rms_norm(beside_torch, shape):
 def test_sum(beside_torch, case):
     (x, tx), axes = data(case[0]), case[1]
     beside_torch("sum", lambda: ol.ops.sum(x, axes), lambda: torch.sum(tx, axes))
+
+
+@pytest.mark.parametrize("name", ["relu", "softmax", "layer_norm", "sum"])
+def test_time_at_ten_times_the_size(race, name):
+    """Both sizes are beyond the caches."""
+    op, large = getattr(ol.ops, name), np.ones((160_000, 1000), np.float32)
+    seconds = race({"640 MB": lambda: op(large), "64 MB": lambda: op(large[:16_000])}, rounds=3)
+    race.report("ratio", seconds["640 MB"] / seconds["64 MB"], at_most=15)
