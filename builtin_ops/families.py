@@ -23,7 +23,7 @@ def recipe_of(family: str) -> builder.Recipe:
 
 
 def build(families: Iterable[str], targets: Iterable[str]) -> dict[str, dict[str, str]]:
-    """Each family's shared object for each target. One ninja run builds all that the cache lacks."""
+    """Each family's shared object for each target. One ninja run builds what the cache lacks."""
     recipes, targets = {family: recipe_of(family) for family in families}, list(targets)
     jobs = [(recipe, target) for recipe in recipes.values() for target in targets]
     paths = iter(builder.build(jobs, notice=True))

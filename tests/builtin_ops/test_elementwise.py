@@ -1,4 +1,4 @@
-"""The elementwise families, at sizes and on values that the checker's small budget may not reach."""
+"""The elementwise families, at sizes and on values that a brief check may not reach."""
 
 import itertools
 

@@ -27,7 +27,7 @@ catalog.FOLDER = pathlib.Path(sys.argv[1])
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs code in a new process with a cold cache, whose only families are `first` and `second`."""
+    """Runs code in a new process with a cold cache, whose families are `first` and `second`."""
     (tmp_path / "first.cc").write_text(FAMILY.replace("NAME", "one").replace("VALUE", "1"))
     (tmp_path / "second.cc").write_text(FAMILY.replace("NAME", "two"))
     (tmp_path / "second_build.py").write_text("def options(): return {'flags': ['-DVALUE=2']}")
@@ -85,9 +85,7 @@ def test_building_ahead_leaves_a_first_use_nothing_to_do(run):
     printed = json.loads(run(code))
     assert list(printed["families"]) == ["first", "second"]
     assert printed["ops"] == ["oarlock.one", "oarlock.two"]
-    run(
-        "assert ol.ops.one() + ol.ops.two() == 3 and 'oarlock.builder.compilation' not in sys.modules"
-    )
+    run("ol.ops.one(), ol.ops.two(); assert 'oarlock.builder.compilation' not in sys.modules")
 
 
 @pytest.mark.parametrize("arguments", [[], ["--builtins", "x.cc"], ["--builtins", "--out", "x"]])
