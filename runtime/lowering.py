@@ -41,9 +41,9 @@ class Lowered(NamedTuple):
         }
 
 
-def build_families(graph: Graph) -> None:
+def build_families(graph: Graph, also: Iterable[str] = ()) -> None:
     """Opens the built-ins that the graph calls. One ninja run builds all that the cache lacks."""
-    families.load(filter(None, map(builtin_name, {node.op for node in graph.nodes})))
+    families.load([*filter(None, map(builtin_name, {node.op for node in graph.nodes})), *also])
 
 
 def lower(graph: Graph, threads: int = ANY_THREADS) -> Lowered:

@@ -13,7 +13,7 @@ from oarlock.runtime._executor import Executor
 from oarlock.runtime.graph import Array, Graph, ModelError, Spec
 from oarlock.runtime.loading import load, naming
 from oarlock.runtime.lowering import ANY_THREADS, build_families, lower
-from oarlock.runtime.passes import optimize
+from oarlock.runtime.passes import builtins_that_may_appear, optimize
 from oarlock.runtime.profiling import Profile, Recorder
 from oarlock.runtime.validation import validate
 
@@ -128,7 +128,7 @@ class Predictor:
 
     def _make_version(self, model: Model) -> _Version:
         # No name holds the graph meanwhile, so that the passes can free the weights they replace.
-        graph = optimize(_read(model)) if self._optimize else _read(model)
+        graph = optimize(_read(model, True)) if self._optimize else _read(model, False)
         graph = Graph([*graph.inputs], [*graph.outputs], [*graph.nodes], {**graph.constants})
         return _Version(
             graph,
@@ -139,11 +139,12 @@ class Predictor:
         )
 
 
-def _read(model: Model) -> Graph:
+def _read(model: Model, for_passes: bool) -> Graph:
     if isinstance(model, Graph):
         validate(model)
     graph = model if isinstance(model, Graph) else load(model)
-    build_families(graph)  # Else the passes would build them one by one, as they fold constants.
+    # Else the passes would build them one by one, as they fold constants.
+    build_families(graph, builtins_that_may_appear(graph) if for_passes else ())
     return graph
 
 

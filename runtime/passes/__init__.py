@@ -12,9 +12,19 @@ from oarlock.runtime.passes import fusion, layout, simplifying, spellings
 from oarlock.runtime.passes.calls import Call
 from oarlock.runtime.passes.editing import Editor, Rule, Rules
 from oarlock.runtime.passes.patterns import Rewrite
+from oarlock.runtime.schemas import builtin_name
 from oarlock.runtime.validation import validate
 
 _USER_REWRITES: dict[Callable[..., Any], Rewrite] = {}
+_BRINGS_IN = {
+    "clip": ("hard_swish",),
+    "conv": ("expand_dims",),
+    "erf": ("gelu",),
+    "power": ("multiply",),
+    "shape": ("gather",),
+    "sqrt": ("layer_norm",),
+    "tanh": ("gelu",),
+}
 
 
 def add_rewrite_rule(pattern: Callable[..., Any], replacement: Callable[..., Any] | None) -> None:
@@ -40,16 +50,27 @@ def optimize(graph: Graph) -> Graph:
     g = Editor(graph)
     del graph  # A weight that is replaced can then be freed, unless the caller holds it.
     users = _table((rewrite, _once(rewrite)) for rewrite in list(_USER_REWRITES.values()))
-    spelled = _table((rewrite, rewrite) for rewrite in spellings.rewrites())
-    # Users' rules go first, and again whenever ours have made something new for them to match.
-    steps = [
-        *(users, simplifying.rules(fold), users, spelled, users),
-        *(layout.rules(), simplifying.rules(fold), users, spelled, fusion.RULES, users),
+    steps: list[Callable[[], Rules]] = [
+        *(lambda: simplifying.rules(fold), lambda: _spelled(g), layout.rules),
+        *(lambda: simplifying.rules(fold), lambda: _spelled(g), lambda: fusion.RULES),
     ]
     with np.errstate(all="ignore"):
-        for rules in filter(None, steps):
-            g.sweep(rules)
+        g.sweep(users)
+        for step in steps:
+            g.sweep(step())
+            g.sweep(users)  # Each step may make something new for them to match.
     return g.graph()
+
+
+def builtins_that_may_appear(graph: Graph) -> set[str]:
+    """The bare names of built-ins that `optimize` may bring in, so that one build covers them."""
+    names = (builtin_name(op) or "" for op in {node.op for node in graph.nodes})
+    return {added for name in names for added in _BRINGS_IN.get(name, ())}
+
+
+def _spelled(g: Editor) -> Rules:
+    ops = {call.op for call in g.calls if call.is_live}
+    return _table((rewrite, rewrite) for rewrite in spellings.rewrites() if rewrite.needs <= ops)
 
 
 def _table(rules: Iterable[tuple[Rewrite, Rule]]) -> Rules:

@@ -70,11 +70,11 @@ class Call:
         """Every parameter's attribute or default."""
         return {param.name: param.default for param in self.schema.inputs} | self.attributes
 
-    @property
+    @functools.cached_property
     def reads(self) -> list[Tensor]:
         return flat(self.inputs)
 
-    @property
+    @functools.cached_property
     def writes(self) -> list[Tensor]:
         return flat(self.outputs)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from oarlock.runtime.graph import Graph, Node, Values
 from oarlock.runtime.importers.building import Builder, Names
-from oarlock.runtime.passes.calls import Call, Tensor, Tensors, items_of
+from oarlock.runtime.passes.calls import Call, Tensor, Tensors, flat, items_of
 from oarlock.runtime.passes.inference import infer
 from oarlock.runtime.passes.sizes import Unknown
 from oarlock.runtime.schemas import builtin_name, plain_attribute, schema_of
@@ -77,6 +77,8 @@ class Editor(Builder):
 
     def sweep(self, rules: Rules) -> None:
         """Offers each call to its op's rules, up to the first that replaces it."""
+        if not rules:
+            return
         pending, self.calls = self.calls, []
         revised: set[Tensor] = set()
         for call in pending:
@@ -84,6 +86,7 @@ class Editor(Builder):
                 continue
             if any(x.successor or x in revised for x in call.reads):
                 call.inputs = _each(call.inputs, _current)
+                call.reads = flat(call.inputs)
                 before = [(y.dtype, y.sizes, y.items) for y in call.writes]
                 infer(call)
                 if before != [(y.dtype, y.sizes, y.items) for y in call.writes]:
@@ -97,7 +100,7 @@ class Editor(Builder):
         """The graph as it now is."""
         inputs, outputs = self._specs
         results = [_current(y) for y in self._results]
-        # An output keeps its name, so of two that have become one tensor, one is a view of the other.
+        # Outputs keep their names, so of two that are now one tensor, one is a view of the other.
         claimed = self._feeds | {
             y for y, x in zip(results, outputs, strict=True) if y.name == x.name
         }
@@ -148,7 +151,8 @@ class Editor(Builder):
                 if new.name is None:
                     new.name = old.name
             self._drop_unread([call])
-        self._drop_unread(self.calls[before:])
+        if len(self.calls) > before:
+            self._drop_unread(self.calls[before:])
         return result is not None
 
     def _drop_unread(self, calls: Iterable[Call]) -> None:

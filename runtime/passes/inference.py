@@ -31,7 +31,8 @@ def infer(call: Call) -> None:
                 shape = _attempt(output_shape, call.op, call.schema, param, given)
                 sizes = shape and [Unknown() if n is None else n for n in shape]
             y.sizes = None if sizes is None else tuple(sizes)
-            y.shape = y.sizes and tuple(n if isinstance(n, int) else None for n in y.sizes)
+            known = tuple(n if isinstance(n, int) else None for n in y.sizes or ())
+            y.shape = None if sizes is None else known
             if call.builtin in _ITEMS and y.ndim in (0, 1):
                 items = _attempt(_ITEMS[call.builtin], call)
                 y.items = items if items is not None and len(items) <= 2 * MAX_RANK else None

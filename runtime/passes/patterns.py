@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -69,6 +70,18 @@ class Term:
             return either(Term(op.name, arguments), arguments["a"] * arguments["a"])
         return Term(op.name, arguments)
 
+    @functools.cached_property
+    def writers(self) -> frozenset[str]:
+        """The ops that may write a tensor which it matches. Empty for a parameter."""
+        return frozenset([self.op] if self.op else ()).union(*(x.writers for x in self.choices))
+
+    @functools.cached_property
+    def needs(self) -> frozenset[str]:
+        """The ops that every match of it has."""
+        if self.choices:
+            return frozenset.intersection(*(choice.needs for choice in self.choices))
+        return self.writers.union(*(x.needs for x in self.arguments.values() if type(x) is Term))
+
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError("a pattern may only pass its parameters to ops")
 
@@ -113,7 +126,7 @@ class Rewrite:
         terms = [Term(name=p.name, is_constant=p.kind == p.KEYWORD_ONLY) for p in params]
         self._tensors = [term for term in terms if not term.is_constant]
         self._constants = {term.name: term for term in terms if term.is_constant}
-        self._root = pattern(*self._tensors, **self._constants)
+        self._root: Term = pattern(*self._tensors, **self._constants)
         if not isinstance(self._root, Term) or self._root.name:
             raise TypeError(f"the pattern {self._name} must return the result of one op")
         self._check(terms)
@@ -133,13 +146,15 @@ class Rewrite:
             names = ", ".join(sorted(term.name for term in unused))
             raise TypeError(f"the pattern {self._name} never uses {names}")
 
-    @functools.cached_property
+    @property
     def roots(self) -> set[str]:
         """The ops at which a match may end, as a table of rules names them."""
-        terms = [self._root]
-        for term in terms:
-            terms += term.choices
-        return {builtin_name(term.op) or term.op for term in terms if term.op}
+        return {builtin_name(op) or op for op in self._root.writers}
+
+    @property
+    def needs(self) -> frozenset[str]:
+        """The full names of ops without which a graph has no match."""
+        return self._root.needs
 
     def __call__(self, g: Editor, call: Call) -> Any:
         if len(call.writes) != 1:
@@ -182,31 +197,44 @@ def _tensor_matches(wanted: Any, x: Any, match: _Match, rank: int) -> Iterator[_
     elif not isinstance(wanted, Term):
         if wanted is None or x is None:
             yield from [match] * (wanted is x)
-        elif (value := _plain(x, rank if np.ndim(wanted) == 0 else 0)) is not None:
+        elif (
+            value := _plain(x, rank if np.isscalar(wanted) or not np.ndim(wanted) else 0)
+        ) is not None:
             yield from [match] * _is_close(wanted, value, x.dtype)
     elif wanted.is_constant:
         if x is None or (value := _plain(x, rank)) is not None:
             yield from match.binding(wanted, None if x is None else value)
     elif wanted.name:
         yield from match.binding(wanted, x)
-    elif x is not None:
+    elif _may_match(wanted, x):
         for bound in match.binding(wanted, x):
             if wanted in match.bound:
                 yield bound
             elif wanted.choices:
                 for choice in wanted.choices:
                     yield from _tensor_matches(choice, x, bound, rank)
-            elif x.writer and x.writer.op == wanted.op:
+            else:
                 yield from _call_matches(wanted, x.writer, bound)
 
 
+def _may_match(wanted: Any, x: Any) -> bool:
+    """A quick test, which most tensors fail."""
+    if type(x) is not Tensor:
+        return not (isinstance(wanted, Term) and wanted.writers)
+    if type(wanted) is not Term:
+        return x.array is not None
+    return not wanted.writers or (x.writer is not None and x.writer.op in wanted.writers)
+
+
 def _call_matches(wanted: Term, call: Call, match: _Match) -> Iterator[_Match]:
-    rank = max((x.ndim or 0 for x in call.reads if x.array is None), default=0)
-    rank *= call.inputs.keys() == {"a", "b"} and call.builtin != "matmul"
     orders = [wanted.arguments]
     if call.builtin in _COMMUTATIVE and call["a"] is not call["b"]:
         orders.append({"a": wanted.arguments["b"], "b": wanted.arguments["a"]})
     for arguments in orders:
+        if not all(_may_match(arguments[param], x) for param, x in call.inputs.items()):
+            continue
+        is_binary = call.inputs.keys() == {"a", "b"} and call.builtin != "matmul"
+        rank = max([0, *(x.ndim or 0 for x in call.reads if is_binary and x.array is None)])
         steps = [
             functools.partial(_tensor_matches, arguments[p.name], call[p.name], rank=rank)
             if p.kind == "tensor"
@@ -248,6 +276,8 @@ def _plain(x: Tensor, rank: int) -> Any:
 def _is_close(wanted: Any, value: Any, dtype: np.dtype[Any]) -> bool:
     """Exporters round constants: 1/6 comes as 0.166667, and in float64 models as a float32."""
     tolerance = 0 if dtype.kind != "f" else 1e-7 if dtype.itemsize == 8 else 1e-5
+    if isinstance(wanted, int | float) and isinstance(value, float):
+        return math.isclose(value, wanted, rel_tol=tolerance)
     if np.shape(wanted) != np.shape(value):
         return False
     if not tolerance:

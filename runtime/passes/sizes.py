@@ -51,9 +51,11 @@ def broadcast(shapes: Iterable[Sizes]) -> Sizes:
 
 
 def _widest(sizes: Sequence[Size]) -> Size:
+    if len(distinct := set(sizes) - {1}) <= 1:
+        return distinct.pop() if distinct else 1
     unknowns = [size for size in sizes if isinstance(size, Unknown)]
     known = next((size for size in sizes if isinstance(size, int) and size != 1), 1)
-    if known != 1 or not unknowns:
+    if known != 1:
         return known
     parts = frozenset().union(*(size.parts for size in unknowns))
     covering = next((size for size in unknowns if size.parts == parts), None)

@@ -1,4 +1,4 @@
-"""Ops that exporters write out in parts, as rewrite rules. Sums and products match either way round."""
+"""Ops that exporters write out in parts, as rewrite rules."""
 
 from __future__ import annotations
 
