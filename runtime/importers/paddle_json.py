@@ -11,7 +11,7 @@ from oarlock.runtime.graph import ModelError, Spec
 from oarlock.runtime.importers.paddle_program import Operator, Program, Slot
 
 NEWEST_VERSION = 4
-_PADDLE_DIALECT, _CUSTOM_DIALECTS = "1", ("3", "custom_op")
+_PADDLE_DIALECT, _CUSTOM_DIALECT = "1", "3"
 _ABSENT = 0
 
 
@@ -44,7 +44,7 @@ def parse(data: bytes) -> Program:
             name = f"{scope}{kind}_{index}"
             outputs = [_output(program, lists, f"{name}.{i}", y) for i, y in enumerate(op["O"])]
             inputs = [Slot("", lists.get(x, [x] * (x != _ABSENT)), x in lists) for x in reads]
-            is_custom = dialect in _CUSTOM_DIALECTS
+            is_custom = dialect == _CUSTOM_DIALECT
             kind = kind if is_custom or dialect == _PADDLE_DIALECT else op["#"]
             program.operators.append(Operator(kind, inputs, attributes, outputs, name, is_custom))
     program.outputs = [(_text(name), key) for _, name, key in sorted(fetched)]

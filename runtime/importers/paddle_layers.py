@@ -24,8 +24,12 @@ def _on_channels_last(g: Builder, x: Value, layout: str, op: Callable[[Value], V
 def _padding(paddings: list[int], algorithm: str) -> dict[str, Any]:
     """Paddle lists one width for each axis, or each axis's two together."""
     pads = paddings * 2 if len(paddings) == 2 else paddings[::2] + paddings[1::2]
-    choices = {"EXPLICIT": {"pads": pads}, "SAME": {"auto_pad": "same_upper"}, "VALID": {}}
-    return dict(one_of(choices, algorithm, "padding_algorithm"))
+    choices: dict[str, dict[str, Any]] = {
+        "EXPLICIT": {"pads": pads},
+        "SAME": {"auto_pad": "same_upper"},
+        "VALID": {},
+    }
+    return one_of(choices, algorithm, "padding_algorithm")
 
 
 def _convolution(op: str) -> Rule:
@@ -102,7 +106,7 @@ def _interpolation(mode: str) -> Rule:
     ) -> Any:
         if scale_tensor:
             scale = g.contents(scale_tensor, "the scale").ravel().tolist()
-        scales = np.broadcast_to(np.float32(scale), 2).copy() if scale and scale[0] > 0 else None
+        scales = np.full(2, scale, np.float32) if scale and scale[0] > 0 else None
         sizes = size_tensor or out_size or ([out_h, out_w] if scales is None else None)
         is_centered = mode == "linear" and align_mode == 0
         coordinates = "pytorch_half_pixel" if is_centered else "asymmetric"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.runtime.graph import ModelError, Spec
+from oarlock.runtime.graph import ModelError
 from oarlock.runtime.importers.paddle_program import (
     Operator,
     Program,
@@ -81,7 +81,8 @@ def _texts(parts: list[Any]) -> list[str]:
 
 
 def _scalars(parts: list[Any]) -> list[Any]:
-    readers = {1: _flags, 2: integers, 3: _floats("<f8")}
+    """A `Scalar` has its type, and its value in the field whose number is one more."""
+    readers: dict[int, Callable[..., list[Any]]] = {1: _flags, 2: integers, 3: _floats("<f8")}
     return [readers[x[1][-1]](x[x[1][-1] + 1])[-1] for x in map(message, parts)]
 
 
