@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -144,25 +145,23 @@ def _ask_compiler(*arguments: str) -> tuple[bool, str]:
 
 
 def _start_under(sanitizer: Sanitizer) -> Child:
-    # clang also finds gcc's runtime, so its own name is tried first.
+    # clang finds gcc's runtime too, which serves its code where its own cannot be preloaded.
     names = f"libclang_rt.{sanitizer.runtime}-{os.uname().machine}.so", f"lib{sanitizer.runtime}.so"
     found = (_ask_compiler(f"-print-file-name={name}")[1] for name in names)
-    runtime = next(filter(os.path.isabs, found), None)
-    if runtime is None:
-        raise ChildError(f"the compiler has no {names[-1]}")
-    environment = {
-        # The runtime intercepts C++ exceptions only if their library is there when it starts.
-        "LD_PRELOAD": f"{runtime} libstdc++.so.6",
-        f"{sanitizer.runtime.upper()}_OPTIONS": f"symbolize=0:{sanitizer.options}",
-    }
     # Before gcc 14, the runtimes cannot start where addresses have more than 28 random bits.
     launchers: list[list[str]] = [["setarch", "-R"], []] if shutil.which("setarch") else [[]]
-    while True:
-        child = Child(environment=environment, launcher=launchers.pop(0))
+    failure = ChildError(f"the compiler has no {names[-1]}")
+    for runtime, launcher in itertools.product(filter(os.path.isabs, found), launchers):
+        environment = {
+            # The runtime intercepts C++ exceptions only if their library is there when it starts.
+            "LD_PRELOAD": f"{runtime} libstdc++.so.6",
+            f"{sanitizer.runtime.upper()}_OPTIONS": f"symbolize=0:{sanitizer.options}",
+        }
+        child = Child(environment=environment, launcher=launcher)
         try:
             child.wait_until_ready()
             return child
-        except ChildError:
+        except ChildError as error:
             child.close()
-            if not launchers:
-                raise
+            failure = error
+    raise failure
