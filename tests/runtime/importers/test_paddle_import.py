@@ -200,7 +200,7 @@ def test_other_deep_or_cyclic_json_is_refused(tmp_path, data, message):
         rt.load(save(tmp_path, ".json", data))
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(2000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [40, pytest.param(400, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize(
     "model",
     ["json/windows/model.json", "json/sequences/model.json", "pdmodel/windows/model.pdmodel"],

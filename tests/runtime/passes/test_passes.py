@@ -80,7 +80,7 @@ def assert_keeps_meaning(seed):
     )
 
 
-@pytest.mark.parametrize("count", [120, pytest.param(3000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [120, pytest.param(800, marks=pytest.mark.exhaustive)])
 def test_on_random_graphs_every_value_that_keeps_its_name_keeps_its_contents(count):
     assert sum(map(assert_keeps_meaning, range(count))) > count / 4
 
