@@ -1,5 +1,6 @@
 """The schema's dtypes, as numpy knows them."""
 
+import importlib
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,7 @@ _SCHEMA_NAMES = {long: short for short, long in NUMPY_NAMES.items()}
 def to_numpy(name: str) -> np.dtype[Any]:
     """The numpy dtype that a schema calls `name`."""
     if name == "bf16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
+        importlib.import_module("ml_dtypes")  # Teaches numpy the name.
     return np.dtype(NUMPY_NAMES[name])
 
 

@@ -1,9 +1,8 @@
 """Prints the requirements of one of the project's extras, a line each."""
 
 import sys
-from pathlib import Path
-
 import tomllib
+from pathlib import Path
 
 project = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["project"]
 print(*project["optional-dependencies"][sys.argv[1]], sep="\n")

@@ -45,7 +45,8 @@ def sibling(op: Op, arguments: Arguments) -> Arguments | None:
         if is_float(x.dtype) and x.size > 1 and (x == x.flat[0]).all():
             return values.fill("unit", shapes[label], x.dtype, rng)
         axes = zip(shapes[label], x.shape, strict=True)
-        return x[np.ix_(*(np.arange(new) * min(new, old) // max(new, 1) for new, old in axes))]
+        picks = (np.arange(new) * min(new, old) // max(new, 1) for new, old in axes)
+        return np.asarray(x[np.ix_(*picks)])
 
     other = transform(arguments, resize)
     pairs = zip(flatten(arguments).values(), flatten(other).values(), strict=True)
