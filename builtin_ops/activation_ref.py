@@ -1,49 +1,53 @@
 """References for the activations, and for their fused forms in other families."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
+from oarlock.builtin_ops.ref_types import Array
 from oarlock.builtin_ops.unary_ref import erf
 
 
-def relu(x):
+def relu(x: Array) -> Array:
     return np.maximum(x, 0)
 
 
-def leaky_relu(x, alpha=0.01):
+def leaky_relu(x: Array, alpha: float = 0.01) -> Array:
     return np.where(x < 0, alpha * x, x)
 
 
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
+def sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
-def silu(x):
+def silu(x: Array) -> Array:
     return x * sigmoid(x)
 
 
-def gelu(x, approximate="none"):
+def gelu(x: Array, approximate: str = "none") -> Array:
     if approximate == "tanh":
-        return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    return x / 2 * (1 + erf(x / math.sqrt(2)))
+        return np.asarray(x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
+    return np.asarray(x / 2 * (1 + erf(x / math.sqrt(2))))
 
 
-def hard_sigmoid(x, alpha=0.2, beta=0.5):
+def hard_sigmoid(x: Array, alpha: float = 0.2, beta: float = 0.5) -> Array:
     return np.clip(alpha * x + beta, 0, 1)
 
 
-def hard_swish(x):
+def hard_swish(x: Array) -> Array:
     return x * hard_sigmoid(x, 1 / 6, 0.5)
 
 
-def fused(x, activation="none", alpha=None, beta=None):
+def fused(
+    x: Array, activation: str = "none", alpha: float | None = None, beta: float | None = None
+) -> Array:
     """What an op does to its result, given these three attributes."""
 
-    def given(value, default):
+    def given(value: float | None, default: float) -> float:
         return default if value is None else value
 
-    return {
+    forms: dict[str, Callable[[], Array]] = {
         "none": lambda: x,
         "relu": lambda: relu(x),
         "clip": lambda: np.clip(x, given(alpha, 0), given(beta, 6)),
@@ -55,4 +59,5 @@ def fused(x, activation="none", alpha=None, beta=None):
         "silu": lambda: silu(x),
         "gelu": lambda: gelu(x),
         "gelu_tanh": lambda: gelu(x, "tanh"),
-    }[activation]()
+    }
+    return forms[activation]()

@@ -2,35 +2,37 @@
 
 import numpy as np
 
+from oarlock.builtin_ops.ref_types import Array
 
-def add(a, b):
+
+def add(a: Array, b: Array) -> Array:
     return a + b
 
 
-def subtract(a, b):
+def subtract(a: Array, b: Array) -> Array:
     return a - b
 
 
-def multiply(a, b):
+def multiply(a: Array, b: Array) -> Array:
     return a * b
 
 
-def divide(a, b):
+def divide(a: Array, b: Array) -> Array:
     if a.dtype.kind == "f":
         return a / b
     if not b.all():
         raise ZeroDivisionError
-    return (a - np.fmod(a, b)) // b
+    return np.asarray((a - np.fmod(a, b)) // b)
 
 
-def maximum(a, b):
+def maximum(a: Array, b: Array) -> Array:
     return np.maximum(a, b)
 
 
-def minimum(a, b):
+def minimum(a: Array, b: Array) -> Array:
     return np.minimum(a, b)
 
 
-def clip(x, min=None, max=None):
+def clip(x: Array, min: Array | None = None, max: Array | None = None) -> Array:
     x = x if min is None else np.maximum(x, min)
     return x if max is None else np.minimum(x, max)

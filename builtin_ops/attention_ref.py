@@ -5,13 +5,14 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import oarlock as ol
+from oarlock.builtin_ops.ref_types import Arguments, Array
 
 _LENGTHS = st.one_of(st.integers(1, 7), st.integers(0, 70), st.sampled_from([140, 270, 530]))
 _WIDTHS = st.sampled_from([8, 3, 1, 16, 37, 64, 80, 0])
 
 
 @st.composite
-def _heads(draw):
+def _heads(draw: st.DrawFn) -> Arguments:
     queries, keys, d, e = draw(_LENGTHS), draw(_LENGTHS), draw(_WIDTHS), draw(_WIDTHS)
     batch_dims = 0 if queries * keys > 10_000 else 2
     batches = draw(mutually_broadcastable_shapes(num_shapes=3, max_dims=batch_dims, max_side=3))
@@ -28,12 +29,19 @@ def _heads(draw):
 
 
 @ol.reference(inputs=_heads())
-def attention(q, k, v, mask=None, causal=False, scale=None):
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Array:
     scores = q @ k.mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     if causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
     top = scores.max(axis=-1, keepdims=True, initial=-np.inf)
     unattended = top == -np.inf
     weights = np.exp(scores - np.where(unattended, 0, top))

@@ -1,5 +1,7 @@
 """References for convolution.cc. Each adds up one matrix product for each tap of the window."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from hypothesis import assume
 from hypothesis import strategies as st
@@ -7,69 +9,91 @@ from hypothesis import strategies as st
 import oarlock as ol
 from oarlock.builtin_ops.activation_ref import fused
 from oarlock.builtin_ops.matmul_ref import ACTIVATIONS
+from oarlock.builtin_ops.ref_types import Arguments, Array, Ints
 
 
-def _grouped(x, weight, groups):
+def _grouped(x: Array, weight: Array, groups: int) -> Array:
     """x[..., groups * i] times weight[groups, i, o], group by group."""
     pixels = x.reshape(np.prod(x.shape[:-1], dtype=int), groups, weight.shape[1])
     y = np.swapaxes(np.swapaxes(pixels, 0, 1) @ weight, 0, 1)
     return y.reshape(*x.shape[:-1], groups * weight.shape[2])
 
 
-def _every(starts, counts, strides):
+def _every(
+    starts: Iterable[int], counts: Iterable[int], strides: Iterable[int]
+) -> tuple[slice, ...]:
     """The index of counts[i] pixels along each spatial axis."""
     spans = zip(starts, counts, strides, strict=True)
     return np.s_[:], *(np.s_[start : start + n * step : step] for start, n, step in spans)
 
 
-def _split(total, auto_pad):
+def _split(total: Array, auto_pad: str) -> tuple[Array, Array]:
     begin = total // 2 if auto_pad == "same_upper" else total - total // 2
     return begin, total - begin
 
 
-def _finished(y, bias, residual, activation, alpha, beta):
+def _finished(
+    y: Array,
+    bias: Array | None,
+    residual: Array | None,
+    activation: str,
+    alpha: float | None,
+    beta: float | None,
+) -> Array:
     y = y + (0 if bias is None else bias) + (0 if residual is None else residual)
     return fused(y, activation, alpha, beta)
 
 
-def _correlate(x, weight, strides, pads, dilations, auto_pad, groups):
+def _correlate(
+    x: Array, weight: Array, strides: Ints, pads: Ints, dilations: Ints, auto_pad: str, groups: int
+) -> Array:
     *kernel, i, o = weight.shape
     size, rank = np.array(x.shape[1:-1]), len(kernel)
-    strides, dilations = np.resize(strides, rank), np.resize(dilations, rank)
-    extent = (np.array(kernel) - 1) * dilations + 1
+    steps, gaps = np.resize(strides, rank), np.resize(dilations, rank)
+    extent = (np.array(kernel) - 1) * gaps + 1
     if auto_pad == "none":
         begin, end = np.resize(pads, (2, rank))
-        out = (size + begin + end - extent) // strides + 1
+        out = (size + begin + end - extent) // steps + 1
         if (out < 1).any():
             raise ValueError("the window is larger than the padded input")
     else:
-        out = -(-size // strides)
-        begin, end = _split(np.maximum((out - 1) * strides + extent - size, 0), auto_pad)
+        out = -(-size // steps)
+        begin, end = _split(np.maximum((out - 1) * steps + extent - size, 0), auto_pad)
     x = np.pad(x, [(0, 0), *zip(begin, end, strict=True), (0, 0)])
     y = np.zeros((len(x), *out, o), x.dtype)
     for tap in np.ndindex(*kernel):
         by_group = weight[tap].reshape(i, groups, o // groups).transpose(1, 0, 2)
-        y += _grouped(x[_every(tap * dilations, out, strides)], by_group, groups)
+        y += _grouped(x[_every(tap * gaps, out, steps)], by_group, groups)
     return y
 
 
-def _scatter(x, weight, strides, pads, dilations, auto_pad, groups, output_padding, output_shape):
+def _scatter(
+    x: Array,
+    weight: Array,
+    strides: Ints,
+    pads: Ints,
+    dilations: Ints,
+    auto_pad: str,
+    groups: int,
+    output_padding: Ints,
+    output_shape: Ints | None,
+) -> Array:
     *kernel, o, c = weight.shape
     size, rank = np.array(x.shape[1:-1]), len(kernel)
-    strides, dilations = np.resize(strides, rank), np.resize(dilations, rank)
-    whole = (size - 1) * strides + (np.array(kernel) - 1) * dilations + 1 + output_padding
+    steps, gaps = np.resize(strides, rank), np.resize(dilations, rank)
+    whole = (size - 1) * steps + (np.array(kernel) - 1) * gaps + 1 + output_padding
     if output_shape is None and auto_pad == "none":
         begin, end = np.resize(pads, (2, rank))
         out = whole - begin - end
         if (out < 0).any():
             raise ValueError("the pads are larger than the result")
     else:
-        out = size * strides if output_shape is None else np.resize(output_shape, rank)
+        out = size * steps if output_shape is None else np.resize(output_shape, rank)
         begin, _ = _split(np.maximum(whole - out, 0), auto_pad)
     y = np.zeros((len(x), *np.maximum(whole, begin + out), groups * o), x.dtype)
     for tap in np.ndindex(*kernel):
         by_group = weight[tap].reshape(o, groups, c // groups).transpose(1, 2, 0)
-        y[_every(tap * dilations, size, strides)] += _grouped(x, by_group, groups)
+        y[_every(tap * gaps, size, steps)] += _grouped(x, by_group, groups)
     return y[_every(begin, out, [1] * rank)]
 
 
@@ -83,12 +107,12 @@ _CHANNELS = st.one_of(
 
 
 @st.composite
-def _convolutions(draw, transposed):
+def _convolutions(draw: st.DrawFn, transposed: bool) -> Arguments:
     rank = draw(st.sampled_from([2, 1, 3]))
     groups, i, o = draw(_CHANNELS)
     small = i * o > 5000
 
-    def per_axis(values, counts=(rank, 1)):
+    def per_axis(values: st.SearchStrategy[int], counts: Ints = (rank, 1)) -> list[int]:
         return [draw(values) for _ in range(draw(st.sampled_from(counts)))]
 
     kernel = per_axis(st.integers(1, (9, 3 if small else 5, 2 if small else 3)[rank - 1]), [rank])
@@ -97,7 +121,7 @@ def _convolutions(draw, transposed):
     x = (draw(st.sampled_from([1, 2, 1, 3, 1, 0])), *size, groups * i)
     weight = (*kernel, o, groups * i) if transposed else (*kernel, i, groups * o)
     auto_pad = draw(st.sampled_from(["none", "none", "none", "same_upper", "same_lower"]))
-    geometry = {
+    geometry: Arguments = {
         "strides": per_axis(st.sampled_from([1, 2, 1, 3])),
         "pads": per_axis(st.integers(0, 3), [2 * rank, rank, 1]) if auto_pad == "none" else [0],
         "dilations": per_axis(st.sampled_from([1, 1, 2, 1, 3])),
@@ -128,18 +152,40 @@ def _convolutions(draw, transposed):
 
 @ol.reference(inputs=_convolutions(transposed=False))
 def conv(
-    x, weight, bias=None, residual=None, strides=(1,), pads=(0,), dilations=(1,), auto_pad="none",
-    groups=1, activation="none", alpha=None, beta=None,
-):  # fmt: skip
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    strides: Ints = (1,),
+    pads: Ints = (0,),
+    dilations: Ints = (1,),
+    auto_pad: str = "none",
+    groups: int = 1,
+    activation: str = "none",
+    alpha: float | None = None,
+    beta: float | None = None,
+) -> Array:
     y = _correlate(x, weight, strides, pads, dilations, auto_pad, groups)
     return _finished(y, bias, residual, activation, alpha, beta)
 
 
 @ol.reference(inputs=_convolutions(transposed=True))
 def conv_transpose(
-    x, weight, bias=None, residual=None, strides=(1,), pads=(0,), dilations=(1,), auto_pad="none",
-    groups=1, output_padding=(0,), output_shape=None, activation="none", alpha=None, beta=None,
-):  # fmt: skip
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    strides: Ints = (1,),
+    pads: Ints = (0,),
+    dilations: Ints = (1,),
+    auto_pad: str = "none",
+    groups: int = 1,
+    output_padding: Ints = (0,),
+    output_shape: Ints | None = None,
+    activation: str = "none",
+    alpha: float | None = None,
+    beta: float | None = None,
+) -> Array:
     y = _scatter(
         x, weight, strides, pads, dilations, auto_pad, groups, output_padding, output_shape
     )

@@ -6,9 +6,10 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import oarlock as ol
 from oarlock.builtin_ops.activation_ref import fused
+from oarlock.builtin_ops.ref_types import Arguments, Array
 
 _NAMES = "relu clip leaky_relu hard_sigmoid hard_swish sigmoid tanh silu gelu gelu_tanh"
-ACTIVATIONS = st.just({}) | st.fixed_dictionaries(
+ACTIVATIONS: st.SearchStrategy[Arguments] = st.just({}) | st.fixed_dictionaries(
     {"activation": st.sampled_from(_NAMES.split())},
     optional={"alpha": st.sampled_from([0.25, -1.5]), "beta": st.sampled_from([0.75, 4.0])},
 )
@@ -18,7 +19,7 @@ _SIZES = st.one_of(st.integers(1, 9), st.integers(0, 70), st.sampled_from([16, 6
 
 
 @st.composite
-def _products(draw):
+def _products(draw: st.DrawFn) -> Arguments:
     m, n, k = draw(_SIZES), draw(_SIZES), draw(_SIZES | st.sampled_from([530, 1100]))
     batch_dims = 0 if max(m, n) * k > 20_000 else 2
     batches = draw(mutually_broadcastable_shapes(num_shapes=2, max_dims=batch_dims, max_side=3))
@@ -41,9 +42,16 @@ def _products(draw):
 
 @ol.reference(inputs=_products())
 def matmul(
-    a, b, bias=None, residual=None, transpose_a=False, transpose_b=False, activation="none",
-    alpha=None, beta=None,
-):  # fmt: skip
+    a: Array,
+    b: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    activation: str = "none",
+    alpha: float | None = None,
+    beta: float | None = None,
+) -> Array:
     if a.dtype.kind == "i" and activation != "none":
         raise ValueError("integers take no activation")
     y = (a.mT if transpose_a and a.ndim > 1 else a) @ (b.mT if transpose_b and b.ndim > 1 else b)

@@ -2,44 +2,46 @@
 
 import builtins
 import math
+from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
 import oarlock as ol
+from oarlock.builtin_ops.ref_types import Arguments, Array, Ints, Shape
 
 
-def _ints(values):
+def _ints(values: Ints) -> Array:
     return np.array(values, np.int64)
 
 
 @st.composite
-def _shapes(draw, min_rank=1, most=60_000):
+def _shapes(draw: st.DrawFn, min_rank: int = 1, most: int = 60_000) -> Shape:
     """Mostly small sides, with some that pass a vector and a thread's chunk."""
     sides = st.sampled_from([3, 2, 1, 4, 5, 2, 3, 8, 17, 33, 70, 300, 2500, 0])
-    shape = []
+    shape: list[int] = []
     for _ in range(draw(st.integers(min_rank, 4))):
         side = draw(sides)
         shape.append(side if side * math.prod(n or 1 for n in shape) <= most else 2)
     return tuple(draw(st.permutations(shape)))
 
 
-def _axis(shape):
+def _axis(shape: Shape) -> st.SearchStrategy[int]:
     return st.integers(-len(shape), len(shape) - 1)
 
 
 @st.composite
-def _some_axes(draw, shape):
+def _some_axes(draw: st.DrawFn, shape: Shape) -> list[int]:
     axes = draw(st.permutations(range(len(shape))))[: draw(st.integers(0, len(shape)))]
     return [axis - draw(st.sampled_from([0, len(shape)])) for axis in axes]
 
 
-def _replaced(shape, axis, size):
+def _replaced(shape: Shape, axis: int, size: int) -> Shape:
     return tuple(size if i == axis % len(shape) else n for i, n in enumerate(shape))
 
 
 @st.composite
-def _gathers(draw):
+def _gathers(draw: st.DrawFn) -> Arguments:
     x = draw(_shapes(most=10_000))
     axis = draw(_axis(x))
     rng = np.random.default_rng(draw(st.integers(0, 99)))
@@ -48,12 +50,12 @@ def _gathers(draw):
 
 
 @ol.reference(inputs=_gathers())
-def gather(x, indices, axis=0):
+def gather(x: Array, indices: Array, axis: int = 0) -> Array:
     return np.take(x, indices, axis)
 
 
 @st.composite
-def _slices(draw):
+def _slices(draw: st.DrawFn) -> Arguments:
     x = draw(_shapes(0))
     axes = draw(st.none() | _some_axes(x))
     sides = x if axes is None else [x[axis] for axis in axes]
@@ -77,7 +79,9 @@ def _slices(draw):
 
 
 @ol.reference(inputs=_slices())
-def slice(x, starts, ends, axes=None, steps=None):
+def slice(
+    x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None
+) -> Array:
     index = [builtins.slice(None)] * x.ndim
     for i, axis in enumerate(range(len(starts)) if axes is None else axes):
         start = max(starts[i], -x.shape[axis])
@@ -91,19 +95,19 @@ _part_sizes = st.lists(st.integers(0, 5), min_size=1, max_size=4) | st.lists(
 
 
 @st.composite
-def _concats(draw):
+def _concats(draw: st.DrawFn) -> Arguments:
     shape = draw(_shapes(most=3000))
     axis = draw(_axis(shape))
     return {"xs": [_replaced(shape, axis, n) for n in draw(_part_sizes)], "axis": axis}
 
 
 @ol.reference(inputs=_concats())
-def concat(xs, axis=0):
+def concat(xs: list[Array], axis: int = 0) -> Array:
     return np.concatenate(xs, axis)
 
 
 @st.composite
-def _splits(draw):
+def _splits(draw: st.DrawFn) -> Arguments:
     shape = draw(_shapes(most=3000))
     axis = draw(_axis(shape))
     if draw(st.booleans()):
@@ -113,14 +117,17 @@ def _splits(draw):
 
 
 @ol.reference(inputs=_splits())
-def split(x, sizes=None, axis=0, parts=None):
+def split(
+    x: Array, sizes: Array | None = None, axis: int = 0, parts: int | None = None
+) -> list[Array]:
     if sizes is None:
-        sizes = [math.ceil(x.shape[axis] / parts)] * parts
+        assert parts is not None
+        sizes = np.full(parts, math.ceil(x.shape[axis] / parts))
     return np.split(x, np.cumsum(sizes)[:-1], axis)
 
 
 @st.composite
-def _pads(draw):
+def _pads(draw: st.DrawFn) -> Arguments:
     x = draw(_shapes(0, most=3000))
     axes = draw(st.none() | _some_axes(x))
     sides = x if axes is None else [x[axis] for axis in axes]
@@ -136,14 +143,22 @@ def _pads(draw):
 
 
 @ol.reference(inputs=_pads())
-def pad(x, pads, mode="constant", value=None, axes=None):
-    constant = {"constant_values": 0 if value is None else value} if mode == "constant" else {}
-    axes = range(x.ndim) if axes is None else axes
+def pad(
+    x: Array,
+    pads: Array,
+    mode: str = "constant",
+    value: Array | None | None = None,
+    axes: Array | None = None,
+) -> Array:
+    how: dict[str, Any] = {"mode": mode}
+    if mode == "constant":
+        how["constant_values"] = 0 if value is None else value
+    axes = np.arange(x.ndim) if axes is None else axes
     for axis, (begin, end) in zip(axes, np.reshape(pads, (2, -1)).T, strict=True):
         x = np.take(x, np.arange(max(-begin, 0), x.shape[axis] + min(end, 0)), axis)
         widths = [(0, 0)] * x.ndim
         widths[axis] = (max(begin, 0), max(end, 0))
-        x = np.pad(x, widths, mode, **constant)
+        x = np.pad(x, widths, **how)
     return x
 
 
@@ -151,15 +166,15 @@ _reps = st.lists(st.sampled_from([2, 1, 3, 1, 2, 0]), max_size=4) | st.just([40]
 
 
 @ol.reference(inputs=st.fixed_dictionaries({"x": _shapes(0, most=3000), "reps": _reps.map(_ints)}))
-def tile(x, reps):
+def tile(x: Array, reps: Array) -> Array:
     return np.tile(x, reps)
 
 
 @st.composite
-def _broadcasts(draw):
+def _broadcasts(draw: st.DrawFn) -> Arguments:
     whole = draw(_shapes(0))
 
-    def narrowed():
+    def narrowed() -> Shape:
         kept = whole[draw(st.integers(0, len(whole))) :]
         return tuple(draw(st.sampled_from([n, 1])) for n in kept)
 
@@ -172,5 +187,5 @@ def _broadcasts(draw):
 
 
 @ol.reference(inputs=_broadcasts())
-def broadcast_to(x, shape, multidirectional=False):
+def broadcast_to(x: Array, shape: Array, multidirectional: bool = False) -> Array:
     return np.broadcast_to(x, np.broadcast_shapes(x.shape, shape) if multidirectional else shape)

@@ -1,20 +1,29 @@
 """References for pooling.cc. Each gathers its windows with a table of indices for each axis."""
 
 import math
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from hypothesis import strategies as st
 
 import oarlock as ol
+from oarlock.builtin_ops.ref_types import Arguments, Array, Ints
 
 
-def _tables(x, kernel, strides, pads, dilations, auto_pad, ceil_mode):
+def _tables(
+    x: Array,
+    kernel: Ints,
+    strides: Ints,
+    pads: Ints,
+    dilations: Ints,
+    auto_pad: str,
+    ceil_mode: bool,
+) -> Iterator[tuple[Array, int]]:
     """For each spatial axis, the input index of every [output, tap], and where its padding ends."""
     rank = x.ndim - 2
-    kernel, strides, dilations = (np.resize(v, rank) for v in (kernel, strides, dilations))
-    pads = np.resize(pads, (2, rank))
+    kernel, strides, dilations = (np.resize(v, rank).tolist() for v in (kernel, strides, dilations))
     for i, n in enumerate(x.shape[1:-1]):
-        (begin, end), stride = pads[:, i], strides[i]
+        (begin, end), stride = np.resize(pads, (2, rank))[:, i], strides[i]
         extent = (kernel[i] - 1) * dilations[i] + 1
         if auto_pad == "none":
             out = (math.ceil if ceil_mode else math.floor)((n + begin + end - extent) / stride) + 1
@@ -29,7 +38,7 @@ def _tables(x, kernel, strides, pads, dilations, auto_pad, ceil_mode):
         yield starts[:, None] + np.arange(kernel[i]) * dilations[i], n + end
 
 
-def _windows(x, tables, fill):
+def _windows(x: Array, tables: list[tuple[Array, int]], fill: float) -> Array:
     """[n, *outputs, c, taps], with `fill` for every tap outside of x."""
     for axis, (table, _) in enumerate(tables, 1):
         n = x.shape[axis]
@@ -40,7 +49,7 @@ def _windows(x, tables, fill):
     return x.reshape(*x.shape[:kept], math.prod(x.shape[kept:]))
 
 
-def _lowest(x):
+def _lowest(x: Array) -> float:
     return -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
 
 
@@ -48,10 +57,10 @@ _channels = st.sampled_from([3, 1, 8, 2, 17, 33, 64, 70, 131, 260, 0])
 
 
 @st.composite
-def _poolings(draw, *flags):
+def _poolings(draw: st.DrawFn, *flags: str) -> Arguments:
     rank = draw(st.sampled_from([2, 1, 3]))
 
-    def per_axis(values):
+    def per_axis(values: st.SearchStrategy[int]) -> list[int]:
         return draw(
             st.lists(values, min_size=rank, max_size=rank)
             | st.lists(values, min_size=1, max_size=1)
@@ -76,23 +85,31 @@ def _poolings(draw, *flags):
 
 
 @ol.reference(inputs=_poolings())
-def max_pool(x, kernel, strides=(1,), pads=(0,), dilations=(1,), auto_pad="none", ceil_mode=False):
+def max_pool(
+    x: Array,
+    kernel: Ints,
+    strides: Ints = (1,),
+    pads: Ints = (0,),
+    dilations: Ints = (1,),
+    auto_pad: str = "none",
+    ceil_mode: bool = False,
+) -> Array:
     tables = list(_tables(x, kernel, strides, pads, dilations, auto_pad, ceil_mode))
-    return _windows(x, tables, _lowest(x)).max(axis=-1)
+    return np.asarray(_windows(x, tables, _lowest(x)).max(axis=-1))
 
 
 @ol.reference(inputs=_poolings("channels_first", "column_major"))
 def argmax_pool(
-    x,
-    kernel,
-    strides=(1,),
-    pads=(0,),
-    dilations=(1,),
-    auto_pad="none",
-    ceil_mode=False,
-    channels_first=False,
-    column_major=False,
-):
+    x: Array,
+    kernel: Ints,
+    strides: Ints = (1,),
+    pads: Ints = (0,),
+    dilations: Ints = (1,),
+    auto_pad: str = "none",
+    ceil_mode: bool = False,
+    channels_first: bool = False,
+    column_major: bool = False,
+) -> Array:
     spatial = list(range(1, x.ndim - 1))[:: -1 if column_major else 1]
     order = [0, x.ndim - 1, *spatial] if channels_first else [0, *spatial, x.ndim - 1]
     numbered = np.arange(x.size).reshape(x.transpose(order).shape).transpose(np.argsort(order))
@@ -104,32 +121,32 @@ def argmax_pool(
 
 @ol.reference(inputs=_poolings("count_include_pad"))
 def average_pool(
-    x,
-    kernel,
-    strides=(1,),
-    pads=(0,),
-    dilations=(1,),
-    auto_pad="none",
-    ceil_mode=False,
-    count_include_pad=False,
-):
+    x: Array,
+    kernel: Ints,
+    strides: Ints = (1,),
+    pads: Ints = (0,),
+    dilations: Ints = (1,),
+    auto_pad: str = "none",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+) -> Array:
     tables = list(_tables(x, kernel, strides, pads, dilations, auto_pad, ceil_mode))
     count = np.ones((), x.dtype)
     for n, (table, padded_end) in zip(x.shape[1:-1], tables, strict=True):
         counted = table < padded_end if count_include_pad else (table >= 0) & (table < n)
         count = np.multiply.outer(count, counted.sum(axis=1).astype(x.dtype))
-    return _windows(x, tables, 0).sum(axis=-1) / count[..., None]
+    return np.asarray(_windows(x, tables, 0).sum(axis=-1) / count[..., None])
 
 
 @st.composite
-def _adaptations(draw):
+def _adaptations(draw: st.DrawFn) -> Arguments:
     rank = draw(st.sampled_from([2, 1, 3]))
     sides = [draw(st.integers(1, (300, 20, 6)[rank - 1])) for _ in range(rank)]
     sizes = [draw(st.integers(1, 7)) for _ in range(draw(st.sampled_from([1, rank])))]
     return {"x": (draw(st.integers(1, 3)), *sides, draw(_channels)), "sizes": sizes}
 
 
-def _adaptive(x, sizes, reduce):
+def _adaptive(x: Array, sizes: Ints, reduce: Callable[[Array, int], Array]) -> Array:
     for axis, m in enumerate(np.resize(sizes, x.ndim - 2), 1):
         n = x.shape[axis]
         spans = [range(math.floor(o * n / m), math.ceil((o + 1) * n / m)) for o in range(m)]
@@ -138,10 +155,10 @@ def _adaptive(x, sizes, reduce):
 
 
 @ol.reference(inputs=_adaptations())
-def adaptive_average_pool(x, sizes=(1,)):
+def adaptive_average_pool(x: Array, sizes: Ints = (1,)) -> Array:
     return _adaptive(x, sizes, np.mean)
 
 
 @ol.reference(inputs=_adaptations())
-def adaptive_max_pool(x, sizes=(1,)):
+def adaptive_max_pool(x: Array, sizes: Ints = (1,)) -> Array:
     return _adaptive(x, sizes, np.max)

@@ -3,8 +3,9 @@
 import numpy as np
 
 from oarlock.builtin_ops.cast_ref import cast
+from oarlock.builtin_ops.ref_types import Array
 
 
-def power(a, b):
+def power(a: Array, b: Array) -> Array:
     y = np.power(a, b)
     return y if a.dtype.kind == "f" else cast(y, a.dtype)

@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from oarlock.builtin_ops.ref_types import Array
 
-def log_softmax(x, axis=-1):
+
+def log_softmax(x: Array, axis: int = -1) -> Array:
     shifted = x - np.max(x, axis, keepdims=True, initial=-np.inf)
-    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
+    return np.asarray(shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True)))
 
 
-def softmax(x, axis=-1):
+def softmax(x: Array, axis: int = -1) -> Array:
     e = np.exp(x - np.max(x, axis, keepdims=True, initial=-np.inf))
-    return e / np.sum(e, axis, keepdims=True)
+    return np.asarray(e / np.sum(e, axis, keepdims=True))
