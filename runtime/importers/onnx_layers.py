@@ -59,6 +59,7 @@ def _window(
     strides: list[int] | None = None,
     dilations: list[int] | None = None,
 ) -> dict[str, Any]:
+    auto_pad = auto_pad or "NOTSET"
     if auto_pad not in _AUTO_PADS:
         raise ModelError(f"auto_pad is {auto_pad!r}, expected one of {', '.join(_AUTO_PADS)}")
     return {
@@ -273,7 +274,10 @@ def _batch_normalization(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
+    spatial: int = 1,
 ) -> Any:
+    if not spatial:
+        raise ModelError("spatial=0 is not supported; export with opset 11 or later")
     given = [converted(g, part, x.dtype) for part in (scale, bias, mean, variance)]
     if not training_mode:
         return g.batch_norm(x, *given, epsilon, axis=1)

@@ -88,6 +88,11 @@ def _scalar(g: Builder, x: Value | float | None) -> Value | float | None:
     return present(x) and g.reshape(x, [])
 
 
+def _vector(g: Builder, x: Ints) -> Ints:
+    """Exporters also write a vector of one element as a scalar."""
+    return g.expand_dims(x, [0]) if isinstance(x, Value) and x.ndim == 0 else x
+
+
 def _same(op: str) -> Rule:
     """For an op that has the operator's inputs, attributes and defaults."""
     return lambda g, *inputs, **attributes: g.call(f"oarlock.{op}", *inputs, **attributes)
@@ -264,7 +269,6 @@ _SAME = {
     "Tanh": "tanh",
     "Tile": "tile",
     "Transpose": "transpose",
-    "Unsqueeze": "expand_dims",
     "Where": "where",
     "Xor": "logical_xor",
 }
@@ -280,7 +284,7 @@ RULES: dict[str, Rule] = {
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
     "Dropout": _dropout,
-    "Expand": lambda g, x, shape: g.broadcast_to(x, shape, multidirectional=True),
+    "Expand": lambda g, x, shape: g.broadcast_to(x, _vector(g, shape), multidirectional=True),
     "Flatten": _flatten,
     "Identity": lambda g, x: x,
     "Max": _variadic("maximum"),
@@ -298,4 +302,5 @@ RULES: dict[str, Rule] = {
     "Slice": _slice,
     "Split": _split,
     "Sum": _variadic("add"),
+    "Unsqueeze": lambda g, x, axes: g.expand_dims(x, _vector(g, axes)),
 }
