@@ -18,6 +18,7 @@ from oarlock.op_registry import dtypes
 from oarlock.op_registry.schema import Schema
 from oarlock.runtime.files import replacing
 from oarlock.runtime.graph import Array, Graph, ModelError, Node, Spec, Values
+from oarlock.runtime.loading import READERS
 from oarlock.runtime.schemas import plain_attribute
 from oarlock.runtime.validation import MOST_DIMS, validate
 
@@ -34,6 +35,9 @@ T = TypeVar("T")
 
 def write(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Saves a valid graph. A reader sees the old file or the new one."""
+    # Else `rt.load(path).save(path)` would replace an ONNX model with a file that nothing reads.
+    if (suffix := Path(path).suffix.lower()) in READERS.keys() - {".oarlock"}:
+        raise ValueError(f"save: {path} ends in {suffix}, but a graph is saved as a .oarlock file")
     schemas = validate(graph)
     header: dict[str, Any] = {
         _METADATA: {

@@ -145,3 +145,12 @@ def test_garbled_files_load_or_are_refused_under_caps_on_memory_and_time(tmp_pat
     rt.Predictor(FIXTURES / "v1.oarlock")
     code = f"import model_file_fuzz; print(model_file_fuzz.main({str(tmp_path)!r}, {count}))"
     assert 0.02 * count < int(in_new_process(code)) < 0.9 * count
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.JSON", "model.pdmodel"])
+def test_a_model_of_another_format_is_not_written_over(name, tmp_path):
+    (tmp_path / name).write_bytes(b"the only copy")
+    graph = rt.Graph([rt.Spec("x")], [rt.Spec("x")])
+    with pytest.raises(ValueError, match=r"saved as a \.oarlock file"):
+        graph.save(tmp_path / name)
+    assert (tmp_path / name).read_bytes() == b"the only copy"
