@@ -66,6 +66,9 @@ class Traced:
     def __repr__(self) -> str:
         return f"<traced {self.dtype} {self.example.shape}>"
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"trace: a traced value has no {name}: pass it to an op of ol.ops")
+
     def _oarlock_call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.recording.call(op, args, kwargs)
 

@@ -121,3 +121,8 @@ def test_a_value_belongs_to_its_own_trace():
         ops().flip(kept[0])
     with pytest.raises(TypeError, match="another trace"):
         rt.trace(lambda x: ops().add(x, kept[0]), ramp(2))
+
+
+def test_a_method_of_numpys_points_to_the_ops():
+    with pytest.raises(AttributeError, match=r"has no reshape: pass it to an op of ol\.ops"):
+        rt.trace(lambda x: x.reshape(-1), np.ones(3, np.float32))
