@@ -120,6 +120,7 @@ struct Max {
   using V = ol::Vec<T>;
   using Limits = std::numeric_limits<T>;
   static constexpr T kEmpty = Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
+  static constexpr bool kRounds = false;
   static V combine(V a, V b) { return max(a, b); }
   static V finish(V top, const Patch&) { return top; }
 };
@@ -128,16 +129,18 @@ template <class T>
 struct Average {
   using V = ol::Vec<T>;
   static constexpr T kEmpty = 0;
+  static constexpr bool kRounds = true;
   static V combine(V a, V b) { return a + b; }
   static V finish(V sum, const Patch& patch) { return sum / T(patch.divisor); }
 };
 
 // Pools kVectors vectors of channels. Each line is reduced by itself first, which keeps the
-// rounding error of a large window to that of its sides.
+// rounding error of a large window to that of its sides. A long line goes in pieces likewise.
 template <class Rule, int kVectors, class T, class Lanes>
 [[gnu::always_inline]] inline void pool_channels(const T* x, const Patch& patch, T* y,
                                                  Lanes lanes) {
   using V = ol::Vec<T>;
+  constexpr int64_t kPiece = 1024;
   V total[kVectors], line[kVectors];
 #pragma GCC unroll 16
   for (int v = 0; v < kVectors; ++v) total[v] = Rule::kEmpty;
@@ -147,6 +150,12 @@ template <class Rule, int kVectors, class T, class Lanes>
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) line[v] = V::load(in + v * V::size, lanes);
       for (int64_t w = 1; w < patch.counts[2]; ++w) {
+        if (Rule::kRounds && __builtin_expect(w % kPiece == 0, false)) {
+#pragma GCC unroll 16
+          for (int v = 0; v < kVectors; ++v) {
+            total[v] = Rule::combine(total[v], line[v]), line[v] = Rule::kEmpty;
+          }
+        }
         in += patch.steps[2];
 #pragma GCC unroll 16
         for (int v = 0; v < kVectors; ++v) {

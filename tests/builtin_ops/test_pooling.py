@@ -70,6 +70,13 @@ def test_a_large_global_average_keeps_its_digits():
     assert_allclose(ol.ops.adaptive_average_pool(x)[0, 0, 0], x.mean((0, 1, 2), float), rtol=1e-5)
 
 
+@pytest.mark.parametrize("length, channels", [(1_000_000, 1), (20_001, 67)])
+def test_the_average_of_one_long_axis_keeps_its_digits(length, channels):
+    x = np.full((1, length, channels), 0.1, np.float32)
+    assert_allclose(ol.ops.adaptive_average_pool(x), 0.1, rtol=3e-5)
+    assert_allclose(ol.ops.average_pool(x, kernel=length), 0.1, rtol=3e-5)
+
+
 def test_a_window_of_padding_alone():
     x = np.float32([[[5]]])
     assert ol.ops.max_pool(x, 1, pads=[1, 0]).ravel().tolist() == [-np.inf, 5]
