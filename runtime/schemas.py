@@ -15,6 +15,7 @@ from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Param, Schema
 
 
+@functools.lru_cache(maxsize=1024)
 def builtin_name(op: str) -> str | None:
     """The name without its library, or None for an op that is not built in."""
     library, _, name = op.partition(".")
@@ -40,11 +41,11 @@ def plain_attribute(param: Param, value: Any) -> Any:
     try:
         if not param.is_list and param.kind != "shape":
             return convert(value)
+        if isinstance(value, (list, tuple, range, np.ndarray)):
+            return [*map(convert, value)]
         # As in a call, one number stands for a list of one.
-        if isinstance(value, numbers.Number):
-            return [convert(value)]
-        _require(isinstance(value, list | tuple | range | np.ndarray))
-        return [convert(item) for item in value]
+        _require(isinstance(value, numbers.Number))
+        return [convert(value)]
     except (TypeError, OverflowError, UnicodeError):
         raise TypeError(f"{param.name} is {value!r:.80}, expected {param.text}") from None
 
@@ -55,8 +56,9 @@ def _require(condition: object) -> None:
 
 
 def _int(value: Any) -> int:
-    _require(isinstance(value, int | np.integer) and not isinstance(value, bool))
-    _require(-(2**63) <= int(value) < 2**63)
+    is_integer = type(value) is int or isinstance(value, int | np.integer)
+    if not is_integer or type(value) is bool or not -(2**63) <= int(value) < 2**63:
+        raise TypeError
     return int(value)
 
 

@@ -78,20 +78,7 @@ class Builder:
     def call(self, op: str, /, *args: Any, list_size: int = 0, **kwargs: Any) -> Any:
         """Records a call of `library.op`. `list_size` is the length of an output that is a list."""
         schema = schema_of(op)
-        given = bind(op, schema, args, kwargs)
-        inputs: dict[str, Value | list[Value]] = {}
-        attributes: dict[str, Any] = {}
-        for param in schema.inputs:
-            if param.name not in given:
-                continue
-            argument = given[param.name]
-            if param.kind not in ("tensor", "shape"):
-                attributes[param.name] = self._attribute(param, argument)
-            elif param.is_list:
-                inputs[param.name] = [self._tensor(schema, param, x, given) for x in argument]
-            else:
-                inputs[param.name] = self._tensor(schema, param, argument, given)
-
+        inputs, attributes = self._arguments(schema, bind(op, schema, args, kwargs))
         given = {**inputs, **attributes}
         outputs: dict[str, Value | list[Value]] = {}
         for param in schema.outputs:
@@ -182,6 +169,24 @@ class Builder:
 
     def _deferred(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.call(op.name, *args, **kwargs)
+
+    def _arguments(
+        self, schema: Schema, given: dict[str, Any]
+    ) -> tuple[dict[str, Value | list[Value]], dict[str, Any]]:
+        """A call's inputs and its attributes."""
+        inputs: dict[str, Value | list[Value]] = {}
+        attributes: dict[str, Any] = {}
+        for param in schema.inputs:
+            if param.name not in given:
+                continue
+            argument = given[param.name]
+            if param.kind not in ("tensor", "shape"):
+                attributes[param.name] = self._attribute(param, argument)
+            elif param.is_list:
+                inputs[param.name] = [self._tensor(schema, param, x, given) for x in argument]
+            else:
+                inputs[param.name] = self._tensor(schema, param, argument, given)
+        return inputs, attributes
 
     def _tensor(self, schema: Schema, param: Param, argument: Any, given: dict[str, Any]) -> Value:
         if isinstance(argument, Value):

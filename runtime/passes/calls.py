@@ -62,6 +62,9 @@ class Call:
     """The place in the first graph of the node that it stands for, whose name it has."""
     is_live: bool = True
 
+    def __post_init__(self) -> None:
+        self.reads, self.writes = flat(self.inputs), flat(self.outputs)
+
     def __getitem__(self, param: str) -> Any:
         return self.arguments[param] if param not in self.inputs else self.inputs[param]
 
@@ -69,14 +72,6 @@ class Call:
     def arguments(self) -> dict[str, Any]:
         """Every parameter's attribute or default."""
         return {param.name: param.default for param in self.schema.inputs} | self.attributes
-
-    @functools.cached_property
-    def reads(self) -> list[Tensor]:
-        return flat(self.inputs)
-
-    @functools.cached_property
-    def writes(self) -> list[Tensor]:
-        return flat(self.outputs)
 
 
 def flat(tensors: Mapping[str, Tensor | list[Tensor]]) -> list[Tensor]:

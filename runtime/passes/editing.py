@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock.runtime.graph import Graph, Node, Values
-from oarlock.runtime.importers.building import Builder, Names
+from oarlock.runtime.importers.building import Builder, Names, bind
 from oarlock.runtime.passes.calls import Call, Tensor, Tensors, flat, items_of
 from oarlock.runtime.passes.inference import infer
 from oarlock.runtime.passes.sizes import Unknown
@@ -62,11 +62,15 @@ class Editor(Builder):
         return x
 
     def call(self, op: str, /, *args: Any, list_size: int = 0, **kwargs: Any) -> Any:
-        super().call(op, *args, list_size=list_size, **kwargs)
-        made = self._calls.pop()
-        self._foldable.clear()
-        outputs = _each(made.outputs, lambda _: Tensor(self._deferred, None, None))
-        self._append(op, _each(made.inputs, _current), made.attributes, outputs)
+        schema = schema_of(op)
+        inputs, attributes = self._arguments(schema, bind(op, schema, args, kwargs))
+        outputs: Tensors = {}
+        for param in schema.outputs:
+            if not param.saved:
+                count = list_size if param.is_list else 1
+                made = [Tensor(self._deferred, None, None) for _ in range(count)]
+                outputs[param.name] = made if param.is_list else made[0]
+        self._append(op, _each(inputs, _current), attributes, outputs)
         results = tuple(outputs.values())
         return results[0] if len(results) == 1 else results
 
