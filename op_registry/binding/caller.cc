@@ -6,12 +6,15 @@
 namespace oarlock::binding {
 namespace {
 
+// Room for one call after another: it is too large for the heap to hand out quickly.
+using Room = std::optional<EagerCall>;
+
 struct Caller {
   PyObject_HEAD;
   vectorcallfunc vectorcall;
   PyObject* owner;  // the Python object of the handle
   const Handle* handle;
-  EagerCall* spare;  // the last call, or null; a call takes it, so no two threads share it
+  Room* spare;  // with the last call in it; a call takes it, so no two threads share it
 };
 
 py::object defer(const Deferred& deferred, PyObject* op, PyObject* const* args, size_t count,
@@ -27,7 +30,8 @@ py::object defer(const Deferred& deferred, PyObject* op, PyObject* const* args, 
 
 py::object call(PyObject* op, PyObject* const* args, size_t count, PyObject* keywords) {
   Caller& self = *reinterpret_cast<Caller*>(op);
-  std::unique_ptr<EagerCall> eager(std::exchange(self.spare, nullptr));
+  std::unique_ptr<Room> room(self.spare ? std::exchange(self.spare, nullptr) : new Room);
+  Room& eager = *room;
   const auto pass = [&] {
     eager->pass(args, count);
     for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
@@ -37,7 +41,7 @@ py::object call(PyObject* op, PyObject* const* args, size_t count, PyObject* key
   try {
     if (eager) pass();
     if (!eager || !eager->infer_again()) {
-      eager = std::make_unique<EagerCall>(*self.handle);
+      eager.emplace(*self.handle);
       pass();
       eager->infer();
     }
@@ -47,7 +51,8 @@ py::object call(PyObject* op, PyObject* const* args, size_t count, PyObject* key
   for (int output : self.handle->saved) eager->drop_output(output);
   eager->run(eager->choose(num_threads()), default_services());
   py::object results = eager->results();
-  if (eager->recycle() && !self.spare) self.spare = eager.release();
+  if (!eager->recycle()) eager.reset();
+  if (!self.spare) self.spare = room.release();
   return results;
 }
 

@@ -80,8 +80,8 @@ class EagerCall {
   PyObject* foreign_ = nullptr;  // the first input that isn't numpy's; results are of its kind
   Destination* destinations_ = nullptr;
   Held* held_ = nullptr;
-  Arena::Mark inferred_{};
-  std::vector<py::object> attributes_;  // for each input, as the first call gave it, or null
+  Arena::Mark first_call_end_{};
+  PyObject** attributes_ = nullptr;  // once recycled: what each input that is no array was given
 };
 
 }  // namespace oarlock::binding

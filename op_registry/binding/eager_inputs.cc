@@ -10,7 +10,10 @@ EagerCall::EagerCall(const Handle& handle)
       call_(handle.op.definition()),
       given_(call_.arena.filled<PyObject*>(call_.schema.input_count, nullptr)) {}
 
-EagerCall::~EagerCall() { let_go(); }
+EagerCall::~EagerCall() {
+  let_go();
+  for (size_t i = 0; attributes_ && i < call_.schema.input_count; ++i) Py_XDECREF(attributes_[i]);
+}
 
 void EagerCall::let_go() {
   for (; held_; held_ = held_->next) Py_DECREF(held_->object);
@@ -66,7 +69,6 @@ void EagerCall::infer() {
     }
   }
   call_.infer();
-  inferred_ = call_.arena.mark();
   if (out_) direct_out();
 }
 
@@ -81,18 +83,18 @@ bool EagerCall::remember_attributes() {
                            PyUnicode_CheckExact(given);
     if (is_tensor ? param.is_list || param.host || !PyArray_Check(given) : !immutable) return false;
   }
-  attributes_.resize(call_.schema.input_count);
-  for (size_t i = 0; i < attributes_.size(); ++i) {
-    if (given_[i] && PyArray_Check(given_[i])) continue;
-    attributes_[i] = py::reinterpret_borrow<py::object>(given_[i]);
+  attributes_ = call_.arena.array<PyObject*>(call_.schema.input_count);
+  for (size_t i = 0; i < call_.schema.input_count; ++i) {
+    attributes_[i] = given_[i] && !PyArray_Check(given_[i]) ? Py_NewRef(given_[i]) : nullptr;
   }
+  first_call_end_ = call_.arena.mark();
   return true;
 }
 
 bool EagerCall::recycle() {
-  if (attributes_.empty() && !remember_attributes()) return false;
+  if (!attributes_ && !remember_attributes()) return false;
   let_go();
-  call_.arena.rewind(inferred_);
+  call_.arena.rewind(first_call_end_);
   std::fill_n(given_, call_.schema.input_count, nullptr);
   out_ = nullptr;
   destinations_ = nullptr;
@@ -104,7 +106,7 @@ bool EagerCall::infer_again() {
     const Param& param = call_.schema.params[i];
     PyObject* given = given_[i];
     if (param.kind != Kind::kTensor || !call_.slots[i]) {
-      if (given != attributes_[i].ptr()) return false;
+      if (given != attributes_[i]) return false;
       continue;
     }
     if (!given || !PyArray_Check(given)) return false;
