@@ -269,7 +269,7 @@ def test_the_plugin_makes_a_test_of_each_op(corpus, tmp_path):
         capture_output=True,
         text=True,
         cwd=tmp_path.parent,
-        env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""},
     )
     assert "test_ops[transpose] PASSED" in done.stdout, done.stdout + done.stderr
     assert "test_ops[midpoint] FAILED" in done.stdout
