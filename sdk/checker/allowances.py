@@ -55,6 +55,14 @@ def storage_error(dtype: np.dtype[Any]) -> float:
     return float(finfo(dtype).eps) / 2 if is_float(dtype) and dtype.itemsize == 2 else 0.0
 
 
+def near_overflow(result: Array, limit: float) -> Array:
+    """Where a product in another order may pass `limit`, a dtype's largest value, on its way.
+
+    It may be 2^16 times its result there. float16's arithmetic has float32's range.
+    """
+    return np.asarray(np.abs(result) * 2.0**16 >= max(limit, float(np.finfo(np.float32).max)))
+
+
 class Allowances:
     """The reference's answer for one set of arguments, and what `widen` has since allowed."""
 
@@ -146,6 +154,7 @@ class Allowances:
         yield from self._near_ties()
         yield from self._natural_scale()
         yield from self._special_inputs()
+        yield from self._hidden_overflow()
 
     def _out_of_range(self) -> bool:
         """Whether the dtype cannot hold this input's arithmetic, so that no mismatch is a bug."""
@@ -161,6 +170,16 @@ class Allowances:
                 if size.size and (size.max() > bound or size.max() < 1 / bound):
                     return True
         return False
+
+    def _hidden_overflow(self) -> Iterator[bool]:
+        """A factor of zero hides that the others overflow, and the kernel then has inf * 0."""
+        answer = self._ask(on_floats(self._wide, lambda x: np.where(x == 0, 1.0, x))) or {}
+        for label, dtype in self._dtypes.items():
+            want = self.want[label]
+            if is_float(dtype) and label in answer and answer[label].shape == want.shape:
+                hidden = near_overflow(answer[label], float(finfo(dtype).max))
+                self._anything_goes(label, hidden & (want == 0) & self.finite)
+        yield True
 
     def _integer_widths(self) -> Iterator[bool]:
         """The reference may itself overflow in the inputs' own integer types."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.checker.allowances import ROUNDINGS, VACUOUS, Allowances, storage_error
+from oarlock.checker.allowances import ROUNDINGS, VACUOUS, Allowances, near_overflow, storage_error
 from oarlock.checker.arrays import (
     Arguments,
     Array,
@@ -164,6 +164,7 @@ class Judge:
         if right.all():
             return np.asarray(right)
         right |= np.isfinite(want) & (np.abs(want) + tolerance >= limit)
+        right |= (got == np.copysign(np.inf, want)) & near_overflow(want, limit)
         right |= np.isinf(slack)
         return np.asarray(right | self._excused(got, want))
 

@@ -6,9 +6,12 @@ CI runs a part. `pytest -m '' tests/sdk/checker/test_corpus.py` runs all of it.
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import oarlock as ol
+from oarlock.checker.tolerance import Judge
+from oarlock.op_registry import introspection
 
 CORPUS = Path(__file__).with_name("corpus")
 OPS = sorted(path.stem for path in CORPUS.glob("*.cc"))
@@ -64,3 +67,12 @@ def test_a_bug_is_found_and_named(bug, kinds, corpus):
 def test_every_edit_applies(corpus):
     for name, op, *_ in BUGS:
         assert corpus.wrong(name).read_text() != (CORPUS / f"{op}.cc").read_text()
+
+
+@pytest.mark.parametrize("row", [[1e13] * 3 + [0.01], [1e13] * 4 + [0]])
+def test_overflow_on_the_way_to_a_product_is_no_bug(row, corpus):
+    op, x = ol.load(corpus.right("product")).product, np.float32([row])
+    judge = Judge(introspection.schema_of(op), lambda x: x.astype(np.float64).prod(1), {"x": x})
+    assert not np.isfinite(op(x))
+    assert judge.verdict({"y": op(x)}).status == "inconclusive"
+    assert judge.verdict({"y": np.float32([-np.inf])}).status == "failed" or 0 in row
