@@ -28,8 +28,9 @@ from oarlock.checker.arrays import (
 )
 
 Evaluate = Callable[[Arguments], Tensors | None]
-Rerun = Callable[[Callable[[Array], Array]], Tensors | None]
-"""The kernel's gradients, after a change to each floating-point input and saved output."""
+Rerun = Callable[[Callable[[Array], Array], bool], Tensors | None]
+"""The kernel's gradients, after a change to each floating-point input and saved output; if the
+flag is set, to the forward op's other outputs too."""
 
 # Each is a quarter of the last. The smallest suits values that lie 1e8 from zero.
 _STEPS = [2.0**-k for k in range(7, 42, 2)]
@@ -39,6 +40,8 @@ _FINEST = 2.0**-30
 _COARSEST = 3e-3
 # A kernel's own rounding noise excuses it up to this share of the gradient's scale.
 _MOST_NOISE = 0.02
+# A change past this share of the upstream gradient is a branch on `x == y`, and no rounding.
+_LEAST_JUMP = 1e-3
 _RERUNS = 20
 
 
@@ -272,8 +275,11 @@ class _Test:
         # The forward op's outputs come rounded, and a kernel that reads them cannot help that.
         most = np.inf if self.owner._reads_outputs else _MOST_NOISE * max(scale, self.upstream)
         noises = (min(4 * gap, most) for gap in self.noises(index))
+        # An output that has saturated, as a softmax does at 1, doesn't move with the inputs.
+        gaps = self.noises(index, every_output=True) if self.owner._reads_outputs else ()
+        saturated = (gap for gap in gaps if gap < _LEAST_JUMP * self.upstream)
         shifts = self.owner.shifts(self.label, direction, self.error, slope)
-        for allowances in ([0.0], noises, (2 * gap / length for gap in shifts)):
+        for allowances in ([0.0], noises, saturated, (2 * gap / length for gap in shifts)):
             base = tolerance
             for allowance in allowances:
                 tolerance = max(tolerance, base + allowance)
@@ -283,7 +289,7 @@ class _Test:
             return None
         return Disagreement(self.label, index, got, want, tolerance)
 
-    def noises(self, index: tuple[int, ...]) -> Iterator[float]:
+    def noises(self, index: tuple[int, ...], every_output: bool = False) -> Iterator[float]:
         """How far the kernel's own value moves when its arguments move by a few roundings."""
         rng = np.random.default_rng(0)
 
@@ -294,7 +300,7 @@ class _Test:
 
         got = self.got[index]
         for _ in range(_RERUNS):
-            again = self.rerun(nudge)
+            again = self.rerun(nudge, every_output)
             if again and self.label in again:
                 value = float(again[self.label][index])
                 if np.isfinite(value) or np.isfinite(got):

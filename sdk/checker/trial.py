@@ -266,11 +266,12 @@ class Trial:
             reads = self.subject.levels[call.level].reads_outputs
             self._differences[call.level] = Differences(function, below, outputs, upstream, reads)
 
-        def rerun(change: Callable[[Array], Array]) -> Tensors | None:
+        def rerun(change: Callable[[Array], Array], every_output: bool) -> Tensors | None:
             derived = self._derive_arguments(call.after, on_floats(below, change))
-            saved = [p.name for p in self.subject.levels[call.level - 1].schema.outputs if p.saved]
+            forward = self.subject.levels[call.level - 1].schema
+            moved = [p.name for p in forward.outputs if p.saved or every_output]
             if derived:
-                derived |= on_floats({k: derived[k] for k in saved if k in derived}, change)
+                derived |= on_floats({k: derived[k] for k in moved if k in derived}, change)
             again = self._results(call.level, derived, call.run.variant)
             return again and _by_source(schema.outputs, "grad_input", again)
 
