@@ -47,7 +47,7 @@ def parse(data: bytes) -> Program:
             is_custom = dialect == _CUSTOM_DIALECT
             kind = kind if is_custom or dialect == _PADDLE_DIALECT else op["#"]
             program.operators.append(Operator(kind, inputs, attributes, outputs, name, is_custom))
-    program.outputs = [(_text(name), key) for _, name, key in sorted(fetched)]
+    program.outputs = [(_text(name), int(key)) for _, name, key in sorted(fetched)]
     return program
 
 
