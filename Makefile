@@ -3,9 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 PACKAGING := setup.py pyproject.toml
-NATIVE := $(shell find op_registry runtime -name '*.cc' -o -name '*.h')
+NATIVE := $(shell find op_registry runtime -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name '*.c')
 CXX_FILES = $(shell find $(wildcard benchmarks builtin_ops examples op_registry runtime sdk tests) \
-	-name '*.cc' -o -name '*.h')
+	-name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name '*.c')
 
 .PHONY: demo test test-all bench lint format peers clean
 

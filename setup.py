@@ -27,7 +27,7 @@ packages = [
 extensions = [
     Pybind11Extension(
         f"oarlock.{floor}.{module}",
-        files(f"{floor}/**/*.cc"),
+        files(f"{floor}/core/*.cc") + files(f"{floor}/binding/*.cc"),
         depends=files("op_registry/**/*.h") + files(f"{floor}/**/*.h"),
         include_dirs=[".", "op_registry", "op_registry/include", numpy.get_include()],
         cxx_std=17,
