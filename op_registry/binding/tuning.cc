@@ -64,12 +64,7 @@ py::tuple merge(const py::bytes& path, const std::vector<std::string>& lines) {
   TuningFile file = read_tuning(path);
   if (!file.problem.empty() && !file.damaged) fail(Fault::kValue, "it ", file.problem);
   for (auto& [key, record] : parse_lines(lines)) file.records[key] = std::move(record);
-  std::string text = concat(kTuningHeader, "\n");
-  for (const std::string& comment : file.comments) text += comment + "\n";
-  for (const auto& [key, record] : file.records) {
-    text += concat(key, kFieldSeparator, record.text(), "\n");
-  }
-  return py::make_tuple(py::bytes(text), file.damaged);
+  return py::make_tuple(py::bytes(format_tuning(file)), file.damaged);
 }
 
 }  // namespace

@@ -4,8 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdio>
 #include <cstdlib>
-#include <fstream>
+#include <memory>
 
 #include "core/error.h"
 
@@ -86,10 +87,20 @@ const std::vector<Feature>& features() {
   return detected;
 }
 
+// None if the file cannot be read. Streams would add half a megabyte to a static program.
+std::vector<std::string> lines_of(const std::string& path) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "re"), std::fclose);
+  std::vector<std::string> lines;
+  for (int c, last = '\n'; file && (c = getc_unlocked(file.get())) != EOF; last = c) {
+    if (last == '\n') lines.emplace_back();
+    if (c != '\n') lines.back() += static_cast<char>(c);
+  }
+  return lines;
+}
+
 // The value of the first line of /proc/cpuinfo that has this key.
 std::string cpuinfo(std::string_view key) {
-  std::ifstream file("/proc/cpuinfo");
-  for (std::string line; std::getline(file, line);) {
+  for (const std::string& line : lines_of("/proc/cpuinfo")) {
     const size_t colon = line.find(": ");
     if (line.compare(0, key.size(), key) == 0 && colon != line.npos) return line.substr(colon + 2);
   }
@@ -98,11 +109,12 @@ std::string cpuinfo(std::string_view key) {
 
 // One cgroup's quota in CPUs, or zero. Without one, version 2 writes "max" and version 1 writes -1.
 double quota_of(const std::string& folder) {
-  double quota = 0, period = 0;
-  if (!(std::ifstream(folder + "/cpu.max") >> quota >> period)) {
-    std::ifstream(folder + "/cpu.cfs_quota_us") >> quota;
-    std::ifstream(folder + "/cpu.cfs_period_us") >> period;
+  std::string numbers;
+  for (const char* name : {"/cpu.max", "/cpu.cfs_quota_us", "/cpu.cfs_period_us"}) {
+    for (const std::string& line : lines_of(folder + name)) numbers += line + " ";
   }
+  double quota = 0, period = 0;
+  std::sscanf(numbers.c_str(), "%lf %lf", &quota, &period);
   return quota > 0 && period > 0 ? quota / period : 0;
 }
 
@@ -149,9 +161,8 @@ std::string cpu_model() {
 
 int cgroup_cpu_limit(const std::string& root, const std::string& membership) {
   double limit = 0;
-  std::ifstream file(membership);
   // Each line is "id:controllers:path"; version 2 lists no controllers.
-  for (std::string line; std::getline(file, line);) {
+  for (const std::string& line : lines_of(membership)) {
     const size_t first = line.find(':'), second = line.find(':', first + 1);
     if (second == line.npos) continue;
     const std::string controllers = line.substr(first + 1, second - first - 1);

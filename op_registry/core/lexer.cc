@@ -1,7 +1,9 @@
 #include "core/lexer.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <charconv>
+#include <cstdlib>
 
 namespace oarlock::core {
 namespace {
@@ -25,6 +27,17 @@ bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z')
 bool is_word(char c) { return is_letter(c) || is_digit(c); }
 bool is_space(char c) { return c == ' ' || c == '\t' || c == '\n' || c == '\r'; }
 bool starts_character(char byte) { return (byte & 0xC0) != 0x80; }  // in UTF-8
+
+using std::from_chars;
+#ifdef __ANDROID__
+// The NDK's libc++ reads only integers. Bionic's decimal point is the same in every locale.
+std::from_chars_result from_chars(const char* first, const char*, double& value) {
+  char* end = nullptr;
+  errno = 0;
+  value = std::strtod(first, &end);
+  return {end, errno == ERANGE ? std::errc::result_out_of_range : std::errc()};
+}
+#endif
 
 }  // namespace
 
@@ -115,7 +128,7 @@ Constant Lexer::literal(bool negated) {
   const std::string digits = concat(negated ? "-" : "", token.text);
   const auto convert = [&](auto value) -> Constant {
     const char* last = digits.data() + digits.size();
-    const auto [end, error] = std::from_chars(digits.data(), last, value);
+    const auto [end, error] = from_chars(digits.data(), last, value);
     if (error == std::errc::result_out_of_range)
       fail_at(token.offset, "this number is out of range");
     if (error != std::errc() || end != last) fail_at(token.offset, "this is not a number");

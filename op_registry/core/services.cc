@@ -1,6 +1,7 @@
 #include "core/services.h"
 
 #include <oarlock/abi.h>
+#include <pthread.h>
 
 #include <cstdlib>
 
@@ -11,10 +12,6 @@ namespace {
 // 4 KiB of its scratch on every call. So each thread keeps its last few blocks.
 class BlockCache {
  public:
-  ~BlockCache() {
-    while (count_) std::free(take(0));
-  }
-
   void* allocate(size_t bytes) {
     int best = -1;
     for (int i = 0; i < count_; ++i) {
@@ -32,7 +29,7 @@ class BlockCache {
 
   void release(void* data) {
     Header* block = static_cast<Header*>(data) - 1;
-    if (block->bytes > kMostBytes) return std::free(block);
+    if (block->bytes > kMostBytes || !ends_with_thread()) return std::free(block);
     while (count_ == kMostBlocks || bytes_ + block->bytes > kMostBytes) std::free(take(0));
     blocks_[count_++] = block;
     bytes_ += block->bytes;
@@ -46,6 +43,18 @@ class BlockCache {
   static constexpr size_t kMostBytes = size_t{32} << 20;
   static constexpr size_t kMostWaste = 4;
 
+  // In place of a destructor, which glibc would abort the process for want of memory to register.
+  bool ends_with_thread() {
+    static pthread_key_t key;
+    static const int failure = pthread_key_create(&key, [](void* state) {
+      BlockCache& self = *static_cast<BlockCache*>(state);
+      while (self.count_) std::free(self.take(0));
+      self.registered_ = false;
+    });
+    if (!registered_) registered_ = !failure && pthread_setspecific(key, this) == 0;
+    return registered_;
+  }
+
   Header* take(int index) {
     Header* block = blocks_[index];
     for (--count_; index < count_; ++index) blocks_[index] = blocks_[index + 1];
@@ -53,9 +62,10 @@ class BlockCache {
     return block;
   }
 
-  Header* blocks_[kMostBlocks];  // oldest first
+  Header* blocks_[kMostBlocks] = {};  // oldest first
   int count_ = 0;
   size_t bytes_ = 0;
+  bool registered_ = false;
 };
 
 thread_local BlockCache cache;

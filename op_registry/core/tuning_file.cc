@@ -102,20 +102,21 @@ std::string stamp(const std::string& path) {
 struct Store {
   std::mutex mutex;
   std::shared_ptr<const Tuning> current;
+  std::optional<std::string> chosen;
   std::string stamp;
   Records unsaved;
   bool warned = false;
 
   void update() {
-    const std::string path = tuning_path(), now = core::stamp(path);
+    const std::string path = chosen ? *chosen : tuning_path(), now = core::stamp(path);
     if (current && current->path == path && stamp == now) return;
     if (current && current->path != path) unsaved.clear();
     TuningFile file = path.empty() ? TuningFile() : read_tuning(path);
     if (!file.problem.empty()) file.records.clear();
     for (const auto& [key, record] : file.records) unsaved.erase(key);
+    publish({path, std::move(file.problem), std::move(file.records)});
     stamp = now;
     warned = false;
-    publish({path, std::move(file.problem), std::move(file.records)});
   }
 
   void publish(Tuning tuning) {
@@ -169,6 +170,15 @@ TuningFile parse_tuning(std::string_view text) {
   }
   file.damaged = !file.problem.empty();
   return file;
+}
+
+std::string format_tuning(const TuningFile& file) {
+  std::string text = concat(kTuningHeader, "\n");
+  for (const std::string& comment : file.comments) text += comment + "\n";
+  for (const auto& [key, record] : file.records) {
+    text += concat(key, kFieldSeparator, record.text(), "\n");
+  }
+  return text;
 }
 
 TuningFile read_tuning(const std::string& path) {
@@ -229,6 +239,12 @@ std::string refresh_tuning() {
   const Tuning& tuning = *store().current;
   if (tuning.problem.empty() || std::exchange(store().warned, true)) return "";
   return concat("the tuning file ", tuning.path, " ", tuning.problem, "; its records are ignored");
+}
+
+void choose_tuning_file(std::optional<std::string> path) {
+  const std::lock_guard lock(store().mutex);
+  store().chosen = std::move(path);
+  store().update();
 }
 
 void remember_tuning(const Records& records) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -36,6 +37,7 @@ struct TuningFile {
 };
 
 TuningFile parse_tuning(std::string_view text);
+std::string format_tuning(const TuningFile& file);
 // A missing file has no records and no problem.
 TuningFile read_tuning(const std::string& path);
 // Printable ASCII, with %XX for every other byte and for those that the format gives a meaning.
@@ -58,6 +60,9 @@ extern std::atomic<uint64_t> tuning_generation;
 // Reads the file again if it or its path has changed. Gives a warning, once for each state of a
 // file that cannot be followed, and otherwise nothing.
 std::string refresh_tuning();
+
+// Follows this file in place of tuning_path()'s: none if it is empty, and that again for nullopt.
+void choose_tuning_file(std::optional<std::string> path);
 
 // Follows records that could not be saved, until the path changes or the file gets their keys.
 void remember_tuning(const Records& records);
