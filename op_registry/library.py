@@ -44,6 +44,11 @@ class Library:
     def __repr__(self) -> str:
         return f"<library {self._handle.name}: {', '.join(vars(self))}>"
 
+    def _repr_html_(self) -> str:
+        from oarlock.op_registry import markup
+
+        return markup.block(markup.table([("op", "schema"), *((x.name, x.schema) for x in self)]))
+
 
 def open_library(
     name: str,

@@ -19,6 +19,13 @@ class Explanation(NamedTuple):
     threads: int
     reason: str
 
+    def _repr_html_(self) -> str:
+        from oarlock.op_registry import markup
+
+        knobs = ", ".join(f"{name}={value}" for name, value in self.knobs.items())
+        cells = self.variant, knobs, str(self.threads), self.reason
+        return markup.block(markup.table([self._fields, cells], numbers=(2,)))
+
 
 class Op(_native.Caller):
     """An operator. Call it with arrays; `out=` takes arrays to write the outputs to."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from oarlock.op_registry import dtypes
+from oarlock.op_registry import dtypes, markup
 from oarlock.runtime.files import replacing
 from oarlock.runtime.graph import Graph, Spec
 from oarlock.runtime.validation import node_name
@@ -70,7 +70,17 @@ class Profile:
             file.write(json.dumps(self.chrome_trace()).encode())
 
     def __repr__(self) -> str:
-        from oarlock.tuner.result import count, duration, table
+        from oarlock.tuner.result import table
+
+        cells, footer = self._layout()
+        return f"{table(cells)}\n{footer}"
+
+    def _repr_html_(self) -> str:
+        cells, footer = self._layout()
+        return markup.block(markup.table(cells, numbers=(3, 4)), markup.paragraph(footer))
+
+    def _layout(self) -> tuple[list[list[str]], str]:
+        from oarlock.tuner.result import count, duration
 
         total = sum(row.seconds for row in self.rows)
         cells = [["node", "op", "variant", "time", "share", "outputs"]]
@@ -78,7 +88,7 @@ class Profile:
             times = duration(row.seconds), f"{row.seconds / (total or 1):.1%}"
             cells.append([row.name, row.op, row.variant, *times, row.outputs])
         nodes, runs = count(len(self.rows), "node"), count(self.runs, "run")
-        return f"{table(cells)}\n{duration(total)} in {nodes}, as the mean of {runs}"
+        return cells, f"{duration(total)} in {nodes}, as the mean of {runs}"
 
 
 class Recorder:

@@ -8,6 +8,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from oarlock.op_registry import markup
+
 FORMAT_VERSION = 1
 
 
@@ -101,17 +103,26 @@ class Report:
 
     def __str__(self) -> str:
         parts = [self._table(), *self._failures(), "\n".join(f"note: {x}" for x in self.notes)]
-        under = f", also under {' and '.join(self.sanitizers)}" if self.sanitizers else ""
-        count = len(self.failures)
-        verdict = f"FAILED: {count} failure{'s' * (count > 1)}" if count else f"passed{under}"
-        return "\n\n".join(filter(None, [*parts, f"{verdict} (seed {self.seed})"]))
+        return "\n\n".join(filter(None, [*parts, self._verdict()]))
 
     __repr__ = __str__
 
-    def _table(self) -> str:
-        from rich.console import Console
-        from rich.table import Table
+    def _repr_html_(self) -> str:
+        return markup.block(
+            markup.table(self._rows()) if self.coverage else "",
+            *map(markup.verbatim, self._failures()),
+            *(markup.paragraph(f"note: {note}") for note in self.notes),
+            markup.paragraph(self._verdict(), strong=True),
+        )
 
+    def _verdict(self) -> str:
+        under = f", also under {' and '.join(self.sanitizers)}" if self.sanitizers else ""
+        count = len(self.failures)
+        verdict = f"FAILED: {count} failure{'s' * (count > 1)}" if count else f"passed{under}"
+        return f"{verdict} (seed {self.seed})"
+
+    def _rows(self) -> list[list[str]]:
+        """A column for each target, under a header."""
         kinds = {(failure.op, failure.variant): failure.kind for failure in self.failures}
         rows: dict[tuple[str, str], dict[str, str]] = {}
         for item in self.coverage:
@@ -120,9 +131,17 @@ class Report:
             good = f"ok, {item.passed} inputs" if item.passed else "not checked"
             rows.setdefault((item.op, name), {})[target] = f"FAILED: {kind}" if kind else good
         targets = list(dict.fromkeys(target for cells in rows.values() for target in cells))
-        table = Table("op", "variant", *targets, box=None, pad_edge=False)
-        for (op, name), cells in rows.items():
-            table.add_row(op, name, *(cells.get(target, "") for target in targets))
+        body = [[*key, *(cells.get(x, "") for x in targets)] for key, cells in rows.items()]
+        return [["op", "variant", *targets], *body]
+
+    def _table(self) -> str:
+        from rich.console import Console
+        from rich.table import Table
+
+        header, *rows = self._rows()
+        table = Table(*header, box=None, pad_edge=False)
+        for row in rows:
+            table.add_row(*row)
         text = io.StringIO()
         Console(file=text, width=400, color_system=None, force_jupyter=False).print(table)
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines()) if rows else ""

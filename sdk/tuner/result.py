@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from oarlock.op_registry import markup
+
 FORMAT_VERSION = 1
 _MOST_SHOWN = 8
 
@@ -122,9 +124,12 @@ class Result:
             rows.append([trial.label, *cells, ", ".join(marks)])
         return rows
 
+    def _title(self) -> str:
+        return f"{self.op}({self.call}) on {self.device}, up to {count(self.cap, 'thread')}"
+
     def __str__(self) -> str:
         lines = [
-            f"{self.op}({self.call}) on {self.device}, up to {count(self.cap, 'thread')}",
+            self._title(),
             table(self.rows()) if self.best else "",
             *self.failures(),
             *(f"note: {note}" for note in self.notes),
@@ -135,6 +140,18 @@ class Result:
         return "\n\n".join(["\n".join(filter(None, lines)), *map(str, self.others)])
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return markup.block(
+            markup.paragraph(self._title()),
+            markup.table(self.rows(), numbers=(1, 2, 3)) if self.best else "",
+            *map(markup.verbatim, self.failures()),
+            *(markup.paragraph(f"note: {note}") for note in self.notes),
+            markup.paragraph(self.effort()),
+            markup.paragraph(self.verdict(), strong=True),
+            markup.paragraph(f"saved to {self.saved_to}") if self.saved_to else "",
+            *(other._repr_html_() for other in self.others),
+        )
 
 
 def count(number: int, noun: str) -> str:
