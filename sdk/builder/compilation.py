@@ -189,7 +189,7 @@ def _publish(
 
     output = folder / plan.link.output
     settled = {p: s for p, s in stamps.items() if s and s[-1] < started_ns - _SETTLED_NS}
-    name = f"{cache.label(plan.job)}.{plan.job.target}.so"
+    name = f"{cache.label(plan.job)}.{plan.job.target}.{'o' if toolchain.relocatable else 'so'}"
     digest = files.digest(output.read_bytes())
     fingerprint = includes.fingerprint(plan.job.recipe, texts)
     manifest = {

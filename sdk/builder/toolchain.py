@@ -61,11 +61,15 @@ class Toolchain(NamedTuple):
     compile_flags: tuple[str, ...]
     link_flags: tuple[str, ...]
     environment: dict[str, str]
+    machine: str = MACHINE
+    """The architecture that it compiles for."""
+    relocatable: bool = False
+    """Whether a build gives an object for a later link, in place of a shared one."""
 
 
-def current_toolchain() -> Toolchain:
-    """What CXX, CXXFLAGS and LDFLAGS say now."""
-    setting = os.environ.get("CXX", "").strip()
+def current_toolchain(compiler: str = "") -> Toolchain:
+    """What CXX, CXXFLAGS and LDFLAGS say now. `compiler` stands in for CXX."""
+    setting = compiler or os.environ.get("CXX", "").strip()
     words = split_words("CXX", setting)
     if not words:
         words = [next((name for name in DEFAULT_COMPILERS if any(_programs(name))), "c++")]
@@ -126,20 +130,22 @@ def _identify(word: str) -> Iterator[str]:
 
 def compile_flags(toolchain: Toolchain, recipe: Recipe, target: str) -> list[str]:
     """The flags of one compile, without those of the compiler's family."""
-    if target not in _native.TARGETS:
+    if target not in _native.TARGETS and (toolchain.machine, target) not in TARGET_FLAGS:
         raise ValueError(f"unknown target {target!r}; the targets are {', '.join(_native.TARGETS)}")
     return [
         *BASE_FLAGS,
         *(f"-I{folder}" for folder in (*INCLUDE_DIRS, *recipe.include_dirs)),
         *toolchain.compile_flags,
         *recipe.flags,
-        *TARGET_FLAGS.get((MACHINE, target), ()),
+        *TARGET_FLAGS.get((toolchain.machine, target), ()),
     ]
 
 
 def link_flags(toolchain: Toolchain, recipe: Recipe, target: str) -> list[str]:
     """What follows the objects on the linker's command line."""
     flags = [x for x in compile_flags(toolchain, recipe, target) if x not in NOT_FOR_LINKING]
+    if toolchain.relocatable:
+        return [*flags, "-r", "-nostdlib", *recipe.libraries]
     flags += ["-shared", *toolchain.link_flags]
     # A sanitizer's runtime is preloaded, so clang leaves its symbols undefined.
     if not any(flag.startswith("-fsanitize=") for flag in flags):
