@@ -2,6 +2,7 @@
 #include <oarlock/op.h>
 
 #include "detail/axes.h"
+#include "detail/regions.h"
 #include "detail/strided.h"
 
 namespace {
@@ -13,16 +14,6 @@ using Ints = ol::In<int64_t>;
 
 // Far above any model's, and low enough that asking for more fails at once.
 constexpr int64_t kMaxParts = 1 << 16;
-
-int64_t clamped(int64_t value, int64_t low, int64_t high) {
-  return value > high ? high : value < low ? low : value;
-}
-
-// The bytes of one index along an axis.
-template <class Tensor>
-int64_t bytes_after(Tensor x, int axis) {
-  return dims_product(x, axis + 1, x.rank()) * x.itemsize();
-}
 
 void gather_shape(ol::Shape x, ol::Shape indices, int64_t axis, ol::OutShape y) {
   const int at = axis_index(axis, x.rank());
@@ -55,31 +46,6 @@ void gather(Any x, ol::In<I> indices, int64_t axis, AnyOut y) {
       }
     });
   });
-}
-
-// For each axis of x, the first index taken, how many, and the step between them.
-struct Selection {
-  ol::Dims firsts, counts, steps;
-};
-
-Selection select(ol::Shape x, Ints starts, Ints ends, Ints axes, Ints steps) {
-  Selection chosen{{}, x, {}};
-  for (int i = 0; i < x.rank(); ++i) chosen.firsts.push_back(0), chosen.steps.push_back(1);
-  const ol::Dims named =
-      distinct_axes(axes ? values_of(axes) : first_axes(starts.size()), x.rank());
-  for (int i = 0; i < named.rank(); ++i) {
-    const int64_t axis = named[i], n = x.dim(axis);
-    OL_CHECK(!steps || steps[i] != 0, "steps is ", values_of(steps), ", expected no 0");
-    if (n == 0) continue;
-    const int64_t step = steps ? clamped(steps[i], -n, n) : 1, backward = step < 0;
-    const int64_t first = clamped(starts[i] < 0 ? starts[i] + n : starts[i], 0, n - backward);
-    const int64_t end = clamped(ends[i] < 0 ? ends[i] + n : ends[i], -backward, n - backward);
-    const int64_t distance = backward ? first - end : end - first;
-    chosen.firsts[axis] = first;
-    chosen.counts[axis] = distance > 0 ? (distance - 1) / (backward ? -step : step) + 1 : 0;
-    chosen.steps[axis] = step;
-  }
-  return chosen;
 }
 
 void slice_shape(ol::Shape x, Ints starts, Ints ends, Ints axes, Ints steps, ol::OutShape y) {
@@ -180,33 +146,6 @@ void split(Any x, Ints, int64_t axis, ol::Optional<int64_t>, ol::List<AnyOut> ys
   for_each_part(x, ys, at, [&](AnyOut y, int64_t to, int64_t from, int64_t rows, int64_t width) {
     copy_rows(y.data() + to, x.data() + from, {rows, width, row_bytes}, width);
   });
-}
-
-// Along each axis of y: a border, the `kept` elements of x that follow `cropped`, and a border.
-struct Padding {
-  ol::Dims dims, before, kept, cropped;
-};
-
-Padding padding_of(ol::Shape x, Ints pads, ol::Str mode, Ints axes) {
-  const ol::Dims named = distinct_axes(axes ? values_of(axes) : first_axes(x.rank()), x.rank());
-  OL_CHECK(pads.size() == 2 * named.rank(), "pads has ", pads.size(), " values, expected ",
-           2 * named.rank(), ": a begin for each axis, then an end for each");
-  Padding padding{x, {}, x, {}};
-  for (int i = 0; i < x.rank(); ++i) padding.before.push_back(0), padding.cropped.push_back(0);
-  for (int i = 0; i < named.rank(); ++i) {
-    const int64_t axis = named[i], n = x.dim(axis), begin = pads[i], end = pads[named.rank() + i];
-    int64_t& length = padding.dims[axis];
-    const bool overflows =
-        __builtin_add_overflow(n, begin, &length) || __builtin_add_overflow(length, end, &length);
-    OL_CHECK(!overflows && length >= 0, "pads of ", begin, " and ", end, " leave axis ", axis,
-             " of x ", x, " no possible size");
-    padding.cropped[axis] = -clamped(begin, -n, 0);
-    padding.kept[axis] = clamped(n - padding.cropped[axis] + clamped(end, -n, 0), 0, n);
-    padding.before[axis] = clamped(begin, 0, length);
-    OL_CHECK(padding.kept[axis] > 0 || length == 0 || mode == "constant", "mode '", mode,
-             "' has nothing to repeat on axis ", axis, " of x ", x);
-  }
-  return padding;
 }
 
 void pad_shape(ol::Shape x, Ints pads, ol::Str mode, ol::Shape, Ints axes, ol::OutShape y) {

@@ -7,14 +7,6 @@ namespace builtin {
 
 using Axes = ol::Optional<ol::List<int64_t>>;
 
-// A bit for each axis that is reduced.
-uint64_t mask_of(ol::Shape x, Axes axes) {
-  if (!axes) return ~uint64_t{0};
-  uint64_t mask = 0;
-  for (int64_t axis : distinct_axes(*axes, x.rank())) mask |= uint64_t{1} << axis;
-  return mask;
-}
-
 void reduced_shape(ol::Shape x, Axes axes, bool keepdims, ol::OutShape y) {
   const uint64_t mask = mask_of(x, axes);
   ol::Dims dims;

@@ -9,17 +9,6 @@ namespace {
 using namespace builtin;
 using Perm = ol::Optional<ol::List<int64_t>>;
 
-ol::Dims source_axes(ol::Shape x, Perm perm) {
-  if (perm) {
-    OL_CHECK(perm->size() == x.rank(), "perm has ", perm->size(),
-             " axes, expected one for each dim of x ", x);
-    return distinct_axes(*perm, x.rank());
-  }
-  ol::Dims reversed;
-  for (int axis = x.rank() - 1; axis >= 0; --axis) reversed.push_back(axis);
-  return reversed;
-}
-
 void transpose_shape(ol::Shape x, Perm perm, ol::OutShape y) {
   ol::Dims dims;
   for (int64_t axis : source_axes(x, perm)) dims.push_back(x.dim(axis));

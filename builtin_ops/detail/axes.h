@@ -38,4 +38,36 @@ inline int64_t dims_product(ol::Shape x, int first, int last) {
   return product;
 }
 
+// The axis of x that each axis of its transpose comes from.
+inline ol::Dims source_axes(ol::Shape x, ol::Optional<ol::List<int64_t>> perm) {
+  if (perm) {
+    OL_CHECK(perm->size() == x.rank(), "perm has ", perm->size(),
+             " axes, expected one for each dim of x ", x);
+    return distinct_axes(*perm, x.rank());
+  }
+  ol::Dims reversed;
+  for (int axis = x.rank() - 1; axis >= 0; --axis) reversed.push_back(axis);
+  return reversed;
+}
+
+// A bit for each axis that is reduced.
+inline uint64_t mask_of(ol::Shape x, ol::Optional<ol::List<int64_t>> axes) {
+  if (!axes) return ~uint64_t{0};
+  uint64_t mask = 0;
+  for (int64_t axis : distinct_axes(*axes, x.rank())) mask |= uint64_t{1} << axis;
+  return mask;
+}
+
+// A tensor as (outer, n, inner), around one axis or a run of axes.
+struct Around {
+  int64_t outer, n, inner;
+};
+
+// A scalar counts as one element along its only axis, 0 or -1.
+inline Around around(ol::Shape x, int64_t axis) {
+  if (x.rank() == 0) return {1, 1, 1};
+  const int index = axis_index(axis, x.rank());
+  return {dims_product(x, 0, index), x.dim(index), dims_product(x, index + 1, x.rank())};
+}
+
 }  // namespace builtin

@@ -90,18 +90,6 @@ OL_VEC_INLINE __attribute__((flatten)) T fold(int64_t n, Term term) {
   return How::finish(total);
 }
 
-// A tensor as (outer, n, inner), around one axis or a run of axes.
-struct Around {
-  int64_t outer, n, inner;
-};
-
-// A scalar counts as one element along its only axis, 0 or -1.
-inline Around around(ol::Shape x, int64_t axis) {
-  if (x.rank() == 0) return {1, 1, 1};
-  const int index = axis_index(axis, x.rank());
-  return {dims_product(x, 0, index), x.dim(index), dims_product(x, index + 1, x.rank())};
-}
-
 // How many tasks of this size make up a grain of elements.
 inline int64_t tasks_in(int64_t grain, int64_t task_size) {
   return task_size > 0 ? (grain - 1) / task_size + 1 : grain;
