@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from oarlock.builder import cache, files
+from oarlock.builder import cache, files, includes
 from oarlock.builder.cache import Contents, Job
 from oarlock.builder.jobs import obtain
-from oarlock.builder.recipe import Recipe
-from oarlock.builder.toolchain import current_toolchain
-from oarlock.op_registry import _native
+from oarlock.builder.recipe import DEVICE_TARGETS, Recipe
+from oarlock.builder.toolchain import Toolchain, current_toolchain
+from oarlock.op_registry import _native, cuda
 from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.library import Library, open_library
+
+_DECLARATION = re.compile(rb"\bOL_(?:OP|GRAD)\s*\(")
+_COMMENT = re.compile(rb"//[^\n]*|/\*.*?\*/", re.DOTALL)
 
 # The user's files, as they were when each library was loaded.
 _loaded: weakref.WeakKeyDictionary[Library, Contents] = weakref.WeakKeyDictionary()
@@ -26,40 +32,105 @@ def open_recipe(
     notice: bool = False,
     restore: Callable[[], object] | None = None,
 ) -> Library:
-    """Builds and opens the first of `targets` (all that run here), without registering it.
+    """Builds and opens the first of the CPU's `targets` (all that run here), unregistered.
 
-    The ops are named `recipe.name.op`; `unit` is that of `open_library`, and `notice` that of
-    `build`. `restore` puts back generated sources before a later target is built.
+    CUDA sources are built now only if they declare ops of their own. The ops are named
+    `recipe.name.op`; `unit` is that of `open_library`, and `notice` that of `build`. `restore` puts
+    back generated sources before a later target is built.
     """
-    targets = targets or _native.cpu_targets()
     toolchain = current_toolchain()
-    [first] = obtain(toolchain, [Job(recipe, targets[0])], notice=notice)
+    targets = list(targets or _native.cpu_targets()) if recipe.host_sources else []
+    paths: dict[str, str] = {}
+    host: Contents = {}
+    device: Contents = {}
+    fingerprint = device_fingerprint = declares = ""
+    if targets:
+        [first] = obtain(toolchain, [Job(recipe, targets[0])], notice=notice)
+        paths[targets[0]], fingerprint, host = first
+    if recipe.cuda_sources:
+        texts = includes.scan(recipe.part_for("cuda"), toolchain.compile_flags)
+        device = {path: None if x is None else files.digest(x) for path, x in texts.items()}
+        device_fingerprint = includes.fingerprint(recipe.part_for("cuda"), texts)
+        if not targets or _declares(texts):
+            try:
+                declares, path = _build_declarations(toolchain, recipe, notice)
+                paths[declares] = path
+            except BuildError as error:
+                if not targets:
+                    raise
+                problem = str(error).partition("\n")[0]
+                warnings.warn(f"{recipe.name} lacks its CUDA-only ops: {problem}", stacklevel=3)
 
     def locate(target: str) -> str:
-        if target == targets[0]:
-            return first.path
-        job = Job(recipe, target)
-        known = dict(first.own)
+        if target in paths:
+            return paths[target]
+        loaded = device if target in DEVICE_TARGETS else host
+        job = Job(recipe.part_for(target), target)
+        known = dict(loaded)
         built = cache.find(toolchain, cache.slot_of(toolchain, job, known), known)
         if built is None:
             if restore:
                 restore()
-            _require_same(recipe.name, first.own, files.file_digest)
+            _require_same(recipe.name, loaded, files.file_digest)
             [built] = obtain(toolchain, [job], notice=notice)
             now = built.own
-            _require_same(recipe.name, first.own, lambda path: now.get(path, first.own[path]))
+            _require_same(recipe.name, loaded, lambda path: now.get(path, loaded[path]))
         return built.path
 
     library = open_library(
-        recipe.name, targets, locate, fingerprint=first.fingerprint, origin=recipe, unit=unit
+        recipe.name,
+        [*targets, *(DEVICE_TARGETS if recipe.cuda_sources else ())],
+        locate,
+        fingerprint=fingerprint or device_fingerprint,
+        origin=recipe,
+        unit=unit,
+        declares=declares,
+        device_fingerprint=device_fingerprint,
     )
-    _loaded[library] = first.own
+    _loaded[library] = host | device
     return library
+
+
+def declares_ops(recipe: Recipe) -> bool:
+    """Whether its CUDA sources declare ops, so that a library must read them as it is opened."""
+    if not recipe.cuda_sources:
+        return False
+    return not recipe.host_sources or _declares(includes.scan(recipe.part_for("cuda")))
+
+
+def _declares(texts: includes.Texts) -> bool:
+    suspects = (text for text in texts.values() if text and _DECLARATION.search(text))
+    return any(_DECLARATION.search(_COMMENT.sub(b"", text)) for text in suspects)
+
+
+def _build_declarations(toolchain: Toolchain, recipe: Recipe, notice: bool) -> tuple[str, str]:
+    """A device's target that builds here, whether or not it can run, and its shared object."""
+    from oarlock.builder import nvcc
+
+    def build(target: str, built: Recipe = recipe) -> tuple[str, str]:
+        return target, obtain(toolchain, [Job(built, target)], notice=notice)[0].path
+
+    if not nvcc.find_nvcc():
+        return build("cudasim")
+    if not cuda.missing():
+        return build("cuda")
+    try:
+        return build("cudasim")
+    except BuildError:
+        # It may be beyond the simulator. Without a card this build never runs, so any architecture
+        # that nvcc knows will do for reading its schemas.
+        archs = nvcc.known_archs(recipe) or ("sm_90",)
+        return build("cuda", replace(recipe, cuda_archs=archs))
 
 
 def own_files(library: Library) -> list[str]:
     """The user's sources and headers, for every target. Empty unless it was built from a recipe."""
     return [path for path, digest in _loaded.get(library, {}).items() if digest is not None]
+
+
+def loaded_contents(library: Library) -> Contents:
+    """The user's files as they were at the load, by which the cache finds its other targets."""
+    return dict(_loaded.get(library, {}))
 
 
 def require_unchanged(library: Library) -> None:
