@@ -9,9 +9,9 @@ using namespace pybind11::literals;
 
 // In the order of Expr::Op, Kind and Role.
 constexpr const char* kOps[] = {
-    "const", "dim", "group", "attribute", "index", "len", "rank", "is_none", "broadcast",
-    "+",     "-",   "*",     "//",        "%",     "neg", "min",  "max",     "<",
-    "<=",    ">",   ">=",    "==",        "!=",    "in",  "and",  "or",      "not"};
+    "const", "dim", "group", "attribute", "index", "len", "rank", "is_none", "broadcast", "item",
+    "+",     "-",   "*",     "//",        "%",     "neg", "min",  "max",     "<",         "<=",
+    ">",     ">=",  "==",    "!=",        "in",    "and", "or",   "not"};
 static_assert(std::size(kOps) == Expr::kNot + 1);
 constexpr const char* kKinds[] = {"tensor", "shape", "int", "float", "bool", "str", "dtype"};
 constexpr const char* kRoles[] = {"",      "input", "output",    "grad_output",

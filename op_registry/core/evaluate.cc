@@ -43,6 +43,8 @@ class Evaluator {
         return std::get<int64_t>(expr.constant);
       case Expr::kDim:
         return call_.dims[expr.index].source < 0 ? Value() : call_.dims[expr.index].dims[0];
+      case Expr::kItem:
+        return item(expr);
       case Expr::kIsNone:
         return call_.slots[expr.index] == nullptr;
       case Expr::kAnd:
@@ -68,9 +70,7 @@ class Evaluator {
       case Expr::kIndex: {
         const Value index = (*this)(expr.args[0]);
         if (index.type == Value::kAbsent) return index;
-        const int64_t count = call_.value<oarlock_list>(expr.index).count;
-        if (index.integer < -count || index.integer >= count) refuse(expr, "is out of range");
-        const int64_t at = index.integer + (index.integer < 0 ? count : 0);
+        const int64_t at = place(expr, index, call_.value<oarlock_list>(expr.index).count);
         if (kind == Kind::kFloat) return call_.list<double>(expr.index)[at];
         return call_.list<int64_t>(expr.index)[at];
       }
@@ -79,6 +79,18 @@ class Evaluator {
         if (kind == Kind::kFloat) return call_.value<double>(expr.index);
         return call_.value<int64_t>(expr.index);
     }
+  }
+
+  Value item(const Expr& expr) const {
+    const Binding& group = call_.groups[expr.args[0].index];
+    const Value index = (*this)(expr.args[1]);
+    if (group.source < 0 || index.type == Value::kAbsent) return {};
+    return group.dims[place(expr, index, group.dims.count)];
+  }
+
+  int64_t place(const Expr& expr, const Value& index, int64_t count) const {
+    if (index.integer < -count || index.integer >= count) refuse(expr, "is out of range");
+    return index.integer + (index.integer < 0 ? count : 0);
   }
 
   // One decisive operand settles it, even if the other is absent.

@@ -22,6 +22,7 @@ class Resolver {
       case Expr::kGroup:
         return bound_name(expr, schema_.groups);
       case Expr::kIndex: {
+        if (names_group(expr)) return item(expr);
         const Param& list = input(expr);
         require(list.is_list && !list.shaped(), expr, "only a list of numbers can be indexed");
         integer(expr.args[0]);
@@ -76,6 +77,24 @@ class Resolver {
     require(param.kind != Kind::kDType, expr, concat(expr.name, " is a dtype, not a value"));
     expr.op = Expr::kAttribute;
     return param.kind;
+  }
+
+  // As with a dim, an attribute hides a group.
+  bool names_group(const Expr& expr) const {
+    const int index = schema_.find_input(expr.name);
+    return (index < 0 || schema_.params[index].shaped()) &&
+           std::count(schema_.groups.begin(), schema_.groups.end(), "..." + expr.name);
+  }
+
+  // `k[0]` is a dim of the group `...k`.
+  Kind item(Expr& expr) const {
+    integer(expr.args[0]);
+    Expr group;
+    group.op = Expr::kGroup;
+    group.name = group.text = "..." + expr.name;
+    expr.op = Expr::kItem;
+    expr.args.insert(expr.args.begin(), std::move(group));
+    return resolve(expr.args[0]);
   }
 
   Kind bound_name(Expr& expr, const std::vector<std::string>& names) const {

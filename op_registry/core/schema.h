@@ -24,7 +24,7 @@ using Constant = std::variant<std::monostate, int64_t, double, std::string, std:
 struct Expr {
   // clang-format off
   enum Op {
-    kConst, kDim, kGroup, kAttribute, kIndex, kLen, kRank, kIsNone, kBroadcast,
+    kConst, kDim, kGroup, kAttribute, kIndex, kLen, kRank, kIsNone, kBroadcast, kItem,
     kAdd, kSub, kMul, kDiv, kMod, kNeg, kMin, kMax,
     kLt, kLe, kGt, kGe, kEq, kNe, kIn, kAnd, kOr, kNot,
   };

@@ -34,6 +34,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "min": min,
     "max": max,
     "broadcast": np.broadcast_shapes,
+    "item": operator.getitem,
     "in": lambda value, *options: value in options,
 }
 UNDEFINED = (ArithmeticError, IndexError, ValueError)

@@ -219,3 +219,13 @@ def test_arithmetic_is_pythons(expression, values):
 @given(conditions, values)
 def test_conditions_are_pythons(condition, values):
     assert accepts(condition, values) == in_python(condition, values)
+
+
+def test_a_condition_can_index_a_group_of_dims():
+    op = ol.define("f(k: f32[...k, n], i: int) -> () where k[i] == 3", lambda k, i: None)
+    x = np.zeros((2, 3, 4), np.float32)
+    op(x, 1), op(x, -1)
+    with pytest.raises(ValueError, match=r"k\[i\] == 3"):
+        op(x, 0)
+    with pytest.raises(ValueError, match=r"k\[i\] is out of range"):
+        op(x, 2)
