@@ -136,9 +136,15 @@ struct Vec {
   OL_VEC_INLINE void set(int64_t lane, T x) { raw[lane] = x; }
 
   friend OL_VEC_INLINE Vec operator-(Vec a) { return Vec(Raw(-a.wrap())); }
-  friend OL_VEC_INLINE Vec operator+(Vec a, Vec b) { return Vec(Raw(a.wrap() + b.wrap())); }
-  friend OL_VEC_INLINE Vec operator-(Vec a, Vec b) { return Vec(Raw(a.wrap() - b.wrap())); }
-  friend OL_VEC_INLINE Vec operator*(Vec a, Vec b) { return Vec(Raw(a.wrap() * b.wrap())); }
+  friend OL_VEC_INLINE Vec operator+(Vec a, Vec b) {
+    return Vec(Raw(detail::isa::add(a.wrap(), b.wrap())));
+  }
+  friend OL_VEC_INLINE Vec operator-(Vec a, Vec b) {
+    return Vec(Raw(detail::isa::subtract(a.wrap(), b.wrap())));
+  }
+  friend OL_VEC_INLINE Vec operator*(Vec a, Vec b) {
+    return Vec(Raw(detail::isa::multiply(a.wrap(), b.wrap())));
+  }
 
   // Integer division truncates and never traps: the unused lanes of a tail divide by zero, to 0.
   friend OL_VEC_INLINE Vec operator/(Vec a, Vec b) {
@@ -174,12 +180,18 @@ struct Vec {
   OL_VEC_INLINE Vec& operator<<=(int bits) { return *this = *this << bits; }
   OL_VEC_INLINE Vec& operator>>=(int bits) { return *this = *this >> bits; }
 
-  friend OL_VEC_INLINE Mask operator==(Vec a, Vec b) { return {MaskRaw(a.raw == b.raw)}; }
+  friend OL_VEC_INLINE Mask operator==(Vec a, Vec b) {
+    return {MaskRaw(detail::isa::equal(a.raw, b.raw))};
+  }
   friend OL_VEC_INLINE Mask operator!=(Vec a, Vec b) { return {MaskRaw(a.raw != b.raw)}; }
-  friend OL_VEC_INLINE Mask operator<(Vec a, Vec b) { return {MaskRaw(a.raw < b.raw)}; }
-  friend OL_VEC_INLINE Mask operator<=(Vec a, Vec b) { return {MaskRaw(a.raw <= b.raw)}; }
-  friend OL_VEC_INLINE Mask operator>(Vec a, Vec b) { return {MaskRaw(a.raw > b.raw)}; }
-  friend OL_VEC_INLINE Mask operator>=(Vec a, Vec b) { return {MaskRaw(a.raw >= b.raw)}; }
+  friend OL_VEC_INLINE Mask operator<(Vec a, Vec b) {
+    return {MaskRaw(detail::isa::less(a.raw, b.raw))};
+  }
+  friend OL_VEC_INLINE Mask operator<=(Vec a, Vec b) {
+    return {MaskRaw(detail::isa::less_equal(a.raw, b.raw))};
+  }
+  friend OL_VEC_INLINE Mask operator>(Vec a, Vec b) { return b < a; }
+  friend OL_VEC_INLINE Mask operator>=(Vec a, Vec b) { return b <= a; }
 
  private:
   using MaskRaw = typename Mask::Raw;

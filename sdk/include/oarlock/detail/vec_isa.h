@@ -30,6 +30,8 @@
 #define OL_VEC_SSE2
 #elif defined(__aarch64__)
 #define OL_VEC_NEON
+#elif defined(__ARM_NEON) && defined(__ARM_FEATURE_FMA) && !defined(__clang__)
+#define OL_VEC_NEON32
 #endif
 #endif
 
@@ -293,6 +295,34 @@ OL_VEC_INLINE RawHalves encode(Raw<float> v) {
   return halves;
 }
 
+// gcc makes scalar code of these on 32-bit ARM, whose NEON flushes subnormal floats to zero.
+#ifdef OL_VEC_NEON32
+#define OL_VEC_BINARY(name, symbol, instruction)                             \
+  template <class R>                                                         \
+  OL_VEC_INLINE auto name(R a, R b) {                                        \
+    decltype(a symbol b) result;                                             \
+    if constexpr (is_same<R, Raw<float>>) {                                  \
+      __asm__(instruction " %q0, %q1, %q2" : "=w"(result) : "w"(a), "w"(b)); \
+    } else {                                                                 \
+      result = a symbol b;                                                   \
+    }                                                                        \
+    return result;                                                           \
+  }
+#else
+#define OL_VEC_BINARY(name, symbol, instruction) \
+  template <class R>                             \
+  OL_VEC_INLINE auto name(R a, R b) {            \
+    return a symbol b;                           \
+  }
+#endif
+OL_VEC_BINARY(add, +, "vadd.f32")
+OL_VEC_BINARY(subtract, -, "vsub.f32")
+OL_VEC_BINARY(multiply, *, "vmul.f32")
+OL_VEC_BINARY(equal, ==, "vceq.f32")
+OL_VEC_BINARY(less, <, "vclt.f32")
+OL_VEC_BINARY(less_equal, <=, "vcle.f32")
+#undef OL_VEC_BINARY
+
 // Fused wherever the target has the instruction, whatever -ffp-contract says.
 template <class T>
 OL_VEC_INLINE Raw<T> fma(Raw<T> a, Raw<T> b, Raw<T> c) {
@@ -319,6 +349,12 @@ OL_VEC_INLINE Raw<T> fma(Raw<T> a, Raw<T> b, Raw<T> c) {
     return __builtin_aarch64_fmav2df(a, b, c);
   }
 #elif defined(__FP_FAST_FMA) || defined(__ARM_FEATURE_FMA)
+#ifdef OL_VEC_NEON32
+  if constexpr (sizeof(T) == 4) {
+    __asm__("vfma.f32 %q0, %q1, %q2" : "+w"(c) : "w"(a), "w"(b));
+    return c;
+  }
+#endif
   for (int i = 0; i < int(kBytes / sizeof(T)); ++i) {
     c[i] = sizeof(T) == 4 ? __builtin_fmaf(a[i], b[i], c[i]) : __builtin_fma(a[i], b[i], c[i]);
   }
@@ -351,6 +387,13 @@ OL_VEC_INLINE Raw<T> extreme(Raw<T> a, Raw<T> b) {
   }
   return result;
 #else
+#ifdef OL_VEC_NEON32
+  if constexpr (sizeof(T) == 4) {
+    if constexpr (Max) __asm__("vmax.f32 %q0, %q1, %q2" : "=w"(result) : "w"(a), "w"(b));
+    if constexpr (!Max) __asm__("vmin.f32 %q0, %q1, %q2" : "=w"(result) : "w"(a), "w"(b));
+    return result;
+  }
+#endif
   // gcc makes a compare and a blend of the portable form when one side is a constant.
 #if defined(OL_VEC_AVX) && !defined(__clang__)
   if constexpr (Max) {
