@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from oarlock import plugins as _plugins
@@ -16,6 +17,10 @@ from oarlock.op_registry.registry import providers as _providers
 from oarlock.op_registry.registry import registry
 
 if TYPE_CHECKING:
+    from oarlock.adapters.onnx_runtime import onnxruntime_library
+    from oarlock.adapters.jax_ops import to_jax
+    from oarlock.adapters.paddle_ops import to_paddle
+    from oarlock.adapters.torch_ops import to_torch
     from oarlock.builder.extension import OpExtension, build_ext
     from oarlock.builtin_ops.namespace import ops
     from oarlock.checker.checking import check
@@ -40,10 +45,14 @@ __all__ = [
     "indices",
     "load",
     "load_inline",
+    "onnxruntime_library",
     "ops",
     "reference",
     "registry",
     "set_num_threads",
+    "to_jax",
+    "to_paddle",
+    "to_torch",
     "tune",
 ]
 
@@ -54,8 +63,12 @@ _LAZY = {
     "check": "oarlock.checker.checking",
     "define": "oarlock.python_ops",
     "indices": "oarlock.checker.references",
+    "onnxruntime_library": "oarlock.adapters.onnx_runtime",
     "ops": "oarlock.builtin_ops.namespace",
     "reference": "oarlock.checker.references",
+    "to_jax": "oarlock.adapters.jax_ops",
+    "to_paddle": "oarlock.adapters.paddle_ops",
+    "to_torch": "oarlock.adapters.torch_ops",
     "tune": "oarlock.tuner.tuning",
 }
 
@@ -73,6 +86,17 @@ def _provide_builtin(name: str) -> None:
 
 
 _providers += [_Provider(_builtin_schemas, _provide_builtin, _builtin_schemas), _plugins.provider]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Adds `%%oarlock`. `%load_ext oarlock` calls this, and so does the import under IPython."""
+    from oarlock import notebook
+
+    notebook.install(shell)
+
+
+if _shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+    load_ipython_extension(_shell)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,83 @@
+"""What an op's gradient takes from the forward call, and what stops it, in any framework."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from oarlock.adapters.shapes import Spec, Values
+from oarlock.op_registry.introspection import schema_of
+from oarlock.op_registry.op import Op
+
+
+class Gradient:
+    """The wiring between an op and its OL_GRAD op, which it may lack."""
+
+    def __init__(self, forward: Op) -> None:
+        self.op = forward.grad
+        self._name = forward.__name__
+        schema = schema_of(forward)
+        self._shapes = {param.name for param in schema.inputs if param.kind == "shape"}
+        self._saved = {param.name for param in schema.outputs if param.saved}
+        derived = schema_of(self.op) if self.op else None
+        inputs, outputs = (derived.inputs, derived.outputs) if derived else ((), ())
+        self._picks = {param.name: param.source for param in inputs if param.source}
+        # Both by the name of the forward op's parameter.
+        self.takes = {of: name for name, (role, of) in self._picks.items() if role == "grad_output"}
+        self.yields = {param.source[1]: param for param in outputs if param.source}
+
+    def keep(self, values: Mapping[str, Any], describe: Callable[[Any], Spec]) -> Values:
+        """The gradient op's arguments, out of the forward's arguments and outputs.
+
+        Each `grad_<output>` is None, for the backward pass to fill in.
+        """
+        kept: Values = {}
+        for name, (role, of) in self._picks.items():
+            value = None if role == "grad_output" else values[of]
+            if value is None or role in ("input", "output") or of in self._shapes:
+                kept[name] = value
+                continue
+            specs = [describe(item) for item in (value if isinstance(value, list) else [value])]
+            if role == "dtype":
+                kept[name] = specs[0].dtype if specs else None
+            else:
+                kept[name] = [s.shape for s in specs] if isinstance(value, list) else specs[0].shape
+        return kept
+
+    def wanted(self, needed: Collection[str]) -> tuple[bool, ...]:
+        """Whether to compute each of the gradient op's outputs, when these inputs need theirs."""
+        return tuple(of in needed or not param.optional for of, param in self.yields.items())
+
+    def spread(
+        self, results: Mapping[str, Any], names: Sequence[str], needed: Collection[str]
+    ) -> tuple[Any, ...]:
+        """A gradient or None for each input tensor. A list's name stands once for each tensor."""
+        found = {
+            of: iter(results[param.name] if param.is_list else [results[param.name]])
+            for of, param in self.yields.items()
+            if of in needed
+        }
+        return tuple(next(found[name]) if name in found else None for name in names)
+
+    def obstacle(self, output: str, needed: Collection[str]) -> str | None:
+        """Why no gradient can flow from this output to all of those inputs, if none can."""
+        if self.op is None:
+            second = ", which a second derivative needs" if self._name.endswith("_grad") else ""
+            return f"{self._name} has no gradient{second}: give it an OL_GRAD"
+        if output in self._saved:
+            return (
+                f"{self._name}: a second derivative would pass through the saved output {output}, "
+                "which has no gradient: let OL_GRAD compute it again from the inputs"
+            )
+        if output not in self.takes:
+            return (
+                f"{self._name}: the loss depends on {output}, but OL_GRAD doesn't take "
+                f"grad_{output}: add it, or stop the gradient at {output}"
+            )
+        for name in needed:
+            if name not in self.yields:
+                return (
+                    f"{self._name}: {name} needs a gradient, but OL_GRAD yields no grad_{name}: "
+                    f"add it, or stop the gradient at {name}"
+                )
+        return None

@@ -1,0 +1,236 @@
+"""`ol.to_jax`: an op as an XLA custom call. The handler is op_registry/binding/xla.cc."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from oarlock.adapters import calls, shapes
+from oarlock.adapters.gradients import Gradient
+from oarlock.adapters.shapes import Spec, Values, each, leaves, refill
+from oarlock.op_registry import _native, dtypes
+from oarlock.op_registry.introspection import schema_of
+from oarlock.op_registry.op import Op
+from oarlock.op_registry.schema import Param
+
+# The number is the version of the words' format, which compiled programs hold.
+_TARGET = "oarlock_call_1"
+_SCHEMA_NAMES = {long: short for short, long in dtypes.NUMPY_NAMES.items()}
+
+for _platform, _handler in _native.XLA_HANDLERS.items():
+    jax.ffi.register_ffi_target(_TARGET, _handler, platform=_platform)
+
+
+def to_jax(op: Op) -> Callable[..., Any]:
+    """The op as a function of JAX arrays, for use under `jit`, `grad` and `vmap`.
+
+    Arrays never change in JAX, so it returns the new value of each `mut` input after its outputs.
+    """
+    calls.require_op("ol.to_jax", op)
+    adapter = _Adapter(op)
+    schema = adapter.schema
+    wanted = tuple(not output.saved for output in schema.outputs)
+    returned = [p.name for p in schema.outputs if not p.saved] + adapter.mutated
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        results = adapter.call(calls.bind(op, schema, args, kwargs), wanted)
+        return calls.as_returned([results[name] for name in returned])
+
+    return calls.named_after(op, function)
+
+
+class _Adapter:
+    def __init__(self, op: Op) -> None:
+        self.op, self.schema = op, schema_of(op)
+        for output in self.schema.outputs:
+            if output.bounded:
+                raise TypeError(
+                    f"{op.__name__}: JAX cannot express the bounded output {output.name}: its "
+                    "length depends on the data, and jit needs every shape beforehand. "
+                    "Return a padded output and a count instead"
+                )
+        self.mutated = [param.name for param in self.schema.inputs if param.mut]
+        if not self.schema.outputs and not self.mutated:
+            raise TypeError(f"{op.__name__}: JAX cannot express an op without any result")
+        self.name = calls.identify(op)
+        self.gradient = Gradient(op)
+        self.backward = _Adapter(self.gradient.op) if self.gradient.op else None
+
+    def call(self, arguments: Values, wanted: Sequence[bool]) -> Values:
+        """The outputs, and then the `mut` inputs' new values. One that isn't wanted is None."""
+        for param in self.schema.inputs:
+            value = arguments[param.name]
+            if param.kind != "tensor":
+                self._require_known(param, value, "an attribute")
+            elif param.is_list and isinstance(value, list):
+                arguments[param.name] = [self._convert(param, item) for item in value]
+            else:
+                arguments[param.name] = self._convert(param, value)
+        described = each(_describe, arguments, jax.Array)
+        call = self.plan(described, wanted)
+        arrays = [array for _, array in leaves(arguments, jax.Array)]
+        results = refill(call.results, Spec, _apply(call, *arrays))
+        for output in self.schema.outputs:
+            if shapes.is_void(self.schema, output, arguments):
+                results[output.name] = None
+        return results
+
+    def plan(self, arguments: Values, wanted: Sequence[bool]) -> _Call:
+        """Checks a call whose arrays are Specs."""
+        outputs = shapes.infer(self.op, arguments)
+        results = {
+            name: x if on else None for (name, x), on in zip(outputs.items(), wanted, strict=True)
+        }
+        results |= {name: arguments[name] for name in self.mutated}
+        for name, spec in leaves(results, Spec):
+            self._require_width(name, dtypes.to_numpy(spec.dtype))
+        words = calls.encode(self.schema, arguments, wanted)
+        specs = tuple(spec for _, spec in leaves(arguments, Spec))
+        return _Call(self.name, words, specs, self, arguments, results)
+
+    def _convert(self, param: Param, value: Any) -> Any:
+        """A JAX array; or a numpy array, for `host` data that goes into the program itself."""
+        if value is None:
+            return None
+        if param.host and not param.mut:
+            is_read = shapes.has_shape_function(self.schema)
+            if is_read:
+                self._require_known(param, value, "read by the shape function")
+            if is_read or not isinstance(value, jax.Array):
+                if not _is_traced(value):
+                    return calls.host_array(param, value)
+                return jax.numpy.asarray(value)
+        if isinstance(value, np.ndarray | np.generic):
+            self._require_width(param.name, value.dtype)
+            value = jax.numpy.asarray(value.astype(value.dtype.newbyteorder("="), copy=False))
+        if not isinstance(value, jax.Array) or value.dtype.name not in _SCHEMA_NAMES:
+            kind = value.dtype if isinstance(value, jax.Array) else type(value).__name__
+            raise TypeError(
+                f"{self.op.__name__}: {param.name} is of type {kind}, "
+                f"expected a JAX or numpy array: {param.text}"
+            )
+        return value
+
+    def _require_known(self, param: Param, value: Any, why: str) -> None:
+        if _is_traced(value):
+            raise TypeError(
+                f"{self.op.__name__}: {param.name} is {why}, so it cannot be traced: "
+                "pass a Python value, and name it in jit's static_argnames"
+            )
+
+    def _require_width(self, name: str, dtype: np.dtype[Any]) -> None:
+        if dtype.itemsize == 8 and not jax.config.jax_enable_x64:
+            raise TypeError(
+                f"{self.op.__name__}: {name} is {dtype.name}, which JAX would narrow to 32 bits: "
+                'call jax.config.update("jax_enable_x64", True), or use a 32-bit dtype'
+            )
+
+
+def _is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def _describe(array: Any) -> Spec:
+    return Spec(tuple(array.shape), _SCHEMA_NAMES[array.dtype.name])
+
+
+@dataclass(frozen=True)
+class _Call:
+    """All of a call but its arrays, which are Specs here. It is what `jit` caches by."""
+
+    name: str
+    words: bytes
+    specs: tuple[Spec, ...]
+    adapter: _Adapter = field(compare=False)
+    arguments: Values = field(compare=False)
+    results: Values = field(compare=False)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(call: _Call, *arrays: Any) -> list[Any]:
+    """The results' arrays, in the order of their leaves."""
+    is_view = any(output.view for output in call.adapter.schema.outputs)
+    results: list[Any]
+    if is_view and call.adapter.gradient.op is None:
+        results = _execute(call, *arrays)
+    elif any(spec.dtype in dtypes.FLOATS for _, spec in leaves(call.results, Spec)):
+        results = _differentiable(call, *arrays)
+    else:
+        results = _execute(call, *jax.lax.stop_gradient(arrays))
+    return results
+
+
+def _execute(call: _Call, *arrays: Any) -> list[Any]:
+    adapter, results = call.adapter, leaves(call.results, Spec)
+    if views := [output.view for output in adapter.schema.outputs if output.view]:
+        arguments = refill(call.arguments, Spec, arrays)
+        pairs = zip(views, results, strict=True)
+        return [jax.numpy.reshape(arguments[view], spec.shape) for view, (_, spec) in pairs]
+    inputs = leaves(call.arguments, Spec)
+    changed = [index for index, (name, _) in enumerate(inputs) if name in adapter.mutated]
+    custom_call = jax.ffi.ffi_call(
+        _TARGET,
+        [jax.ShapeDtypeStruct(spec.shape, dtypes.to_numpy(spec.dtype)) for _, spec in results],
+        # The handler walks the batch. Each item needs its own copy of what the op changes.
+        vmap_method="broadcast_all" if changed else "expand_dims",
+        input_output_aliases={
+            old: new for new, old in enumerate(changed, len(results) - len(changed))
+        },
+    )
+    return list(custom_call(*arrays, op=call.name, words=np.frombuffer(call.words, np.int64)))
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class _Recorded:
+    """What the backward pass needs besides arrays."""
+
+    needed: list[str]
+    """The inputs that are being differentiated."""
+    kept: Values
+    """The gradient op's arguments, with Specs for their arrays."""
+
+
+def _forward(call: _Call, *primals: Any) -> tuple[list[Any], Any]:
+    adapter, arrays = call.adapter, [primal.value for primal in primals]
+    names = [name for name, _ in leaves(call.arguments, Spec)]
+    needed = [name for name, primal in zip(names, primals, strict=True) if primal.perturbed]
+    wanted = [p.saved or call.results[p.name] is not None for p in adapter.schema.outputs]
+    saving = adapter.plan(call.arguments, wanted)
+    # Differentiable itself, for a second derivative's sake.
+    results = refill(saving.results, Spec, _differentiable(saving, *arrays))
+    kept = adapter.gradient.keep(refill(call.arguments, Spec, arrays) | results, _describe)
+    returned = {name: results[name] for name, spec in call.results.items() if spec is not None}
+    recorded = _Recorded(needed, each(_describe, kept, jax.Array))
+    residuals = [array for _, array in leaves(kept, jax.Array)]
+    return [array for _, array in leaves(returned, jax.Array)], (recorded, residuals)
+
+
+def _backward(call: _Call, saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    (recorded, residuals), gradient = saved, call.adapter.gradient
+    inputs, zero = leaves(call.arguments, Spec), jax.custom_derivatives.SymbolicZero
+    grads, reached = [], False
+    for (name, spec), cotangent in zip(leaves(call.results, Spec), cotangents, strict=True):
+        if isinstance(cotangent, zero) or spec.dtype not in dtypes.FLOATS:
+            grads.append(jax.numpy.zeros(spec.shape, dtypes.to_numpy(spec.dtype)))
+        elif obstacle := gradient.obstacle(name, recorded.needed):
+            raise NotImplementedError(obstacle)
+        else:
+            grads.append(cotangent)
+            reached = True
+    if not reached or call.adapter.backward is None:
+        return (None,) * len(inputs)
+    upstream = refill(call.results, Spec, grads)
+    arguments = refill(recorded.kept, Spec, residuals)
+    arguments |= {name: upstream[output] for output, name in gradient.takes.items()}
+    results = call.adapter.backward.call(arguments, gradient.wanted(recorded.needed))
+    return gradient.spread(results, [name for name, _ in inputs], recorded.needed)
+
+
+_differentiable = jax.custom_vjp(_execute, nondiff_argnums=(0,))
+_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)

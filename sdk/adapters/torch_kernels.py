@@ -1,0 +1,241 @@
+"""What PyTorch runs for an op: on real tensors, on a batch of them, and on fake ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from oarlock.adapters import calls, shapes
+from oarlock.adapters.shapes import Shape, Spec, Values, each, leaves
+from oarlock.op_registry import _native, dtypes, foreign, introspection
+from oarlock.op_registry.op import Op
+from oarlock.op_registry.schema import Schema
+
+DTYPES = {name: getattr(torch, long) for name, long in dtypes.NUMPY_NAMES.items()}
+_SCHEMA_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_ALGEBRA = shapes.Algebra(
+    torch.sym_min, torch.sym_max, lambda a, b: tuple(torch.broadcast_shapes(a, b))
+)
+
+
+class Request(NamedTuple):
+    """One call, whichever overload it came by."""
+
+    op: Op
+    schema: Schema
+    arguments: Values
+    wanted: Sequence[bool]
+    """Whether to compute each output."""
+    levels: int
+    """How many batch dims every tensor starts with. One that isn't batched has 1 there."""
+
+    def tensors(self) -> list[tuple[str, Any]]:
+        """Each input tensor, with its parameter's name."""
+        return leaves(self.arguments, torch.Tensor)
+
+    def describe(self, tensor: Any) -> Spec:
+        """One item of the batch."""
+        if tensor.dtype not in _SCHEMA_NAMES:
+            name = next(name for name, other in self.tensors() if other is tensor)
+            raise TypeError(
+                f"{self.op.__name__}: {name} has dtype {tensor.dtype}, which no op takes"
+            )
+        return Spec(tuple(tensor.shape)[self.levels :], _SCHEMA_NAMES[tensor.dtype])
+
+
+def lend(value: Any) -> Any:
+    """An argument as a direct call takes it. Autograd has had its turn."""
+    if isinstance(value, torch.Tensor):
+        return value.detach() if value.requires_grad else value
+    return [lend(item) for item in value] if isinstance(value, list) else value
+
+
+def run(request: Request) -> Values:
+    """The outputs of a call on real tensors. An absent one is None."""
+    schema = request.schema
+    if any(output.view for output in schema.outputs):
+        return each(torch.clone, view(request), torch.Tensor)
+    if request.levels:
+        outputs = _run_batch(request)
+    else:
+        arguments = {name: lend(value) for name, value in request.arguments.items()}
+        unwanted = {
+            p.name: None for p, on in zip(schema.outputs, request.wanted, strict=True) if not on
+        }
+        outputs = introspection.run(request.op, arguments, unwanted)
+        # An op without any tensor among its inputs gives numpy's.
+        outputs = each(lambda array: foreign.convert(array, torch.empty(0)), outputs, np.ndarray)
+    for param in schema.inputs:
+        if param.mut and request.arguments[param.name] is not None:
+            torch.autograd.graph.increment_version(request.arguments[param.name])
+    return outputs
+
+
+def view(request: Request) -> Values:
+    """The outputs of an op of views, as PyTorch's own."""
+    batch, specs = _batch_shape(request), _infer(request)
+    outputs = {}
+    for output in request.schema.outputs:
+        tensor = request.arguments[output.view or ""]
+        if request.levels:
+            tensor = tensor.expand(*batch, *tensor.shape[request.levels :])
+        outputs[output.name] = tensor.contiguous().view((*batch, *specs[output.name].shape))
+    return outputs
+
+
+def fake(request: Request) -> Values:
+    """Outputs without data, whose sizes are as symbolic as the inputs'."""
+    specs = _infer(request)
+    for output in request.schema.outputs:
+        if shapes.is_void(request.schema, output, request.arguments):
+            specs[output.name] = None
+        elif output.bounded:
+            bound, *rest = specs[output.name].shape
+            limit = bound if isinstance(bound, int) else None
+            length = torch.library.get_ctx().new_dynamic_size(max=limit) if limit != 0 else 0
+            specs[output.name] = Spec((length, *rest), specs[output.name].dtype)
+    return _allocate(request, specs)
+
+
+def _device(request: Request) -> Any:
+    hosts = {param.name for param in request.schema.inputs if param.host}
+    devices = {tensor.device for name, tensor in request.tensors() if name not in hosts}
+    if len(devices) > 1:
+        found = " and ".join(sorted(map(str, devices)))
+        raise ValueError(f"{request.op.__name__}: its tensors are on {found}, expected one device")
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def _batch_shape(request: Request) -> Shape:
+    leading = [tensor.shape[: request.levels] for _, tensor in request.tensors()]
+    return tuple(torch.broadcast_shapes(*leading)) if request.levels else ()
+
+
+def _allocate(request: Request, specs: Values) -> Values:
+    batch, device = _batch_shape(request), _device(request)
+
+    def empty(spec: Spec) -> Any:
+        return torch.empty((*batch, *spec.shape), dtype=DTYPES[spec.dtype], device=device)
+
+    kept = zip(specs.items(), request.wanted, strict=True)
+    return each(empty, {name: spec if on else None for (name, spec), on in kept}, Spec)
+
+
+def _run_batch(request: Request) -> Values:
+    """One native loop over the items. Folding them into `...` would be wrong for many ops."""
+    schema, outputs = request.schema, _allocate(request, _infer(request))
+    device, params = _device(request), {param.name: param for param in schema.inputs}
+    buffers, changed = [], []
+    for name, tensor in request.tensors():
+        if params[name].mut:  # A copy, since it may overlap an input.
+            buffers.append(tensor.clone(memory_format=torch.contiguous_format))
+            changed.append((tensor, buffers[-1]))
+        else:
+            buffers.append((tensor.cpu() if params[name].host else tensor).contiguous())
+    buffers += [tensor for _, tensor in leaves(outputs, torch.Tensor)]
+    if device.type not in ("cpu", "cuda"):
+        raise TypeError(f"{request.op.__name__}: its tensors are on {device}, expected cpu or cuda")
+    arguments = _with_host_arrays(schema, each(request.describe, request.arguments, torch.Tensor))
+    on_card = device.type == "cuda"
+    _native.run_on_buffers(
+        request.op._handle,
+        calls.encode(schema, arguments, request.wanted),
+        [(x.data_ptr(), _SCHEMA_NAMES[x.dtype], x.shape, x.is_cpu) for x in buffers],
+        (device.index, torch.cuda.current_stream(device).cuda_stream) if on_card else None,
+    )
+    for tensor, copy in changed:
+        tensor.copy_(copy)
+    return outputs
+
+
+def _with_host_arrays(schema: Schema, arguments: Values) -> Values:
+    return arguments | {
+        param.name: np.array(arguments[param.name], np.int64)
+        for param in schema.inputs
+        if param.host and not param.is_list and isinstance(arguments[param.name], list)
+    }
+
+
+def _infer(request: Request) -> Values:
+    """A Spec for each output, of one item of the batch."""
+    op, schema = request.op, request.schema
+    arguments = each(request.describe, request.arguments, torch.Tensor)
+    if shapes.has_shape_function(schema):
+        return _ask_shape_function(request, arguments)
+    symbols = _symbols(arguments)
+    if not symbols:
+        return shapes.infer(op, arguments)
+    if all(symbol.node.has_hint() for symbol in symbols):  # For the errors that a call would raise.
+        shapes.infer(op, _replace_symbols(lambda symbol: symbol.node.hint, arguments))
+    evaluator = shapes.Symbols(schema, arguments, _ALGEBRA)
+    return {output.name: evaluator.output(output) for output in schema.outputs}
+
+
+def _ask_shape_function(request: Request, arguments: Values) -> Values:
+    """OL_SHAPE is compiled code, which can only be asked about numbers.
+
+    So symbolic sizes are fixed, and `torch.compile` traces again for others. Where that can't be
+    done, the answer for an example gives the ranks, and the sizes are left open until the call.
+    """
+    op, schema, unknown = request.op, request.schema, []
+    for param in schema.inputs:
+        for _, tensor in leaves({param.name: request.arguments[param.name]}, torch.Tensor):
+            if not param.host:
+                continue
+            array = None if param.is_list else _values_of(tensor, request.levels)
+            if array is None:
+                unknown.append(param.name)
+            else:
+                arguments[param.name] = array
+    symbols = _symbols(arguments)
+    unknown += ["a size that depends on data" for x in symbols if not x.node.has_hint()]
+    if not unknown and not (symbols and torch.compiler.is_exporting()):
+        return shapes.infer(op, _replace_symbols(int, arguments))
+    example = _replace_symbols(lambda x: x.node.hint if x.node.has_hint() else 1, arguments)
+    try:
+        specs = shapes.infer(op, example)
+    except ValueError as error:
+        if not unknown:
+            raise
+        raise TypeError(
+            f"{op.__name__}: its shape function needs {unknown[0]}, which is unknown while tracing"
+        ) from error
+    evaluator, context = shapes.Symbols(schema, arguments, _ALGEBRA), torch.library.get_ctx()
+
+    def unfixed(spec: Spec) -> Spec:
+        return Spec(tuple(context.new_dynamic_size() for _ in spec.shape), spec.dtype)
+
+    specs = each(unfixed, {p.name: specs[p.name] for p in schema.outputs if p.dims is None}, Spec)
+    return {
+        p.name: specs[p.name] if p.dims is None else evaluator.output(p) for p in schema.outputs
+    }
+
+
+def _values_of(tensor: Any, levels: int) -> Any:
+    """The first item of a `host` tensor as an array, or None if it has no data."""
+    if torch._subclasses.fake_tensor.is_fake(tensor) or tensor.is_meta:
+        tensor = getattr(tensor, "constant", None)
+    if tensor is None or 0 in tensor.shape[:levels]:
+        return None
+    with torch.utils._python_dispatch._disable_current_modes():
+        values = tensor[(0,) * levels].tolist()
+    return np.array(values, dtypes.to_numpy(_SCHEMA_NAMES[tensor.dtype]))
+
+
+def _replace_symbols(function: Any, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _replace_symbols(function, item) for name, item in value.items()}
+    if isinstance(value, Spec):
+        return Spec(_replace_symbols(function, value.shape), value.dtype)
+    if isinstance(value, list | tuple):
+        return type(value)(_replace_symbols(function, item) for item in value)
+    return function(value) if isinstance(value, torch.SymInt) else value
+
+
+def _symbols(arguments: Values) -> list[Any]:
+    found: list[Any] = []
+    _replace_symbols(found.append, arguments)
+    return found
