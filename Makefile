@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 PACKAGING := setup.py pyproject.toml
-NATIVE := $(shell find op_registry runtime -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name '*.c')
+NATIVE := $(shell find op_registry runtime sdk/adapters/ort -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name '*.c')
 CXX_FILES = $(shell find $(wildcard benchmarks builtin_ops examples op_registry runtime sdk tests) \
 	-name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name '*.c')
 

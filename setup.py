@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import setup
+from setuptools.command.build_ext import build_ext
 
 FLOORS = {
     "oarlock": "sdk",
@@ -37,6 +38,28 @@ extensions = [
     )
     for floor, module in (("op_registry", "_native"), ("runtime", "_executor"))
 ]
+# No Python module, but what ol.onnxruntime_library copies. It links the core's objects as the first
+# extension left them.
+CORE = files("op_registry/core/*.cc")
+onnx_runtime_host = Pybind11Extension(
+    "oarlock.adapters._ort",
+    files("sdk/adapters/ort/*.cc"),
+    depends=CORE + files("op_registry/**/*.h") + files("sdk/adapters/ort/*.h"),
+    include_dirs=["op_registry", "op_registry/include"],
+    cxx_std=17,
+    extra_compile_args=["-O2", "-Wextra", "-pthread"],
+    extra_link_args=["-pthread", "-s", "-Wl,-z,nodelete,-z,defs"],
+    libraries=["dl"],
+)
+
+
+class build_in_order(build_ext):
+    def build_extensions(self) -> None:
+        self.parallel = None
+        objects = self.compiler.object_filenames(CORE, output_dir=self.build_temp)
+        onnx_runtime_host.extra_objects = objects
+        super().build_extensions()
+
 
 with ParallelCompile():
     setup(
@@ -49,5 +72,6 @@ with ParallelCompile():
             "oarlock.runtime": ["*.pyi"],
         },
         include_package_data=False,
-        ext_modules=extensions,
+        ext_modules=[*extensions, onnx_runtime_host],
+        cmdclass={"build_ext": build_in_order},
     )

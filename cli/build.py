@@ -37,14 +37,15 @@ def run(args: argparse.Namespace) -> int:
     if not args.sources:
         raise ValueError("nothing to build: give a FILE, or --builtins")
     recipe = builder.make_recipe(args.sources, **load_options(args))
-    paths = builder.build([(recipe, target) for target in _native.TARGETS], notice=True)
+    wanted = prebuilt.targets_for(recipe)
+    paths = builder.build([(recipe, target) for target in wanted], notice=True)
     library = builder.open_recipe(recipe)  # A bad schema shows only at load.
     folder = args.out and os.path.abspath(args.out)
     if folder:
         prebuilt.write_libraries([(recipe, folder)])
-        paths = [os.path.join(folder, name) for name in prebuilt.file_names(recipe.name)[:-1]]
+        paths = [os.path.join(folder, name) for name in prebuilt.file_names(recipe)[:-1]]
     if args.json:
-        targets = dict(zip(_native.TARGETS, paths, strict=True))
+        targets = dict(zip(wanted, paths, strict=True))
         ops = [op.name for op in library]
         print_json({"name": recipe.name, "path": folder, "targets": targets, "ops": ops})
     else:

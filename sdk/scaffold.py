@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import keyword
 import os
 import re
 import shutil
 import sys
-from importlib import metadata
 from pathlib import Path
 from string import Template
 
@@ -18,7 +16,7 @@ _TEMPLATES = Path(__file__).with_name("templates")
 _TAKEN = {
     *sys.stdlib_module_names,
     *("oarlock", "numpy", "ml_dtypes", "hypothesis", "ninja", "rich", "setuptools", "pip"),
-    *("pytest", "conftest", "setup", "build", "test", "np"),
+    *("pytest", "conftest", "setup", "build", "build_backend", "test", "np"),
 }
 
 
@@ -35,22 +33,13 @@ def create_project(folder: Path) -> list[Path]:
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"{folder} already exists; remove it or pick another name")
 
-    values = {"name": name, "oarlock": json.dumps(_requirement())}
     names = {path: path.stem.replace("NAME", name) for path in sorted(_TEMPLATES.glob("*.in"))}
     aside = folder.with_name(f".{name}.{os.urandom(4).hex()}")
     aside.mkdir(parents=True)
     try:
         for template, file_name in names.items():
-            (aside / file_name).write_text(Template(template.read_text()).substitute(values))
+            (aside / file_name).write_text(Template(template.read_text()).substitute(name=name))
         aside.rename(folder)  # Fails unless the folder is absent or empty.
     finally:
         shutil.rmtree(aside, ignore_errors=True)
     return [folder / file_name for file_name in names.values()]
-
-
-def _requirement() -> str:
-    """What makes pip's isolated build install the Oarlock that is running (PEP 610)."""
-    origin = json.loads(metadata.distribution("oarlock").read_text("direct_url.json") or "{}")
-    if vcs := origin.get("vcs_info"):
-        return f"oarlock @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-    return f"oarlock @ {origin['url']}" if origin else "oarlock"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,14 +14,19 @@ from setuptools.errors import CompileError
 
 from oarlock.builder import includes, prebuilt
 from oarlock.builder.recipe import Recipe, StrPath, make_recipe, strings
-from oarlock.op_registry.errors import BuildError
+from oarlock.op_registry.errors import BuildError, SchemaError
 
 _INIT = '''\
 """Operators built with Oarlock. This file is generated."""
 
 import os as _os
 
-import oarlock as _oarlock
+try:
+    import oarlock as _oarlock
+except ModuleNotFoundError as _error:
+    if _error.name == "oarlock":
+        _error.msg = f"{__name__} needs Oarlock: install it from its repository"
+    raise
 
 _library = _oarlock.load(_os.path.dirname(__file__))
 globals().update({op.__name__: op for op in _library})
@@ -31,7 +37,8 @@ __all__ = [op.__name__ for op in _library]
 class OpExtension(setuptools.Extension):
     """An op library, built for every target into the package `name`, which offers its ops.
 
-    The other arguments are those of `ol.load`.
+    The other arguments are those of `ol.load`. CUDA sources are built if `cuda_archs` or
+    OARLOCK_CUDA_ARCHS states architectures.
     """
 
     def __init__(
@@ -42,6 +49,8 @@ class OpExtension(setuptools.Extension):
         flags: str | Iterable[str] | None = None,
         include_dirs: StrPath | Iterable[StrPath] | None = None,
         libraries: StrPath | Iterable[StrPath] | None = None,
+        cuda_flags: str | Iterable[str] | None = None,
+        cuda_archs: str | Iterable[str] | None = None,
     ) -> None:
         if not all(part.isidentifier() for part in name.split(".")):
             raise ValueError(
@@ -53,7 +62,9 @@ class OpExtension(setuptools.Extension):
             include_dirs=strings("include_dirs", include_dirs),
             libraries=strings("libraries", libraries),
         )
-        self.flags = flags if isinstance(flags, str) else strings("flags", flags)
+        self.flags = _words("flags", flags)
+        self.cuda_flags = _words("cuda_flags", cuda_flags)
+        self.cuda_archs = _words("cuda_archs", cuda_archs)
 
     def _recipe(self) -> Recipe:
         return make_recipe(
@@ -62,7 +73,13 @@ class OpExtension(setuptools.Extension):
             flags=self.flags,
             include_dirs=self.include_dirs,
             libraries=self.libraries,
+            cuda_flags=self.cuda_flags,
+            cuda_archs=self.cuda_archs,
         )
+
+
+def _words(what: str, given: str | Iterable[str] | None) -> str | list[str]:
+    return given if isinstance(given, str) else strings(what, given)
 
 
 class build_ext(setuptools_build_ext):
@@ -76,10 +93,11 @@ class build_ext(setuptools_build_ext):
     def run(self) -> None:
         folders = [self._folder(extension, self.inplace) for extension in self._ops]
         try:
-            prebuilt.write_libraries(
-                [(x._recipe(), folder) for x, folder in zip(self._ops, folders, strict=True)]
-            )
-        except BuildError as error:
+            outputs = [(x._recipe(), folder) for x, folder in zip(self._ops, folders, strict=True)]
+            prebuilt.write_libraries(outputs)
+            for recipe, folder in outputs:
+                _tidy_and_try(recipe, folder)
+        except (BuildError, SchemaError, ValueError) as error:
             raise CompileError(str(error)) from None
         for extension, folder in zip(self._ops, folders, strict=True):
             if self._needs_init(extension):
@@ -106,7 +124,7 @@ class build_ext(setuptools_build_ext):
         return [
             os.path.join(self._folder(extension, inplace), name)
             for extension in self._ops
-            for name in prebuilt.file_names(extension.name)
+            for name in prebuilt.file_names(extension._recipe())
             + ["__init__.py"] * self._needs_init(extension)
         ]
 
@@ -120,6 +138,14 @@ class build_ext(setuptools_build_ext):
         """A package that the project writes itself loads the library itself."""
         written = Path(self._folder(extension, inplace=True), "__init__.py")
         return not written.exists() or written.read_bytes() == _INIT.encode()
+
+
+def _tidy_and_try(recipe: Recipe, folder: str) -> None:
+    """Drops an earlier build's CUDA target, and raises the SchemaError that an import would."""
+    if "cuda" not in prebuilt.targets_for(recipe):
+        Path(folder, f"{recipe.name}.cuda.so").unlink(missing_ok=True)
+    with contextlib.suppress(BuildError):  # What it links to may be only where it will run.
+        prebuilt.open_built(os.path.join(folder, recipe.name + prebuilt.MANIFEST_SUFFIX))
 
 
 def _untie_from_python(wheel: Any) -> None:

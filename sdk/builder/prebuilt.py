@@ -8,11 +8,15 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from oarlock.builder import cache, elf, files
 from oarlock.builder.cache import Job
 from oarlock.builder.jobs import obtain
+from oarlock.builder.opening import declares_ops, loaded_contents, require_unchanged
 from oarlock.builder.recipe import Recipe, checked_name
 from oarlock.builder.toolchain import current_toolchain
 from oarlock.op_registry import _native
@@ -24,30 +28,55 @@ MANIFEST_SUFFIX = ".oarlock.json"
 
 # The digests that each file has had when it was opened where it lies.
 _opened_in_place: dict[str, list[str]] = {}
+# What reads all the CPU targets of each built library.
+_readers: weakref.WeakKeyDictionary[Library, Callable[[], dict[str, bytes]]]
+_readers = weakref.WeakKeyDictionary()
 
 
-def file_names(name: str) -> list[str]:
+class _Manifest(NamedTuple):
+    name: str
+    fingerprint: str
+    paths: dict[str, str]
+    """By target."""
+    device_fingerprint: str = ""
+    declares: str = ""
+    """These two are those of `open_library`."""
+
+
+def targets_for(recipe: Recipe) -> list[str]:
+    """Every CPU target, and `cuda` if architectures are stated or the recipe has nothing else."""
+    if recipe.cuda_archs and not recipe.cuda_sources:
+        raise ValueError(f"{recipe.name} has no .cu source to build for {recipe.cuda_archs[0]}")
+    if not recipe.host_sources:
+        return ["cuda"]
+    stated = recipe.cuda_archs or os.environ.get("OARLOCK_CUDA_ARCHS", "").strip()
+    return [*_native.TARGETS, *["cuda"] * bool(recipe.cuda_sources and stated)]
+
+
+def file_names(recipe: Recipe) -> list[str]:
     """The files of a built library: one for each target, then the manifest."""
-    return [*(f"{name}.{target}.so" for target in _native.TARGETS), name + MANIFEST_SUFFIX]
+    return [*(f"{recipe.name}.{x}.so" for x in targets_for(recipe)), recipe.name + MANIFEST_SUFFIX]
 
 
 def write_libraries(outputs: Sequence[tuple[Recipe, str]], *, notice: bool = False) -> None:
     """Builds every target of each `(recipe, folder)`. A failed build leaves the folders alone."""
-    jobs = [Job(recipe, target) for recipe, _ in outputs for target in _native.TARGETS]
+    jobs = [Job(recipe, target) for recipe, _ in outputs for target in targets_for(recipe)]
     found = dict(zip(jobs, obtain(current_toolchain(), jobs, notice=notice), strict=True))
     for recipe, folder in outputs:
-        *names, manifest_name = file_names(recipe.name)
-        targets = dict(zip(_native.TARGETS, names, strict=True))
+        *names, manifest_name = file_names(recipe)
+        targets = dict(zip(targets_for(recipe), names, strict=True))
         os.makedirs(folder, exist_ok=True)
         for target, name in targets.items():
-            with open(found[Job(recipe, target)].path, "rb") as file:
-                files.write_atomically(os.path.join(folder, name), file.read(), 0o777)
+            data = _contents(found[Job(recipe, target)].path)
+            files.write_atomically(os.path.join(folder, name), data, 0o777)
         manifest = {
             "version": FORMAT_VERSION,
             "name": recipe.name,
-            "fingerprint": found[Job(recipe, _native.TARGETS[0])].fingerprint,
+            "fingerprint": found[Job(recipe, next(iter(targets)))].fingerprint,
             "targets": targets,
         }
+        if on_card := found.get(Job(recipe, "cuda")):
+            manifest["cuda"] = {"fingerprint": on_card.fingerprint, "ops": declares_ops(recipe)}
         text = json.dumps(manifest, indent=2) + "\n"
         files.write_atomically(os.path.join(folder, manifest_name), text.encode())
 
@@ -59,24 +88,70 @@ def open_built(path: str, name: str | None = None) -> Library:
     """
     path = files.absolute(path)
     if os.path.isdir(path) or path.endswith(MANIFEST_SUFFIX):
-        own_name, fingerprint, paths = _read_manifest(_manifest_in(path))
+        manifest = _read_manifest(_manifest_in(path))
     else:
-        own_name, fingerprint, paths = _read_shared_object(path)
-    name = checked_name(own_name if name is None else name)
+        manifest = _read_shared_object(path)
+    name, paths = checked_name(manifest.name if name is None else name), manifest.paths
     stamps = {target: files.stamp(file) for target, file in paths.items()}
 
-    def locate(target: str) -> str:
+    def read(target: str) -> bytes:
         file = paths[target]
         data = files.read(file)
         if files.stamp(file) != stamps[target]:
             raise BuildError(f"{file} has changed since {name} was loaded; load it again")
         if data is None:
             raise BuildError(f"cannot read {file}, which is part of {name}")
+        return data
+
+    def locate(target: str) -> str:
+        file, data = paths[target], read(target)
         for needed in elf.targets_in(file, data):
             _runnable(file, [needed])
         return _private_path(file, data)
 
-    return open_library(name, _runnable(path, paths), locate, fingerprint=fingerprint, origin=path)
+    on_cpu, on_card = [x for x in paths if x != "cuda"], [x for x in paths if x == "cuda"]
+    library = open_library(
+        name,
+        [*(_runnable(path, on_cpu) if on_cpu or not on_card else ()), *on_card],
+        locate,
+        fingerprint=manifest.fingerprint,
+        origin=path,
+        declares=manifest.declares,
+        device_fingerprint=manifest.device_fingerprint,
+    )
+    _readers[library] = lambda: {target: read(target) for target in on_cpu}
+    return library
+
+
+def cpu_code(library: Library) -> dict[str, bytes]:
+    """A loaded library's shared object for each CPU target, whether or not that runs here.
+
+    Where the rest can no longer be built, it warns, and gives those that the cache has.
+    """
+    if library in _readers:
+        return _readers[library]()
+    toolchain, known = current_toolchain(), loaded_contents(library)
+    jobs = [Job(library._origin.part_for(target), target) for target in _native.TARGETS]
+    found = {
+        job: cache.find(toolchain, cache.slot_of(toolchain, job, known), known) for job in jobs
+    }
+    if missing := [job for job in jobs if not found[job]]:
+        try:
+            require_unchanged(library)
+            fresh = obtain(toolchain, missing, notice=True)
+            require_unchanged(library)
+            found.update(zip(missing, fresh, strict=True))
+        except BuildError as error:
+            if len(missing) == len(jobs):
+                raise
+            lacking, cause = ", ".join(job.target for job in missing), str(error).partition("\n")[0]
+            warnings.warn(f"{library._handle.name} will lack {lacking}: {cause}", stacklevel=3)
+    return {job.target: _contents(built.path) for job, built in found.items() if built}
+
+
+def _contents(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
 
 
 def files_of(path: str) -> list[str]:
@@ -84,7 +159,7 @@ def files_of(path: str) -> list[str]:
     if not (os.path.isdir(path) or path.endswith(MANIFEST_SUFFIX)):
         return [path]
     manifest = _manifest_in(path)
-    return [manifest, *_read_manifest(manifest)[2].values()]
+    return [manifest, *_read_manifest(manifest).paths.values()]
 
 
 def _manifest_in(path: str) -> str:
@@ -101,7 +176,7 @@ def _manifest_in(path: str) -> str:
     return os.path.join(path, names[0])
 
 
-def _read_manifest(path: str) -> tuple[str, str, dict[str, str]]:
+def _read_manifest(path: str) -> _Manifest:
     with open(path, "rb") as file:
         text = file.read()
     try:
@@ -113,18 +188,22 @@ def _read_manifest(path: str) -> tuple[str, str, dict[str, str]]:
             )
         folder = os.path.dirname(path)
         paths = {target: os.path.join(folder, name) for target, name in manifest["targets"].items()}
-        return checked_name(manifest["name"]), str(manifest["fingerprint"]), paths
+        read = _Manifest(checked_name(manifest["name"]), str(manifest["fingerprint"]), paths)
+        if "cuda" not in paths:
+            return read
+        fingerprint, has_ops = str(manifest["cuda"]["fingerprint"]), manifest["cuda"]["ops"]
+        return read._replace(device_fingerprint=fingerprint, declares="cuda" if has_ops else "")
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise BuildError(f"{path} is damaged ({error!r}); build the library again") from error
 
 
-def _read_shared_object(path: str) -> tuple[str, str, dict[str, str]]:
+def _read_shared_object(path: str) -> _Manifest:
     with open(path, "rb") as file:
         data = file.read()
     needed = elf.targets_in(path, data)
     target = next((target for target in _native.TARGETS if target in needed), "baseline")
     name = os.path.basename(path).rpartition(".so")[0].removesuffix(f".{target}")
-    return name, files.digest(data), {target: path}
+    return _Manifest(name, files.digest(data), {target: path})
 
 
 def _runnable(path: str, targets: Iterable[str]) -> list[str]:

@@ -1,0 +1,181 @@
+// The entry point that register_custom_ops_library calls, and each op in ONNX Runtime's terms.
+
+#include "node.h"
+
+namespace oarlock::ort {
+namespace {
+
+struct Port {
+  int element_type;
+  Presence presence;
+};
+
+// ONNX Runtime types a node's outputs after the first overload that takes its inputs. So there is
+// one for each choice of the outputs' dtypes, and it names an input's only where that decides among
+// them. The core checks the rest, with better messages.
+struct Overload : CustomOp {
+  const Signature* signature;
+  std::vector<Port> inputs, outputs;
+};
+
+const Overload& overload_of(const CustomOp* op) { return static_cast<const Overload&>(*op); }
+
+// No exception may reach ONNX Runtime.
+template <class Body>
+Status guarded(Body body) noexcept {
+  try {
+    body();
+    return nullptr;
+  } catch (const core::Error& error) {
+    const bool argument = error.fault == Fault::kType || error.fault == Fault::kValue;
+    return CreateStatus(argument ? kInvalidArgument : kFail, error.what());
+  } catch (const std::exception& error) {
+    return CreateStatus(kFail, error.what());
+  }
+}
+
+CustomOp callbacks() {
+  using Self = const CustomOp*;
+  CustomOp op{};
+  op.version = kApiVersion;
+  op.GetName = [](Self self) { return overload_of(self).signature->op.definition().name.c_str(); };
+  op.GetExecutionProviderType = [](Self) -> const char* { return nullptr; };  // the CPU's
+  op.GetInputTypeCount = [](Self self) { return overload_of(self).inputs.size(); };
+  op.GetOutputTypeCount = [](Self self) { return overload_of(self).outputs.size(); };
+  op.GetInputType = [](Self self, size_t i) { return overload_of(self).inputs[i].element_type; };
+  op.GetOutputType = [](Self self, size_t i) { return overload_of(self).outputs[i].element_type; };
+  op.GetInputCharacteristic = [](Self self, size_t i) -> int {
+    return overload_of(self).inputs[i].presence;
+  };
+  op.GetOutputCharacteristic = [](Self self, size_t i) -> int {
+    return overload_of(self).outputs[i].presence;
+  };
+  op.GetInputMemoryType = [](Self, size_t) { return kDefaultMemory; };
+  op.GetVariadicInputMinArity = op.GetVariadicInputHomogeneity = [](Self) { return 0; };
+  op.GetVariadicOutputMinArity = op.GetVariadicOutputHomogeneity = [](Self) { return 1; };
+  op.CreateKernelV2 = [](Self self, const Function*, const OrtKernelInfo* node, void** kernel) {
+    return guarded([&] { *kernel = create_kernel(*overload_of(self).signature, node); });
+  };
+  op.KernelComputeV2 = [](void* kernel, OrtKernelContext* context) {
+    return guarded([&] { run_kernel(kernel, context); });
+  };
+  op.KernelDestroy = destroy_kernel;
+  // What is wrong with a node is reported when its kernel is made or run, in every version.
+  op.InferOutputShapeFn = [](Self self, OrtShapeInferContext* node) -> Status {
+    succeeded(guarded([&] { infer_shapes(*overload_of(self).signature, node); }));
+    return nullptr;
+  };
+  return op;
+}
+
+// Saved outputs come last, where a node can leave them out. After a list, it couldn't.
+Signature signature_of(const core::Op& op) {
+  Signature signature{op, {}, {}};
+  const core::Schema& schema = signature.schema();
+  std::vector<int> saved;
+  bool has_list = false;
+  for (int i = 0; i < static_cast<int>(schema.params.size()); ++i) {
+    const Param& param = schema.params[i];
+    if (i >= static_cast<int>(schema.input_count)) {
+      (param.saved ? saved : signature.outputs).push_back(i);
+      has_list |= param.is_list;
+    } else if (param.shaped()) {
+      signature.inputs.push_back(i);
+    }
+  }
+  if (!has_list) signature.outputs.insert(signature.outputs.end(), saved.begin(), saved.end());
+  return signature;
+}
+
+using Choices = std::vector<std::vector<DType>>;
+
+// Each binding of the outputs' dtype variables that some kernel takes; the others stay kAny.
+Choices output_dtypes(const Signature& signature) {
+  const core::Definition& op = signature.op.definition();
+  const auto is_served = [&](const std::vector<DType>& bound) {
+    return std::any_of(op.variants.begin(), op.variants.end(), [&](const core::Variant& variant) {
+      const auto accepts = [&](const core::Function& f) { return f.accepts(bound.data()); };
+      return variant.kernels.empty() ||
+             std::any_of(variant.kernels.begin(), variant.kernels.end(), accepts);
+    });
+  };
+  Choices choices{std::vector(op.schema.variables.size(), DType::kAny)};
+  for (int param : signature.outputs) {
+    const int variable = op.schema.params[param].variable;
+    if (variable < 0 || choices[0][variable] != DType::kAny) continue;
+    Choices wider;
+    for (std::vector<DType> bound : choices) {
+      for (int dtype = 0; dtype < core::kDTypeCount; ++dtype) {
+        bound[variable] = static_cast<DType>(dtype);
+        if (is_served(bound)) wider.push_back(bound);
+      }
+    }
+    choices = std::move(wider);
+  }
+  return choices;
+}
+
+Overload make_overload(const Signature& signature, std::vector<DType> bound) {
+  Overload overload{callbacks(), &signature, {}, {}};
+  const std::vector<Param>& params = signature.schema().params;
+  for (int index : signature.outputs) {
+    const Param& param = params[index];
+    const int type = element_type(param.variable < 0 ? param.dtype : bound[param.variable]);
+    const Presence presence = param.saved || param.optional ? kOptional : kRequired;
+    overload.outputs.push_back({type, param.is_list ? kVariadic : presence});
+    if (param.is_list) break;
+  }
+  for (int index : signature.inputs) {
+    const Param& param = params[index];
+    const bool decides = param.variable >= 0 && bound[param.variable] != DType::kAny;
+    const int type = decides ? element_type(bound[param.variable]) : kAnyElementType;
+    if (decides && !param.optional) bound[param.variable] = DType::kAny;
+    // Only the last port can be variadic, so that one takes the list's tail and all that follows.
+    if (decides || !param.is_list) {
+      overload.inputs.push_back({type, param.optional && !param.is_list ? kOptional : kRequired});
+    }
+    if (param.is_list) {
+      overload.inputs.push_back({kAnyElementType, kVariadic});
+      break;
+    }
+  }
+  return overload;
+}
+
+// Never destroyed, nor is this code unloaded: a session may outlive the options that hold it.
+OrtCustomOpDomain* make_domain() {
+  const Cargo cargo = open_cargo();
+  auto* domain =
+      get<OrtCustomOpDomain*>(CreateCustomOpDomain, cargo.library->identity().name.c_str());
+  for (size_t index = 0; index < cargo.library->ops().size(); ++index) {
+    const core::Op op{cargo.library, index};
+    if (!std::count(cargo.ops.begin(), cargo.ops.end(), op.definition().name)) continue;
+    const Signature& signature = *new Signature(signature_of(op));
+    for (const std::vector<DType>& bound : output_dtypes(signature)) {
+      check(CustomOpDomain_Add(domain, new Overload(make_overload(signature, bound))));
+    }
+  }
+  return domain;
+}
+
+}  // namespace
+
+extern "C" [[gnu::visibility("default")]] Status RegisterCustomOps(OrtSessionOptions* options,
+                                                                   const ApiBase* base) {
+  static const bool recent = [&] {
+    api_table = base->GetApi(kApiVersion);
+    if (api_table) return true;
+    api_table = base->GetApi(1);
+    return false;
+  }();
+  return guarded([&] {
+    if (!recent) {
+      core::fail(Fault::kLibrary, "Oarlock's ops need ONNX Runtime 1.", kApiVersion,
+                 " or later, and this is ", base->GetVersionString());
+    }
+    static OrtCustomOpDomain* const domain = make_domain();
+    check(AddCustomOpDomain(options, domain));
+  });
+}
+
+}  // namespace oarlock::ort
