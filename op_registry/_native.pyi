@@ -16,6 +16,9 @@ def usable_cpus() -> int:
     """The CPUs that affinity and the cgroup's quota leave to this process."""
 
 def cgroup_cpu_limit(root: str, membership: str) -> int: ...
+def cuda_driver() -> tuple[int, list[tuple[str, str, int, int, float]]]:
+    """Its version and its cards. Raises BuildError with what is missing."""
+
 def get_num_threads() -> int: ...
 def set_num_threads(threads: int) -> None: ...
 def parse_schema(text: str) -> tuple[str, Schema]:
@@ -56,6 +59,8 @@ class Library:
     unit: str
     fingerprint: str
     targets: list[str]
+    device_targets: list[str]
+    device_fingerprint: str
     def ops(self) -> list[Op]: ...
 
 class Caller:
@@ -63,7 +68,13 @@ class Caller:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
 def open_library(
-    name: str, unit: str, fingerprint: str, targets: list[str], locate: Callable[[str], bytes]
+    name: str,
+    unit: str,
+    fingerprint: str,
+    targets: list[str],
+    locate: Callable[[str], bytes],
+    declarer: str,
+    device_fingerprint: str,
 ) -> Library: ...
 def define_library(
     name: str,
@@ -73,6 +84,18 @@ def define_library(
     picks: str | None,
     gradient: Callable[..., Any] | None,
 ) -> Library: ...
+def lend_op(op: Op, stem: str) -> str:
+    """Keeps the op for good, for XLA's handler to find under the name that this returns."""
+
+def run_on_buffers(
+    op: Op,
+    words: bytes,
+    buffers: list[tuple[int, str, tuple[int, ...], bool]],
+    cuda: tuple[int, int] | None,
+) -> None: ...
+
+XLA_HANDLERS: dict[str, Any]
+
 def register_library(library: Library) -> None: ...
 def find_op(name: str) -> Op | None: ...
 def registered_names() -> list[str]: ...
@@ -80,7 +103,7 @@ def as_bfloat16(capsule: Any) -> Any: ...
 def tuning_path() -> bytes:
     """Empty while OARLOCK_TUNING is off."""
 
-def tuning_device(library: Library) -> str: ...
+def tuning_device(library: Library, card: int | None = None) -> str: ...
 def copy_arguments(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]: ...
 def tuning_key(op: Op, arguments: dict[str, Any], threads: int) -> str: ...
 def format_record(

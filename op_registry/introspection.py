@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from oarlock.op_registry import _native
+from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Schema, Variant
@@ -17,7 +18,7 @@ def schema_of(op: Op) -> Schema:
 
 
 def variants_of(op: Op, target: str | None = None) -> list[Variant]:
-    """The variants on one of the library's targets, or on all. Builds the ones that it needs."""
+    """The variants on one of the library's targets, or on all the CPU's. Builds what it needs."""
     return op._handle.variants(target)
 
 
@@ -37,8 +38,22 @@ def name_of(library: Library) -> str:
 
 
 def targets_of(library: Library) -> list[str]:
-    """The targets that it can run on here, best first."""
+    """The CPU's targets that it can run on here, best first. None if all its sources are CUDA."""
     return library._handle.targets
+
+
+def device_targets_of(library: Library) -> list[str]:
+    """`cuda` and `cudasim`, if it has CUDA sources. Either may have an obstacle."""
+    return library._handle.device_targets
+
+
+def obstacle(library: Library, target: str) -> str | None:
+    """Why one of its targets cannot run here, or None. Builds it."""
+    try:
+        variants_of(next(iter(library)), target)
+    except BuildError as error:
+        return str(error)
+    return None
 
 
 def origin_of(library: Library) -> Any:

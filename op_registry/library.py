@@ -58,6 +58,8 @@ def open_library(
     fingerprint: str,
     origin: Any = None,
     unit: str | None = None,
+    declares: str = "",
+    device_fingerprint: str = "",
 ) -> Library:
     """Opens a library for the first of `targets`, without registering it.
 
@@ -67,8 +69,17 @@ def open_library(
     `fingerprint` identifies the source, whatever the target and the machine. `origin` is whatever
     the loader wants to remember. Registering a library drops the earlier one of the same `unit`,
     which is its name unless several libraries share that.
+
+    `cuda` and `cudasim` come after the CPU's targets. `declares` names one of them that is read at
+    once, for the ops that only CUDA sources declare; `device_fingerprint` identifies those sources.
     """
     handle = _native.open_library(
-        name, unit or name, fingerprint, list(targets), lambda target: os.fsencode(locate(target))
+        name,
+        unit or name,
+        fingerprint,
+        list(targets),
+        lambda target: os.fsencode(locate(target)),
+        declares,
+        device_fingerprint,
     )
     return Library(handle, origin)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from oarlock.op_registry import _native
+from oarlock.op_registry.errors import BuildError
 
 if TYPE_CHECKING:
     from oarlock.op_registry.library import Library
@@ -54,8 +56,15 @@ class Op(_native.Caller):
 
     @property
     def variants(self) -> list[str]:
-        """Every `variant@target` that can run here, best target first. Builds all the targets."""
-        return [variant.label for variant in self._handle.variants()]
+        """Every `variant@target` that can run here, best target first. Builds all the targets.
+
+        A CUDA target that lacks a card or doesn't build is left out; `using` it says why.
+        """
+        found = self._handle.variants()
+        for target in self._library._handle.device_targets:
+            with contextlib.suppress(BuildError):
+                found += self._handle.variants(target)
+        return [variant.label for variant in found]
 
     def using(self, variant: str | None = None, /, **knobs: Any) -> Op:
         """The same op, held to one variant and to these knob values, whatever was tuned.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 
 from oarlock.builder import cache, make_recipe, open_recipe
@@ -18,18 +19,24 @@ def load(
     flags: str | Iterable[str] | None = None,
     include_dirs: StrPath | Iterable[StrPath] | None = None,
     libraries: StrPath | Iterable[StrPath] | None = None,
+    cuda_flags: str | Iterable[str] | None = None,
+    cuda_archs: str | Iterable[str] | None = None,
 ) -> Library:
-    """Loads a C++ file, a list of them or a built library, and registers its ops as `name.op`.
+    """Loads a source, a list of them or a built library, and registers its ops as `name.op`.
 
     Sources are compiled for the best target of this CPU, unless the cache has them. `name` defaults
     to the first source's stem. `flags` reach the compiler and the linker, after Oarlock's own.
     `libraries` are names, as for `-l`, or paths.
+
+    NAME.cc and NAME.cu bring each other, and CUDA targets are built when they are first needed.
+    `cuda_flags` reach nvcc alone. It builds for `cuda_archs`, else for OARLOCK_CUDA_ARCHS, else for
+    the cards of this machine.
     """
     paths = strings("source", source)
     if len(paths) == 1 and _is_built(paths[0]):
         from oarlock.builder.prebuilt import open_built
 
-        if flags or include_dirs or libraries:
+        if flags or include_dirs or libraries or cuda_flags or cuda_archs:
             raise ValueError(
                 f"{paths[0]} is already built: flags, include_dirs and libraries need sources"
             )
@@ -37,7 +44,13 @@ def load(
     else:
         library = open_recipe(
             make_recipe(
-                paths, name=name, flags=flags, include_dirs=include_dirs, libraries=libraries
+                paths,
+                name=name,
+                flags=flags,
+                include_dirs=include_dirs,
+                libraries=libraries,
+                cuda_flags=cuda_flags,
+                cuda_archs=cuda_archs,
             )
         )
     register(library)
@@ -51,16 +64,29 @@ def load_inline(
     flags: str | Iterable[str] | None = None,
     include_dirs: StrPath | Iterable[StrPath] | None = None,
     libraries: StrPath | Iterable[StrPath] | None = None,
+    cuda_flags: str | Iterable[str] | None = None,
+    cuda_archs: str | Iterable[str] | None = None,
 ) -> Library:
-    """Loads C++ text as `load` would the file `name.cc`. Errors count lines from its start."""
+    """Loads C++ text as `load` would the file `name.cc`. Errors count lines from its start.
+
+    Text that includes <oarlock/cuda.h> is loaded as `name.cu`.
+    """
     if not isinstance(source, str):
         raise TypeError(f"source must be C++ text, not {type(source).__name__}; see ol.load")
 
+    suffix = ".cu" if re.search(r'#\s*include\s*[<"]oarlock/cuda\.h', source) else ".cc"
+
     def store() -> str:
-        return cache.store_file(f"{checked_name(name)}.cc", source.encode())
+        return cache.store_file(f"{checked_name(name)}{suffix}", source.encode())
 
     recipe = make_recipe(
-        store(), name=name, flags=flags, include_dirs=include_dirs, libraries=libraries
+        store(),
+        name=name,
+        flags=flags,
+        include_dirs=include_dirs,
+        libraries=libraries,
+        cuda_flags=cuda_flags,
+        cuda_archs=cuda_archs,
     )
     library = open_recipe(recipe, restore=store)
     register(library)

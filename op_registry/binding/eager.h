@@ -31,7 +31,8 @@ class EagerCall {
 
   void direct_output(size_t param, PyObject* destination);
   void drop_output(size_t param);
-  Choice choose(int threads) { return core::choose(handle_.op, call_, handle_.pin, threads); }
+  Choice choose(int threads) { return core::choose(handle_.op, call_, pin(), threads); }
+  const Pin& pin() const { return handle_.pin; }
   void run(const Choice& choice, Services& services);
 
   py::object result(size_t param);

@@ -68,6 +68,10 @@ void EagerCall::infer() {
       set_attribute(call_, i, given_[i]);
     }
   }
+  if (const Pin& pin = handle_.pin; pin.target && pin.names_target) {
+    call_.device.kind = pin.target->device;
+    if (pin.target->device != DeviceKind::kCpu) call_.form = pin.target;
+  }
   call_.infer();
   if (out_) direct_out();
 }

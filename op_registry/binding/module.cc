@@ -4,6 +4,7 @@
 
 #include "binding/arrays.h"
 #include "binding/bridge.h"
+#include "binding/buffers.h"
 #include "core/cpu.h"
 #include "core/pool.h"
 #include "core/registry.h"
@@ -29,14 +30,27 @@ py::object exception_type(Fault fault) {
 }
 
 std::shared_ptr<Library> open_library(std::string name, std::string unit, std::string fingerprint,
-                                      std::vector<std::string> targets, py::object locate) {
-  const auto source = [locate = shared_with_core(std::move(locate))](const std::string& target) {
+                                      const std::vector<std::string>& all, py::object locate,
+                                      std::string declarer, std::string device_fingerprint) {
+  const auto path_of = [locate = shared_with_core(std::move(locate))](const std::string& target) {
     const py::gil_scoped_acquire gil;
-    return open_shared_object((*locate)(target).cast<std::string>(), target);
+    return (*locate)(target).cast<std::string>();
   };
+  const auto source = [path_of](const std::string& target) {
+    return open_shared_object(path_of(target), target);
+  };
+  const auto records = [path_of](const std::string& target) -> const oarlock_library& {
+    return open_records(path_of(target));
+  };
+  std::vector<std::string> targets;
+  Library::DevicePart device{{}, std::move(declarer), std::move(device_fingerprint), records};
+  for (const std::string& target : all) {
+    (kind_of_target(target) == DeviceKind::kCpu ? targets : device.targets).push_back(target);
+  }
+  if (targets.empty() && device.declarer.empty() && !all.empty()) device.declarer = all[0];
   return std::make_shared<Library>(
       Library::Identity{std::move(name), std::move(unit), std::move(fingerprint)},
-      std::move(targets), source);
+      std::move(targets), source, std::move(device));
 }
 
 void bind_libraries(py::module_& module) {
@@ -46,6 +60,10 @@ void bind_libraries(py::module_& module) {
       .def_property_readonly("fingerprint",
                              [](const Library& self) { return self.identity().fingerprint; })
       .def_property_readonly("targets", &Library::targets)
+      .def_property_readonly("device_targets",
+                             [](const Library& self) { return self.device_part().targets; })
+      .def_property_readonly("device_fingerprint",
+                             [](const Library& self) { return self.device_part().fingerprint; })
       .def("ops", [](const std::shared_ptr<Library>& self) {
         std::vector<Handle> ops;
         for (size_t i = 0; i < self->ops().size(); ++i) ops.emplace_back(Op{self, i});
@@ -102,8 +120,11 @@ PYBIND11_MODULE(_native, module) {
   bind_libraries(module);
   bind_machine(module);
   bind_caller(module);
+  bind_cuda(module);
   bind_dlpack(module);
   bind_probe(module);
   bind_python_ops(module);
   bind_tuning(module);
+  bind_buffers(module);
+  bind_xla(module);
 }

@@ -16,11 +16,12 @@ void pass(EagerCall& eager, const py::dict& arguments) {
 py::list variants(const Handle& self, const std::optional<std::string>& only) {
   const Library& library = *self.op.library;
   if (only && library.find_target(*only) < 0) {
-    fail(Fault::kValue, "the target ", *only, " is not one of ", join(library.targets()));
+    fail(Fault::kValue, "the target ", *only, " is not one of ", join(library.all_targets()));
   }
   py::list all;
-  for (size_t target = 0; target < library.targets().size(); ++target) {
-    if (only && *only != library.targets()[target]) continue;
+  for (size_t target = 0; target < library.all_targets().size(); ++target) {
+    if (only ? *only != library.all_targets()[target] : target >= library.targets().size())
+      continue;
     const Definition* op = library.on_target(self.op.index, target);
     if (!op) continue;
     for (const Variant& variant : op->variants) all.append(describe(variant, op->schema));
@@ -50,8 +51,10 @@ Handle pin(const Handle& self, const py::object& variant, const py::dict& knobs)
     }
     values[knob.cast<std::string>()] = number;
   }
-  const std::string label =
-      variant.is_none() ? pinned_label(self.pin) : variant.cast<std::string>();
+  const std::string label = !variant.is_none()      ? variant.cast<std::string>()
+                            : self.pin.names_target ? pinned_label(self.pin)
+                            : self.pin.variant      ? self.pin.variant->name
+                                                    : "";
   return Handle(self.op, make_pin(self.op, label, {values.begin(), values.end()}));
 }
 
@@ -72,7 +75,7 @@ py::tuple explain_call(const Handle& self, const py::tuple& args, const py::dict
     knobs[choice.variant->knob_names[i]] = choice.knobs[i];
   }
   return py::make_tuple(choice.variant->label(), knobs, choice.threads,
-                        explain(self.op, eager.call(), self.pin, num_threads()));
+                        explain(self.op, eager.call(), eager.pin(), num_threads()));
 }
 
 py::dict infer(const Handle& self, const py::dict& arguments) {

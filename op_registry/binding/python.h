@@ -69,6 +69,7 @@ void follow_tuning_file();
 
 // Each adds its part to the module.
 void bind_caller(py::module_& module);
+void bind_cuda(py::module_& module);
 void bind_dlpack(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_probe(py::module_& module);

@@ -41,7 +41,7 @@ std::string key_of(const Handle& handle, const py::dict& arguments, int threads)
   for (const auto& [name, value] : arguments) eager.pass(name.ptr(), value.ptr());
   eager.infer();
   const Call& call = eager.call();
-  return tuning_key(handle.op, call, untuned_variant(call.op, call), threads);
+  return tuning_key(handle.op, call, untuned_variant(*call.form, call), threads);
 }
 
 std::string format_record(const std::string& key, const std::string& variant,
@@ -78,7 +78,12 @@ void follow_tuning_file() {
 
 void bind_tuning(py::module_& module) {
   module.def("tuning_path", [] { return py::bytes(tuning_path()); });
-  module.def("tuning_device", tuning_device);
+  module.def(
+      "tuning_device",
+      [](const Library& library, std::optional<int> card) {
+        return tuning_device(library, card ? Device{DeviceKind::kCuda, *card} : Device{});
+      },
+      py::arg("library"), py::arg("card") = py::none());
   module.def("copy_arguments", copy_arguments);
   module.def("tuning_key", key_of);
   module.def("format_record", format_record);

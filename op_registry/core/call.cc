@@ -55,7 +55,7 @@ std::string Call::name_of(size_t param, int64_t item) const {
 std::string Call::expected_dtypes(size_t param) const {
   const Param& declared = schema.params[param];
   const DTypeSet set =
-      declared.variable < 0 ? set_of(declared.dtype) : op.dtypes[declared.variable];
+      declared.variable < 0 ? set_of(declared.dtype) : form->dtypes[declared.variable];
   std::vector<std::string_view> names;
   for (int i = 0; i < kDTypeCount; ++i) {
     if (set >> i & 1) names.push_back(kDTypes[i].numpy_name);

@@ -51,6 +51,9 @@ class Call {
 
   const Definition& op;
   const Schema& schema;
+  // Where it runs, and the op as it is defined there. Set before infer().
+  Device device;
+  const Definition* form;
   Arena arena;
   // For each parameter, what the ABI passes: null while it is absent.
   void** const slots;
@@ -107,6 +110,7 @@ class Call {
 inline Call::Call(const Definition& definition)
     : op(definition),
       schema(definition.schema),
+      form(&definition),
       slots(arena.filled<void*>(schema.params.size(), nullptr)),
       dtypes(arena.filled(schema.variables.size(), DType::kAny)),
       dims(arena.filled(schema.dims.size(), Binding())),

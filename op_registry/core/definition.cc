@@ -28,12 +28,20 @@ Definition make_definition(std::string name, Schema schema, std::vector<int> pas
   return op;
 }
 
+// OL_CUDA's record is that of a variant named `default`.
+bool is_cuda_form(const Record& record) {
+  return record.kind == OARLOCK_RECORD_VARIANT && record.device_type == OARLOCK_DEVICE_CUDA &&
+         record.variant == std::string_view("default");
+}
+
 // By kind, so that a record comes after those that it refers to; then as the sources have them.
 std::vector<const Record*> sorted_records(const oarlock_library& library) {
   std::vector<const Record*> records(library.records_begin, library.records_end);
   std::map<std::string_view, size_t> units;
   for (const Record* record : records) units.emplace(record->unit, units.size());
-  const auto key = [&](const Record* r) { return std::tuple(r->kind, units[r->unit], r->order); };
+  const auto key = [&](const Record* r) {
+    return std::tuple(r->kind, !is_cuda_form(*r), units[r->unit], r->order);
+  };
   std::sort(records.begin(), records.end(), [&](auto a, auto b) { return key(a) < key(b); });
   return records;
 }
@@ -44,7 +52,16 @@ void require_identifier(std::string_view name) {
 
 class Reader {
  public:
-  explicit Reader(const std::string& target) : target_(target) {}
+  Reader(const std::string& target, const std::vector<Definition>& declared)
+      : target_(target), device_(kind_of_target(target)) {
+    for (const Definition& op : declared) {
+      if (op.device != DeviceKind::kCpu) continue;
+      Definition& form = ops_.emplace_back(make_definition(op.name, op.schema, op.passed));
+      form.shape = op.shape;
+      form.gradient = op.gradient;
+      form.device = device_;
+    }
+  }
 
   std::vector<Definition> read(const oarlock_library& library) {
     using Step = void (Reader::*)(const Record&);
@@ -52,16 +69,25 @@ class Reader {
                                       &Reader::knob, &Reader::prepare, &Reader::shape};
     const std::vector<const Record*> records = sorted_records(library);
     for (const Record* record : records) {
+      const bool is_cuda = record->device_type == OARLOCK_DEVICE_CUDA;
       if (record->kind < 1 || record->kind > static_cast<int>(std::size(kSteps)) ||
-          record->device_type != OARLOCK_DEVICE_CPU) {
+          (record->device_type != OARLOCK_DEVICE_CPU && !is_cuda)) {
         fail(Fault::kLibrary, record->file, ":", record->line, ": this needs a newer Oarlock");
+      }
+      if (is_cuda == (device_ == DeviceKind::kCpu)) {
+        fail(Fault::kLibrary, record->file, " was built for ", is_cuda ? "CUDA" : "the CPU",
+             ", not for the target ", target_);
       }
       apply(kSteps[record->kind - 1], *record);
     }
     for (const Record* record : records) {
       if (record->kind == OARLOCK_RECORD_OP) apply(&Reader::require_shapes, *record);
     }
-    return {std::make_move_iterator(ops_.begin()), std::make_move_iterator(ops_.end())};
+    std::vector<Definition> implemented;
+    for (Definition& op : ops_) {
+      if (!op.variants.empty()) implemented.push_back(std::move(op));
+    }
+    return implemented;
   }
 
  private:
@@ -69,8 +95,9 @@ class Reader {
     try {
       (this->*step)(record);
     } catch (const Error& error) {
-      fail(error.fault, record.file, ":", record.line, ": ", kMacros[record.kind - 1], "(",
-           record.op, "): ", error.what());
+      fail(error.fault, record.file, ":", record.line, ": ",
+           is_cuda_form(record) ? "OL_CUDA" : kMacros[record.kind - 1], "(", record.op,
+           "): ", error.what());
     }
   }
 
@@ -87,13 +114,18 @@ class Reader {
 
   void add(Definition op, const Record& record) {
     for (const Definition& other : ops_) {
-      if (other.name == op.name) fail(Fault::kSchema, "the op ", op.name, " is declared twice");
+      if (other.name != op.name) continue;
+      fail(Fault::kSchema, "the op ", op.name, " is declared twice",
+           other.variants.empty()
+               ? concat("; give it its CUDA form with OL_CUDA(", op.name, ", ...)")
+               : "");
     }
+    op.device = device_;
     add_variant(ops_.emplace_back(std::move(op)), "default", record);
   }
 
   void variant(const Record& record) {
-    Definition& op = find(record);
+    Definition& op = is_cuda_form(record) ? find(record) : find_implemented(record);
     require_identifier(record.variant);
     for (const Variant& other : op.variants) {
       if (other.name == record.variant) {
@@ -138,7 +170,9 @@ class Reader {
       fail(Fault::kSchema, "the knob ", record.text, " is declared twice");
     }
     if (record.variant) return set_knob(find_variant(record), record.text, values, true);
-    for (Variant& each : find(record).variants) set_knob(each, record.text, values, false);
+    for (Variant& each : find_implemented(record).variants) {
+      set_knob(each, record.text, values, false);
+    }
   }
 
   static void set_knob(Variant& variant, const char* name, const std::vector<int64_t>& values,
@@ -201,14 +235,24 @@ class Reader {
     fail(Fault::kSchema, "no OL_OP or OL_GRAD declares the op ", record.op);
   }
 
+  Definition& find_implemented(const Record& record) {
+    Definition& op = find(record);
+    if (op.variants.empty()) {
+      fail(Fault::kSchema, "the op has no CUDA form yet: give it one with OL_CUDA(", op.name,
+           ", ...)");
+    }
+    return op;
+  }
+
   Variant& find_variant(const Record& record) {
-    for (Variant& each : find(record).variants) {
+    for (Variant& each : find_implemented(record).variants) {
       if (each.name == record.variant) return each;
     }
     fail(Fault::kSchema, "the op has no variant ", record.variant);
   }
 
   const std::string& target_;
+  const DeviceKind device_;
   std::deque<Definition> ops_;
   std::set<std::string> knobs_;
 };
@@ -240,9 +284,9 @@ Definition define_gradient(Definition& forward, std::string_view picks) {
   return make_definition(forward.gradient, std::move(derived.schema), std::move(derived.passed));
 }
 
-std::vector<Definition> read_definitions(const oarlock_library& library,
-                                         const std::string& target) {
-  return Reader(target).read(library);
+std::vector<Definition> read_definitions(const oarlock_library& library, const std::string& target,
+                                         const std::vector<Definition>& declared) {
+  return Reader(target, declared).read(library);
 }
 
 }  // namespace oarlock::core

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/device.h"
 #include "core/schema.h"
 
 namespace oarlock::core {
@@ -51,12 +52,17 @@ struct Definition {
   std::vector<int> passed;        // the parameters that its kernels take
   std::vector<Variant> variants;  // `default` first, then in the order of the source
   std::optional<Function> shape;
-  std::vector<DTypeSet> dtypes;  // for each variable, what some kernel takes
-  std::string gradient;          // the name of its gradient op, or empty
+  std::vector<DTypeSet> dtypes;          // for each variable, what some kernel takes
+  std::string gradient;                  // the name of its gradient op, or empty
+  DeviceKind device = DeviceKind::kCpu;  // where its variants run
+
+  bool is_view() const { return variants[0].kernels.empty(); }
 };
 
-// Throws Fault::kSchema, with the file and line of the record at fault.
-std::vector<Definition> read_definitions(const oarlock_library& library, const std::string& target);
+// Throws Fault::kSchema, with the file and line of the record at fault. The records of a device's
+// target may give their kernels to the CPU's ops among `declared`.
+std::vector<Definition> read_definitions(const oarlock_library& library, const std::string& target,
+                                         const std::vector<Definition>& declared = {});
 
 // The parameters that a shape function takes: the inputs, then the `T[?]` outputs.
 std::vector<int> shape_params(const Schema& schema);

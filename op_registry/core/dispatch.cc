@@ -57,33 +57,63 @@ int require_knob(const Definition& op, const Variant& variant, const std::string
   return index;
 }
 
+// The op on this machine's card, or null if there is no card or no such form.
+const Definition* on_card(const Op& op) {
+  if (op.library->find_target(kCudaTarget) < 0) return nullptr;
+  try {
+    backend_of(DeviceKind::kCuda);
+  } catch (const Error&) {
+    return nullptr;
+  }
+  return on_device(op, DeviceKind::kCuda);
+}
+
+// Without a target in the label, the simulator is never considered.
 void pin_variant(Pin& pin, const Op& op, std::string_view label) {
   const Library& library = *op.library;
   const size_t at = label.find('@');
   const std::string_view name = label.substr(0, at);
-  size_t first = 0, last = library.targets().size();
-  if (at != label.npos) {
-    const int target = library.find_target(label.substr(at + 1));
-    if (target < 0) {
-      fail(Fault::kValue, op.definition().name, ": ", label, " cannot run here; the targets are ",
-           join(library.targets()));
-    }
-    first = target, last = first + 1;
-  }
   std::vector<std::string> known;
-  for (size_t target = first; target < last; ++target) {
-    pin.target = library.on_target(op.index, target);
-    if (!pin.target) continue;
-    if (name.empty()) return;
-    for (const Variant& variant : pin.target->variants) {
+  const auto found_in = [&](const Definition* form) {
+    if (!form) return false;
+    pin.target = form;
+    if (name.empty()) return true;
+    for (const Variant& variant : form->variants) {
       pin.variant = &variant;
-      if (variant.name == name) return;
+      if (variant.name == name) return true;
       known.push_back(variant.label());
     }
+    return false;
+  };
+  if (at == label.npos) {
+    for (size_t target = 0; target < library.targets().size(); ++target) {
+      if (found_in(library.on_target(op.index, target))) return;
+    }
+    if (found_in(on_card(op))) return;
+  } else if (const int target = library.find_target(label.substr(at + 1)); target < 0) {
+    fail(Fault::kValue, op.definition().name, ": ", label, " cannot run here; the targets are ",
+         join(library.all_targets()));
+  } else if (found_in(library.on_target(op.index, target))) {
+    return;
   }
+  const bool simulates = at == label.npos && library.find_target(kCudaSimTarget) >= 0;
   fail(Fault::kValue, op.definition().name, ": there is no variant ", label,
-       known.empty() ? "" : "; the variants are ", join(known));
+       known.empty() ? "" : "; the variants are ", join(known),
+       simulates ? concat(". The simulator's are named in full, as ", label, "@cudasim") : "");
 }
+
+bool has_knobs(const Definition& op, const Pin& pin) {
+  return std::all_of(pin.knobs.begin(), pin.knobs.end(), [&](const auto& knob) {
+    return std::any_of(op.variants.begin(), op.variants.end(), [&](const Variant& variant) {
+      const int index = variant.find_knob(knob.first);
+      return index >= 0 && std::count(variant.knob_values[index].begin(),
+                                      variant.knob_values[index].end(), knob.second);
+    });
+  });
+}
+
+// Simulated times say nothing, so the simulator has no records.
+bool follows_tuning(const Call& call) { return call.device.kind != DeviceKind::kCudaSim; }
 
 }  // namespace
 
@@ -97,8 +127,13 @@ const Variant& untuned_variant(const Definition& op, const Call& call) {
 
 Pin make_pin(const Op& op, std::string_view label,
              std::vector<std::pair<std::string, int64_t>> knobs) {
-  Pin pin{&op.definition(), nullptr, std::move(knobs)};
-  if (!label.empty()) pin_variant(pin, op, label);
+  Pin pin{&op.definition(), nullptr, std::move(knobs), label.find('@') != label.npos};
+  if (!label.empty()) {
+    pin_variant(pin, op, label);
+  } else if (!has_knobs(*pin.target, pin)) {
+    const Definition* card = on_card(op);
+    if (card && has_knobs(*card, pin)) pin.target = card;
+  }
   const std::vector<Variant>& variants = pin.target->variants;
   for (const auto& [name, value] : pin.knobs) {
     // Without a variant, any that has the knob will do for now; each call checks its own.
@@ -114,9 +149,14 @@ Pin make_pin(const Op& op, std::string_view label,
 }
 
 Choice choose(const Op& op, Call& call, const Pin& pin, int threads) {
-  const Variant& variant =
-      pin.variant ? *pin.variant : untuned_variant(pin.target ? *pin.target : call.op, call);
-  if (pin.empty() && may_be_tuned(op)) {
+  const Definition& form = pin.target ? *pin.target : *call.form;
+  if (form.device != call.device.kind && !form.is_view()) {
+    call.refuse(Fault::kValue, "it has only CUDA kernels, and its arguments are on the CPU: pass ",
+                "CUDA tensors, or run it in the simulator with using(\"default@cudasim\")");
+  }
+  threads = threads_on(call.device, threads);
+  const Variant& variant = pin.variant ? *pin.variant : untuned_variant(form, call);
+  if (pin.empty() && follows_tuning(call) && may_be_tuned(op, call.device)) {
     const Tuned* tuned = find_tuned(op, call, variant, threads);
     if (tuned && takes(*tuned, call)) {
       return {tuned->variant,
@@ -124,7 +164,8 @@ Choice choose(const Op& op, Call& call, const Pin& pin, int threads) {
               tuned->prepare,
               tuned->knobs.data(),
               std::min(tuned->threads, threads),
-              Reason::kTuned};
+              Reason::kTuned,
+              call.device};
     }
   }
   if (pin.variant && !holds(variant, call)) {
@@ -145,12 +186,14 @@ Choice choose(const Op& op, Call& call, const Pin& pin, int threads) {
   const Reason reason = !pin.empty()        ? Reason::kPinned
                         : variant.condition ? Reason::kCondition
                                             : Reason::kDefault;
-  return {&variant, kernel, find_function(variant.prepares, call.dtypes), knobs, threads, reason};
+  return {&variant, kernel,     find_function(variant.prepares, call.dtypes), knobs, threads,
+          reason,   call.device};
 }
 
 std::string explain(const Op& op, const Call& call, const Pin& pin, int threads) {
   if (!pin.empty()) return "chosen with using()";
-  const Variant& untuned = untuned_variant(call.op, call);
+  threads = threads_on(call.device, threads);
+  const Variant& untuned = untuned_variant(*call.form, call);
   const Tuned* tuned = find_tuned(op, call, untuned, threads);
   if (tuned && takes(*tuned, call)) {
     return concat("tuned on this device, with a gain of ", tuned->record->gain);

@@ -15,6 +15,7 @@ struct Pin {
   const Definition* target = nullptr;  // the op on the pinned target, or null for the best one
   const Variant* variant = nullptr;
   std::vector<std::pair<std::string, int64_t>> knobs;
+  bool names_target = true;  // if not, a call on another device looks for its like there
 
   bool empty() const { return !target && knobs.empty(); }
 };
@@ -32,9 +33,11 @@ struct Choice {
   const int64_t* knobs;     // in the order of the variant's
   int threads;
   Reason reason;
+  Device device = {};
 };
 
-// The call has been inferred. `threads` is the most that it may use.
+// The call has been inferred, and a pinned target is one of its device's. `threads` is the most
+// that it may use.
 Choice choose(const Op& op, Call& call, const Pin& pin, int threads);
 
 // The last conditional variant that holds, or else `default`.

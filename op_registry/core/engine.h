@@ -20,6 +20,8 @@ struct Engine {
   decltype(&core::launch) launch;
   Services& services;
   const std::atomic<uint64_t>& tuning_generation;
+  decltype(&core::on_device) on_device;
+  decltype(&core::backend_of) backend_of;
 };
 
 const Engine& engine();

@@ -44,7 +44,7 @@ void bind_dtype(Call& call, int index, int64_t item, DType given) {
   const Param& param = call.schema.params[index];
   const DType bound = param.variable < 0 ? param.dtype : call.dtypes[param.variable];
   if (bound == given) return;
-  if (bound != DType::kAny || !(call.op.dtypes[param.variable] & set_of(given))) {
+  if (bound != DType::kAny || !(call.form->dtypes[param.variable] & set_of(given))) {
     refuse_dtype(call, index, item, given);
   }
   call.dtypes[param.variable] = given;

@@ -1,6 +1,7 @@
 #include "core/invoke.h"
 
 #include <atomic>
+#include <optional>
 #include <utility>
 
 namespace oarlock::core {
@@ -11,6 +12,7 @@ struct Run {
   const Definition& op;
   Services& services;
   Fault fault;  // of a failure that the function reports
+  Device device = {};
   const Function* function = nullptr;
   void* prepared = nullptr;
   int64_t prepared_bytes = 0;
@@ -20,7 +22,16 @@ struct Run {
   std::exception_ptr exception = nullptr;
 
   ~Run() {
-    if (prepared) services.release(prepared);
+    if (prepared) release(device.kind != DeviceKind::kCpu, prepared);
+  }
+
+  // The simulator's device memory comes from the services, where the checker watches it.
+  bool is_card_memory(bool on_device) const {
+    return on_device && device.kind == DeviceKind::kCuda;
+  }
+  void release(bool on_device, void* data) {
+    is_card_memory(on_device) ? backend_of(device.kind).release(device, data)
+                              : services.release(data);
   }
 
   template <class... Parts>
@@ -73,18 +84,27 @@ int32_t host_parallel_for(const oarlock_context* base, int64_t n, int64_t grain,
 
 void* host_allocate(const oarlock_context* context, int32_t device_type, int64_t bytes) {
   Run& run = *context_of(context).run;
-  if (device_type != OARLOCK_DEVICE_CPU) {
+  const bool on_device = device_type != OARLOCK_DEVICE_CPU;
+  if (on_device && run.device.kind == DeviceKind::kCpu) {
     run.fail(run.fault, "a call on the CPU has no device memory");
     return nullptr;
   }
   const bool addressable = bytes >= 0 && static_cast<uint64_t>(bytes) <= PTRDIFF_MAX;
+  if (addressable && run.is_card_memory(on_device)) {
+    try {
+      return backend_of(run.device.kind).allocate(run.device, static_cast<size_t>(bytes));
+    } catch (const Error& error) {
+      run.fail(error.fault, error.what());
+      return nullptr;
+    }
+  }
   void* data = addressable ? run.services.allocate(static_cast<size_t>(bytes)) : nullptr;
   if (!data) run.fail(Fault::kMemory, "cannot allocate ", bytes, " bytes of scratch memory");
   return data;
 }
 
-void host_release(const oarlock_context* context, int32_t, void* data) {
-  context_of(context).run->services.release(data);
+void host_release(const oarlock_context* context, int32_t device_type, void* data) {
+  context_of(context).run->release(device_type != OARLOCK_DEVICE_CPU, data);
 }
 
 void* host_allocate_prepared(const oarlock_context* context, int64_t bytes) {
@@ -106,7 +126,10 @@ Context make_context(Run& run, int threads) {
   context.struct_size = sizeof(oarlock_context);
   context.threads = threads;
   context.host = &kHost;
-  context.device_type = OARLOCK_DEVICE_CPU;
+  context.device_type =
+      run.device.kind == DeviceKind::kCpu ? OARLOCK_DEVICE_CPU : OARLOCK_DEVICE_CUDA;
+  context.device_id = run.device.id;
+  context.stream = run.device.stream;
   context.run = &run;
   return context;
 }
@@ -115,6 +138,10 @@ void enter(const Function& function, const Context& context, void* const* slots)
   void* arguments[kMaxParams];
   for (size_t i = 0; i < function.passed.size(); ++i) arguments[i] = slots[function.passed[i]];
   context.run->function = &function;
+  std::optional<Entered> card;
+  if (const Device& device = context.run->device; device.kind == DeviceKind::kCuda) {
+    card.emplace(backend_of(device.kind), device.id);
+  }
   function.invoke(&context, arguments);
   if (context.run->failed) std::rethrow_exception(context.run->exception);
 }
@@ -148,16 +175,21 @@ bool has_work(const Call& call) {
 }
 
 Prepared prepare(const Definition& op, const Choice& choice, void* const* slots) {
-  Run run{op, default_services(), Fault::kKernel};
+  Run run{op, default_services(), Fault::kKernel, choice.device};
   enter_prepare(choice, make_context(run, choice), slots);
   if (!run.prepared) return {};
-  const auto release = [](void* data) { default_services().release(data); };
+  const Device device{choice.device.kind, choice.device.id};  // the stream may be gone by then
+  backend_of(device.kind).synchronize(choice.device);
+  const auto release = [device](void* data) {
+    device.kind == DeviceKind::kCuda ? backend_of(device.kind).release(device, data)
+                                     : default_services().release(data);
+  };
   return {{std::exchange(run.prepared, nullptr), release}, run.prepared_bytes};
 }
 
 void launch(const Definition& op, const Choice& choice, void* const* slots, const Prepared* kept,
             Services& services) {
-  Run run{op, services, Fault::kKernel};
+  Run run{op, services, Fault::kKernel, choice.device};
   Context context = make_context(run, choice);
   if (choice.prepare && !kept) enter_prepare(choice, context, slots);
   context.prepared = kept ? kept->data.get() : run.prepared;

@@ -18,9 +18,11 @@ struct Prepared {
   int64_t bytes = 0;
 };
 bool has_work(const Call& call);
-// The choice has a prepare function, and only the slots that it picks are read.
+// The choice has a prepare function, and only the slots that it picks are read. On a card, this
+// waits for the stream, so that any other may use the result.
 Prepared prepare(const Definition& op, const Choice& choice, void* const* slots);
-// Runs the kernel, after its prepare function unless `kept` is what that gave before.
+// Runs the kernel, after its prepare function unless `kept` is what that gave before. On a
+// card, it only queues the work.
 void launch(const Definition& op, const Choice& choice, void* const* slots, const Prepared* kept,
             Services& services);
 

@@ -8,22 +8,63 @@
 
 namespace oarlock::core {
 
-Library::Library(Identity identity, std::vector<std::string> targets, Source source)
+namespace {
+
+template <class Definitions>
+auto* find_named(Definitions& ops, const std::string& name) {
+  const auto found =
+      std::find_if(ops.begin(), ops.end(), [&](const Definition& op) { return op.name == name; });
+  return found == ops.end() ? nullptr : &*found;
+}
+
+}  // namespace
+
+Library::Library(Identity identity, std::vector<std::string> targets, Source source,
+                 DevicePart device)
     : identity_(std::move(identity)),
       targets_(std::move(targets)),
+      all_targets_(targets_),
       source_(std::move(source)),
-      loaded_(std::make_unique<std::atomic<const Target*>[]>(targets_.size())) {
-  if (targets_.empty()) fail(Fault::kLibrary, identity_.name, " has no target that can run here");
-  tuning_ = std::make_unique<TuningSlot[]>(load(0).ops.size());
+      device_(std::move(device)) {
+  if (targets_.empty() && device_.declarer.empty()) {
+    fail(Fault::kLibrary, identity_.name, " has no target that can run here");
+  }
+  all_targets_.insert(all_targets_.end(), device_.targets.begin(), device_.targets.end());
+  loaded_ = std::make_unique<std::atomic<const Target*>[]>(all_targets_.size());
+  if (!targets_.empty()) declared_.ops = source_(targets_[0]);
+  if (!device_.declarer.empty()) adopt_device_ops();
+  for (const Definition& op : declared_.ops) {
+    declared_.twins.push_back(op.device == DeviceKind::kCpu ? &op : nullptr);
+  }
+  if (!targets_.empty()) loaded_[0] = &declared_;
+  tuning_ = std::make_unique<TuningSlot[]>(2 * ops().size());
 }
 
 Library::~Library() {
-  for (size_t i = 0; i < targets_.size(); ++i) delete loaded_[i].load();
+  for (size_t i = 0; i < all_targets_.size(); ++i) {
+    if (loaded_[i] != &declared_) delete loaded_[i].load();
+  }
+}
+
+void Library::adopt_device_ops() {
+  const std::string& target = device_.declarer;
+  for (Definition& op : read_definitions(device_.source(target), target, ops())) {
+    if (!find_named(declared_.ops, op.name)) declared_.ops.push_back(std::move(op));
+  }
+  if (ops().empty())
+    fail(Fault::kSchema, identity_.name, " declares no op: its sources have no OL_OP");
+  // A CPU op may have its OL_GRAD in a CUDA source.
+  for (Definition& op : declared_.ops) {
+    const Definition* gradient = find_named(declared_.ops, op.name + "_grad");
+    if (gradient && gradient->schema.params.back().role == Role::kGradInput) {
+      op.gradient = gradient->name;
+    }
+  }
 }
 
 int Library::find_target(std::string_view target) const {
-  const auto found = std::find(targets_.begin(), targets_.end(), target);
-  return found == targets_.end() ? -1 : static_cast<int>(found - targets_.begin());
+  const auto found = std::find(all_targets_.begin(), all_targets_.end(), target);
+  return found == all_targets_.end() ? -1 : static_cast<int>(found - all_targets_.begin());
 }
 
 const Definition* Library::on_target(size_t op, size_t target) const {
@@ -35,22 +76,32 @@ const Definition* Library::on_target(size_t op, size_t target) const {
 // that race here each read the target, and all but one throw theirs away.
 const Library::Target& Library::load(size_t target) const {
   auto fresh = std::make_unique<Target>();
-  fresh->ops = source_(targets_[target]);
-  for (const Definition& op : target ? ops() : fresh->ops) {
-    const auto twin = std::find_if(fresh->ops.begin(), fresh->ops.end(),
-                                   [&](const Definition& other) { return other.name == op.name; });
-    const bool exists = twin != fresh->ops.end();
-    if (exists && twin->schema.text != op.schema.text) {
-      fail(Fault::kSchema, op.name, " has one schema on ", targets_[0], " and another on ",
-           targets_[target]);
+  const std::string& name = all_targets_[target];
+  backend_of(kind_of_target(name));  // without a card, says so before anything is built
+  fresh->ops = target < targets_.size() ? source_(name)
+                                        : read_definitions(device_.source(name), name, ops());
+  for (const Definition& op : ops()) {
+    const Definition* twin = find_named(fresh->ops, op.name);
+    if (twin && twin->schema.text != op.schema.text) {
+      fail(Fault::kSchema, op.name, " has one schema on ", op.variants[0].target,
+           " and another on ", name);
     }
-    fresh->twins.push_back(exists ? &*twin : nullptr);
+    fresh->twins.push_back(twin);
   }
   const Target* winner = nullptr;
   return loaded_[target].compare_exchange_strong(winner, fresh.get()) ? *fresh.release() : *winner;
 }
 
-std::vector<Definition> open_shared_object(const std::string& path, const std::string& target) {
+const Definition* on_device(const Op& op, DeviceKind kind) {
+  const Definition& declared = op.definition();
+  if (declared.is_view()) return &declared;
+  if (kind == DeviceKind::kCpu) return declared.device == kind ? &declared : nullptr;
+  const int target =
+      op.library->find_target(kind == DeviceKind::kCuda ? kCudaTarget : kCudaSimTarget);
+  return target < 0 ? nullptr : op.library->on_target(op.index, target);
+}
+
+const oarlock_library& open_records(const std::string& path) {
   // Never closed: other threads may be inside it, and its thread-local data has destructors.
   void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!handle) fail(Fault::kLibrary, "cannot open the op library: ", dlerror());
@@ -66,7 +117,11 @@ std::vector<Definition> open_shared_object(const std::string& path, const std::s
          ", and this Oarlock has version ", OARLOCK_ABI_VERSION,
          ": build the library again, or upgrade Oarlock");
   }
-  std::vector<Definition> ops = read_definitions(library, target);
+  return library;
+}
+
+std::vector<Definition> open_shared_object(const std::string& path, const std::string& target) {
+  std::vector<Definition> ops = read_definitions(open_records(path), target);
   if (ops.empty()) fail(Fault::kSchema, path, " declares no op: its sources have no OL_OP");
   return ops;
 }

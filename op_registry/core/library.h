@@ -1,4 +1,4 @@
-// A library of ops, with a shared object for each CPU target.
+// A library of ops, with a shared object for each target.
 #pragma once
 
 #include <atomic>
@@ -22,30 +22,47 @@ class Library {
   // Gives one target's ops. It may build them first; if it throws, it is asked again next time.
   using Source = std::function<std::vector<Definition>(const std::string& target)>;
 
-  // Reads the first target now, and each of the others when it is first needed.
-  Library(Identity identity, std::vector<std::string> targets, Source source);
+  // The part of a library that CUDA sources make.
+  struct DevicePart {
+    std::vector<std::string> targets;
+    std::string declarer;     // a target to read at once for its own ops, or empty
+    std::string fingerprint;  // of those sources
+    std::function<const oarlock_library&(const std::string& target)> source;
+  };
+
+  // Reads the first CPU target now, and each of the others when it is first needed.
+  Library(Identity identity, std::vector<std::string> targets, Source source,
+          DevicePart device = {});
   ~Library();
 
   const Identity& identity() const { return identity_; }
-  const std::vector<std::string>& targets() const { return targets_; }  // best first
-  int find_target(std::string_view target) const;                       // its index, or -1
-  const std::vector<Definition>& ops() const { return loaded_[0].load()->ops; }
+  // The CPU's, best first. There are none if every source is CUDA.
+  const std::vector<std::string>& targets() const { return targets_; }
+  const DevicePart& device_part() const { return device_; }
+  // The CPU's, then the devices'. Targets are numbered in this order.
+  const std::vector<std::string>& all_targets() const { return all_targets_; }
+  int find_target(std::string_view target) const;  // its number, or -1
+  // As the first CPU target defines them, or else the declarer.
+  const std::vector<Definition>& ops() const { return declared_.ops; }
 
   // ops()[op] as another target defines it, or null if that lacks it. Thread-safe.
   const Definition* on_target(size_t op, size_t target) const;
 
-  TuningSlot& tuning(size_t op) const { return tuning_[op]; }
+  TuningSlot& tuning(size_t op, bool on_card) const { return tuning_[2 * op + on_card]; }
 
  private:
   struct Target {
     std::vector<Definition> ops;
     std::vector<const Definition*> twins;  // in the order of the first target's ops
   };
+  void adopt_device_ops();
   const Target& load(size_t target) const;
 
   Identity identity_;
-  std::vector<std::string> targets_;
+  std::vector<std::string> targets_, all_targets_;
   Source source_;
+  DevicePart device_;
+  Target declared_;
   std::unique_ptr<std::atomic<const Target*>[]> loaded_;
   std::unique_ptr<TuningSlot[]> tuning_;
 };
@@ -59,7 +76,13 @@ struct Op {
   std::string qualified_name() const { return library->identity().name + "." + definition().name; }
 };
 
-// Opens a shared object, for good, and reads its ops. The CPU must be able to run the target.
+// The op as it runs on a kind of device, or null if it has no kernel there. It may build a target.
+// An op of views runs anywhere.
+const Definition* on_device(const Op& op, DeviceKind kind);
+
+// Opens a shared object, for good. The CPU must be able to run its target.
+const oarlock_library& open_records(const std::string& path);
+// The same, and reads its ops.
 std::vector<Definition> open_shared_object(const std::string& path, const std::string& target);
 
 }  // namespace oarlock::core

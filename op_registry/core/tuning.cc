@@ -39,7 +39,7 @@ bool starts_with(std::string_view text, std::string_view prefix) {
   return text.substr(0, prefix.size()) == prefix;
 }
 
-[[gnu::noinline]] void update_slot(const Op& op, TuningSlot& slot) {
+[[gnu::noinline]] void update_slot(const Op& op, bool on_card, TuningSlot& slot) {
   static std::mutex* const mutex = new std::mutex;
   const std::lock_guard lock(*mutex);
   const uint64_t generation = tuning_generation;
@@ -50,7 +50,8 @@ bool starts_with(std::string_view text, std::string_view prefix) {
   const std::string name = concat(escape(op.qualified_name()), kFieldSeparator);
   auto first = records.lower_bound(name), last = first;
   if (first != records.end() && starts_with(first->first, name)) {
-    const std::string prefix = tuning_prefix(op);
+    // A machine's cards may differ, so their slot has the records of every model.
+    const std::string prefix = on_card ? source_prefix(op, on_card) : tuning_prefix(op, {});
     first = last = records.lower_bound(prefix);
     while (last != records.end() && starts_with(last->first, prefix)) ++last;
   }
@@ -75,7 +76,8 @@ bool starts_with(std::string_view text, std::string_view prefix) {
 void fit(const Op& op, const Call& call, const Record& record, Tuned& tuned) {
   const std::string target = record.variant.substr(record.variant.find('@') + 1);
   const int index = op.library->find_target(target);
-  const Definition* twin = index < 0 ? nullptr : op.library->on_target(op.index, index);
+  const bool here = index >= 0 && kind_of_target(target) == call.device.kind;
+  const Definition* twin = here ? op.library->on_target(op.index, index) : nullptr;
   if (!twin) fail(Fault::kValue, "the op has no target ", target, " here");
   const auto variant =
       std::find_if(twin->variants.begin(), twin->variants.end(),
@@ -126,13 +128,14 @@ void fit(const Op& op, const Call& call, const Record& record, Tuned& tuned) {
 }  // namespace
 
 const Tuned* find_tuned(const Op& op, const Call& call, const Variant& untuned, int threads) {
-  TuningSlot& slot = op.library->tuning(op.index);
-  if (slot.generation != tuning_generation) update_slot(op, slot);
+  const bool on_card = call.device.kind == DeviceKind::kCuda;
+  TuningSlot& slot = op.library->tuning(op.index, on_card);
+  if (slot.generation != tuning_generation) update_slot(op, on_card, slot);
   TuningTable* table = slot.table;
   if (!table) return nullptr;
 
   constexpr uint64_t kMask = TuningTable::kNumberMask;
-  const uint64_t hash = tuning_hash(table->keyed, call, untuned, threads);
+  const uint64_t hash = tuning_hash(table->keyed, call, untuned, threads + call.device.id);
   const uint64_t tag = (hash | (kMask + 1)) & ~kMask;  // never 0, which is a free word
   std::atomic<uint64_t>* words = table->memo + (hash >> (64 - TuningTable::kMemoBits));
   uint64_t word = 0;

@@ -29,8 +29,8 @@ struct Tuned {
 };
 
 // False for an op that is known to have no record, which is all that most calls need to ask.
-inline bool may_be_tuned(const Op& op) {
-  const TuningSlot& slot = op.library->tuning(op.index);
+inline bool may_be_tuned(const Op& op, const Device& device) {
+  const TuningSlot& slot = op.library->tuning(op.index, device.kind == DeviceKind::kCuda);
   return slot.generation.load(std::memory_order_acquire) !=
              tuning_generation.load(std::memory_order_relaxed) ||
          slot.table.load(std::memory_order_relaxed);

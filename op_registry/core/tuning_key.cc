@@ -90,16 +90,25 @@ void put_param(Sink& sink, const Call& call, size_t index) {
 
 }  // namespace
 
-std::string tuning_device(const Library& library) {
+std::string tuning_device(const Library& library, const Device& device) {
+  if (device.kind == DeviceKind::kCuda) {
+    return concat(backend_of(device.kind).model(device.id), " ", kCudaTarget);
+  }
   static const std::string* const model = new std::string(cpu_model());
-  const std::string device = concat(*model, " ", library.targets()[0]);
-  return device.substr(device.find_first_not_of(' '));
+  const std::string name = concat(*model, " ", library.all_targets()[0]);
+  return name.substr(name.find_first_not_of(' '));
 }
 
-std::string tuning_prefix(const Op& op) {
-  const std::string& source = op.library->identity().fingerprint;
+std::string source_prefix(const Op& op, bool on_card) {
+  const std::string& source =
+      on_card ? op.library->device_part().fingerprint : op.library->identity().fingerprint;
   return concat(escape(op.qualified_name()), kFieldSeparator, source.empty() ? "-" : escape(source),
-                kFieldSeparator, escape(tuning_device(*op.library), true), kFieldSeparator);
+                kFieldSeparator);
+}
+
+std::string tuning_prefix(const Op& op, const Device& device) {
+  return concat(source_prefix(op, device.kind == DeviceKind::kCuda),
+                escape(tuning_device(*op.library, device), true), kFieldSeparator);
 }
 
 std::string tuning_key(const Op& op, const Call& call, const Variant& untuned, int threads) {
@@ -108,8 +117,8 @@ std::string tuning_key(const Op& op, const Call& call, const Variant& untuned, i
     if (is_keyed(call.schema, i)) put_param(sink, call, i);
   }
   if (untuned.condition) sink.text += concat(" if:", escape(untuned.name));
-  return concat(tuning_prefix(op), "cap=", threads, kFieldSeparator,
-                sink.text.empty() ? "-" : sink.text.substr(1));
+  return concat(tuning_prefix(op, call.device), "cap=", threads_on(call.device, threads),
+                kFieldSeparator, sink.text.empty() ? "-" : sink.text.substr(1));
 }
 
 KeyedParams::KeyedParams(const Schema& schema) {

@@ -9,11 +9,12 @@
 
 namespace oarlock::core {
 
-// The CPU's model, and the best target that the library may use on it.
-std::string tuning_device(const Library& library);
+// The CPU's model, and the best target that the library may use on it; or the card's model.
+std::string tuning_device(const Library& library, const Device& device);
 
-// The fields that all of an op's keys start with: op, source and device.
-std::string tuning_prefix(const Op& op);
+// The fields that all of an op's keys start with: op and source, and then the device.
+std::string source_prefix(const Op& op, bool on_card);
+std::string tuning_prefix(const Op& op, const Device& device);
 
 // `untuned` is the variant that the call runs without a record. It is part of the key, so that a
 // record never displaces a conditional variant that it was not timed against.

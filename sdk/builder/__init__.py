@@ -6,7 +6,7 @@ processes (`compilation`, `ninja_run`) or need setuptools (`extension`) are impo
 
 from oarlock.builder.cache import cache_root
 from oarlock.builder.jobs import build
-from oarlock.builder.opening import open_recipe, own_files, require_unchanged
+from oarlock.builder.opening import declares_ops, open_recipe, own_files, require_unchanged
 from oarlock.builder.recipe import Recipe, make_recipe
 from oarlock.builder.toolchain import compiler_command
 
@@ -15,6 +15,7 @@ __all__ = [
     "build",
     "cache_root",
     "compiler_command",
+    "declares_ops",
     "make_recipe",
     "open_recipe",
     "own_files",

@@ -83,8 +83,16 @@ def slot_of(toolchain: Toolchain, job: Job, known: Contents) -> str:
         job.recipe.flags,
         link_flags(toolchain, *job),
         [(path, _digest(path, known)) for path in job.recipe.sources],
+        *(_nvcc_inputs(toolchain, job.recipe) if job.target == "cuda" else ()),
     )
     return os.path.join(builds_folder(), f"{label(job)}-{job.target}-{key}")
+
+
+def _nvcc_inputs(toolchain: Toolchain, recipe: Recipe) -> list[Any]:
+    from oarlock.builder import nvcc
+
+    added = [os.environ.get(f"NVCC_{name}") for name in ("PREPEND_FLAGS", "APPEND_FLAGS", "CCBIN")]
+    return [nvcc.identity(), nvcc.compile_words(toolchain, recipe), recipe.cuda_flags, added]
 
 
 def find(toolchain: Toolchain, slot: str, known: Contents) -> Built | None:

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from oarlock.builder import cache, files, includes, ninja_run, upkeep
+from oarlock.builder import cache, files, includes, ninja_run, nvcc, upkeep
 from oarlock.builder.cache import Built, Contents, Job
 from oarlock.builder.ninja_run import Step
 from oarlock.builder.recipe import paths_of
@@ -52,6 +52,7 @@ class _Plan(NamedTuple):
     stamps: dict[str, list[int] | None]
     compiles: list[Step]
     link: Step
+    toolkit_dirs: Sequence[str] = ()
 
 
 def probe(toolchain: Toolchain) -> Compiler:
@@ -129,16 +130,22 @@ def _plan(toolchain: Toolchain, compiler: Compiler, tag: str, slot: str, job: Jo
         if texts[files.absolute(source)] is None:
             raise BuildError(f"cannot read the source {source}")
     command = [*toolchain.command, *FAMILY_FLAGS.get(compiler.family, ())]
-    flags = compile_flags(toolchain, *job)
+    toolkit = nvcc.probe() if job.target == "cuda" else None
+    if toolkit:
+        start = [*nvcc.compile_words(toolchain, job.recipe), "-x", "cu"]
+        start += ["-Xcompiler=-fno-gnu-unique"] if compiler.family == "gcc" else []
+    else:
+        start = [*command, *compile_flags(toolchain, *job), "-x", "c++"]
     compiles = []
     for index, source in enumerate(job.recipe.sources):
         output = f"{tag}-{index}.o"
-        words = [*command, *flags, "-MD", "-MF", f"{output}.d", "-c", "-x", "c++", source]
-        compiles.append(Step(output, words))
+        compiles.append(Step(output, [*start, "-MD", "-MF", f"{output}.d", "-c", source]))
     objects = [step.output for step in compiles]
     words = [*command, *objects, "-Wl,--version-script=exports.map", *link_flags(toolchain, *job)]
+    words += nvcc.link_flags(job.recipe, toolkit) if toolkit else ()
     stamps = {path: files.stamp(path) for path in texts}
-    return _Plan(slot, job, texts, stamps, compiles, Step(f"{tag}.so", words, objects))
+    link = Step(f"{tag}.so", words, objects)
+    return _Plan(slot, job, texts, stamps, compiles, link, toolkit.folders if toolkit else ())
 
 
 def _first_failure(plans: Sequence[_Plan], folder: Path) -> str | None:
@@ -158,7 +165,7 @@ def _publish(
     """Moves a finished build into its slot, unless it is unknown which contents it has."""
     texts = dict(plan.texts)
     others = dict.fromkeys(_archives(plan.link.words))
-    foreign = [*compiler.system_dirs, *map(os.path.realpath, INCLUDE_DIRS)]
+    foreign = [*compiler.system_dirs, *plan.toolkit_dirs, *map(os.path.realpath, INCLUDE_DIRS)]
     foreign += map(os.path.realpath, paths_of(plan.link.words, "-isystem", "-idirafter"))
     prefixes = tuple(os.path.join(path, "") for path in foreign)
     for step in plan.compiles:

@@ -22,7 +22,7 @@ Texts = dict[str, bytes | None]
 
 def scan(recipe: Recipe, extra_flags: Sequence[str] = (), system_dirs: Sequence[str] = ()) -> Texts:
     """The sources, the headers that they may include, and every path that is tried before one."""
-    flags = [*extra_flags, *recipe.flags]
+    flags = [*extra_flags, *recipe.flags, *recipe.cuda_flags]
     search = [*recipe.include_dirs, *paths_of(flags, "-I")]
     search = [folder for folder in search if os.path.realpath(folder) not in system_dirs]
     quoted = paths_of(flags, "-iquote")
@@ -63,7 +63,7 @@ def fingerprint(recipe: Recipe, texts: Texts) -> str:
     ]
     flags = [
         flag
-        for option, flag in parse_flags(recipe.flags)
+        for option, flag in parse_flags((*recipe.flags, *recipe.cuda_flags))
         if not option and not flag.startswith((os.sep, "-Wl,-rpath"))
     ]
     libraries = [os.path.basename(x) if is_file_name(x) else x for x in recipe.libraries]

@@ -26,6 +26,7 @@ def build(jobs: Iterable[tuple[Recipe, str]], *, notice: bool = False) -> list[s
 
 def obtain(toolchain: Toolchain, jobs: Sequence[Job], *, notice: bool = False) -> list[Built]:
     """The cache's entry for each job, for the files as they are now."""
+    jobs = [Job(recipe.part_for(target), target) for recipe, target in jobs]
     found: dict[Job, Built] = {}
     for attempt in range(ATTEMPTS + 1):
         known: Contents = {}

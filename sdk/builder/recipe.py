@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from oarlock.builder.files import absolute
 
 StrPath = str | os.PathLike[str]
 
-SOURCE_SUFFIXES = (".cc", ".cpp", ".cxx", ".c++", ".c")
+HOST_SUFFIXES = (".cc", ".cpp", ".cxx", ".c++", ".c")
+SOURCE_SUFFIXES = (*HOST_SUFFIXES, ".cu")
+# The targets that are built from the CUDA sources, and from no others.
+DEVICE_TARGETS = ("cuda", "cudasim")
 
 # Options whose value is a path, given in the same word or in the next.
 PATH_OPTIONS = ("-I", "-L", "-isystem", "-iquote", "-idirafter", "-include", "-imacros")
@@ -27,10 +30,31 @@ class Recipe:
     flags: tuple[str, ...] = ()
     include_dirs: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
+    cuda_flags: tuple[str, ...] = ()
+    cuda_archs: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for field in ("sources", "flags", "include_dirs", "libraries"):
+        for field in ("sources", "flags", "include_dirs", "libraries", "cuda_flags", "cuda_archs"):
             object.__setattr__(self, field, tuple(getattr(self, field)))
+
+    @property
+    def host_sources(self) -> tuple[str, ...]:
+        return tuple(path for path in self.sources if not _is_cuda(path))
+
+    @property
+    def cuda_sources(self) -> tuple[str, ...]:
+        return tuple(filter(_is_cuda, self.sources))
+
+    def part_for(self, target: str) -> Recipe:
+        """As much of it as this target is built from."""
+        on_device = target in DEVICE_TARGETS
+        sources = self.cuda_sources if on_device else self.host_sources
+        if not sources:
+            kind = "CUDA" if on_device else "C++"
+            raise ValueError(f"{self.name} has no {kind} source, so it has no target {target}")
+        if target == "cuda":
+            return replace(self, sources=sources)
+        return replace(self, sources=sources, cuda_flags=(), cuda_archs=())
 
 
 def make_recipe(
@@ -40,24 +64,51 @@ def make_recipe(
     flags: str | Iterable[str] | None = None,
     include_dirs: StrPath | Iterable[StrPath] | None = None,
     libraries: StrPath | Iterable[StrPath] | None = None,
+    cuda_flags: str | Iterable[str] | None = None,
+    cuda_archs: str | Iterable[str] | None = None,
 ) -> Recipe:
-    """Checks a user's arguments, and frees them from the working directory."""
+    """Checks a user's arguments, and frees them from the working directory.
+
+    NAME.cc and NAME.cu in one folder go together: either brings the other.
+    """
     paths = tuple(dict.fromkeys(map(absolute, strings("source", sources))))
     if not paths:
         raise ValueError("a library needs at least one source")
     for path in paths:
         os.stat(path)  # Raises the OSError that names the cause.
         if not path.lower().endswith(SOURCE_SUFFIXES):
-            raise ValueError(f"{path} is not a C++ source ({', '.join(SOURCE_SUFFIXES)})")
+            raise ValueError(
+                f"{path} is not a C++ source or a CUDA one ({', '.join(SOURCE_SUFFIXES)})"
+            )
     if isinstance(flags, str):
         flags = split_words("flags", flags)
+    if isinstance(cuda_flags, str):
+        cuda_flags = split_words("cuda_flags", cuda_flags)
+    if cuda_archs:
+        from oarlock.builder.nvcc import read_archs
+
+        cuda_archs = read_archs("cuda_archs", cuda_archs)
     return Recipe(
         checked_name(stem(paths[0]) if name is None else name),
-        paths,
+        tuple(sorted(dict.fromkeys([*paths, *_siblings(paths)]), key=_is_cuda)),
         anchor_flags(strings("flags", flags)),
         tuple(map(absolute, strings("include_dirs", include_dirs))),
         tuple(absolute(x) if is_file_name(x) else x for x in strings("libraries", libraries)),
+        anchor_flags(strings("cuda_flags", cuda_flags)),
+        tuple(cuda_archs or ()),
     )
+
+
+def _is_cuda(path: str) -> bool:
+    return path.lower().endswith(".cu")
+
+
+def _siblings(paths: tuple[str, ...]) -> Iterator[str]:
+    for path in paths:
+        suffixes = HOST_SUFFIXES if _is_cuda(path) else (".cu",)
+        beside = [os.path.splitext(path)[0] + suffix for suffix in suffixes]
+        if not any(other in paths for other in beside):
+            yield from [other for other in beside if os.path.isfile(other)][:1]
 
 
 def stem(path: str) -> str:

@@ -7,8 +7,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from oarlock import op_registry
+from oarlock.builder import cudasim
 from oarlock.builder.files import absolute
-from oarlock.builder.recipe import Recipe, anchor_flags, is_file_name, paths_of, split_words
+from oarlock.builder.recipe import (
+    DEVICE_TARGETS,
+    Recipe,
+    anchor_flags,
+    is_file_name,
+    paths_of,
+    split_words,
+)
 from oarlock.op_registry import _native
 from oarlock.op_registry.errors import BuildError
 
@@ -72,15 +80,15 @@ def current_toolchain(compiler: str = "") -> Toolchain:
     setting = compiler or os.environ.get("CXX", "").strip()
     words = split_words("CXX", setting)
     if not words:
-        words = [next((name for name in DEFAULT_COMPILERS if any(_programs(name))), "c++")]
+        words = [next((name for name in DEFAULT_COMPILERS if any(programs(name))), "c++")]
     command: list[str] = []
     identity: list[str] = []
     for word in words:
-        program = next(_programs(word), None)
+        program = next(programs(word), None)
         if program is None and not command:
             break
         command.append(program or word)
-        identity += _identify(word)
+        identity += identify(word)
     return Toolchain(
         setting,
         tuple(command),
@@ -107,7 +115,7 @@ def compiler_command(toolchain: Toolchain | None = None) -> list[str]:
     )
 
 
-def _programs(word: str) -> Iterator[str]:
+def programs(word: str) -> Iterator[str]:
     """Every program that the word may mean, in the order of the PATH."""
     for folder in [""] if os.sep in word else os.get_exec_path():
         path = os.path.join(folder, word)
@@ -115,13 +123,14 @@ def _programs(word: str) -> Iterator[str]:
             yield absolute(path)
 
 
-def _identify(word: str) -> Iterator[str]:
-    for program in _programs(word):
+def identify(word: str) -> Iterator[str]:
+    """The path, size and time of the program that the word runs."""
+    for program in programs(word):
         real = os.path.realpath(program)
         name = os.path.basename(word)
         if os.path.basename(real) in LAUNCHERS and name not in LAUNCHERS:
             if os.sep in word:
-                yield from _identify(name)
+                yield from identify(name)
             continue
         status = os.stat(real)
         yield f"{real}:{status.st_size}:{status.st_mtime_ns}"
@@ -130,10 +139,12 @@ def _identify(word: str) -> Iterator[str]:
 
 def compile_flags(toolchain: Toolchain, recipe: Recipe, target: str) -> list[str]:
     """The flags of one compile, without those of the compiler's family."""
-    if target not in _native.TARGETS and (toolchain.machine, target) not in TARGET_FLAGS:
-        raise ValueError(f"unknown target {target!r}; the targets are {', '.join(_native.TARGETS)}")
+    known = (*_native.TARGETS, *DEVICE_TARGETS)
+    if target not in known and (toolchain.machine, target) not in TARGET_FLAGS:
+        raise ValueError(f"unknown target {target!r}; the targets are {', '.join(known)}")
     return [
         *BASE_FLAGS,
+        *(cudasim.COMPILE_FLAGS if target == "cudasim" else ()),
         *(f"-I{folder}" for folder in (*INCLUDE_DIRS, *recipe.include_dirs)),
         *toolchain.compile_flags,
         *recipe.flags,
@@ -147,6 +158,7 @@ def link_flags(toolchain: Toolchain, recipe: Recipe, target: str) -> list[str]:
     if toolchain.relocatable:
         return [*flags, "-r", "-nostdlib", *recipe.libraries]
     flags += ["-shared", *toolchain.link_flags]
+    flags += cudasim.LINK_FLAGS if target == "cudasim" else ()
     # A sanitizer's runtime is preloaded, so clang leaves its symbols undefined.
     if not any(flag.startswith("-fsanitize=") for flag in flags):
         flags.insert(0, "-Wl,-z,defs")

@@ -4,6 +4,7 @@
 #include <oarlock/abi.h>
 #include <oarlock/detail/failure.h>
 #include <oarlock/detail/half.h>
+#include <oarlock/detail/target.h>
 
 #include <cstdint>
 
@@ -45,8 +46,8 @@ inline int wrap_axis(int64_t axis, int rank) {
 // A `dtype[U]` attribute, or the dtype of a tensor.
 class DType {
  public:
-  constexpr explicit DType(oarlock_dtype dtype) : dtype_(dtype) {}
-  int64_t itemsize() const { return dtype_.bits / 8; }
+  OARLOCK_ANYWHERE constexpr explicit DType(oarlock_dtype dtype) : dtype_(dtype) {}
+  OARLOCK_ANYWHERE int64_t itemsize() const { return dtype_.bits / 8; }
   template <class T>
   bool is() const {
     return *this == DType(detail::kDType<T>);
@@ -97,6 +98,7 @@ class Optional {
 };
 
 // The dims of a tensor, without its data. An absent optional one is false.
+#ifndef OARLOCK_CUDA_SOURCE
 class Shape {
  public:
   Shape() = default;
@@ -115,8 +117,57 @@ class Shape {
   }
 
  protected:
+  oarlock_dtype element() const { return tensor_->dtype; }
+
   const oarlock_tensor* tensor_ = &detail::kAbsent;
 };
+#else
+// A kernel cannot follow a pointer into host memory, so this one carries copies. The dims are kept
+// from both ends, so that a constant axis is a constant offset into the kernel's parameters.
+class Shape {
+ public:
+  Shape() = default;
+  explicit Shape(const oarlock_tensor* tensor) {
+    if (!tensor) return;
+    tensor_ = tensor, present_ = true, element_ = tensor->dtype;
+    rank_ = tensor->rank, size_ = tensor->count, rows_ = 1;
+    for (int axis = 0; axis + 1 < rank_; ++axis) rows_ *= tensor->shape[axis];
+    for (int i = 0; i < kKept && i < rank_; ++i) {
+      first_[i] = tensor->shape[i];
+      last_[i] = tensor->shape[rank_ - 1 - i];
+    }
+  }
+  OARLOCK_ANYWHERE explicit operator bool() const { return present_; }
+  OARLOCK_ANYWHERE int rank() const { return rank_; }
+  OARLOCK_ANYWHERE int64_t size() const { return size_; }
+  OARLOCK_ANYWHERE int64_t rows() const { return rows_; }
+  // A negative axis counts from the end. A kernel knows the first four and the last four.
+  OARLOCK_ANYWHERE int64_t dim(int64_t axis) const {
+#ifdef OARLOCK_DEVICE_PASS
+    const int64_t near = axis < 0 ? -1 - axis : axis, far = rank_ - 1 - near;
+    if (far < 0 || (near >= kKept && far >= kKept)) __trap();
+    if (near < kKept) return axis < 0 ? last_[near] : first_[near];
+    return axis < 0 ? first_[far] : last_[far];
+#else
+    return tensor_->shape[detail::wrap_axis(axis, rank_)];
+#endif
+  }
+  const int64_t* dims() const { return tensor_->shape; }
+
+ protected:
+  OARLOCK_ANYWHERE oarlock_dtype element() const { return element_; }
+
+  const oarlock_tensor* tensor_ = &detail::kAbsent;
+
+ private:
+  static constexpr int kKept = 4;
+  int64_t size_ = 0, rows_ = 0;
+  int64_t first_[kKept] = {}, last_[kKept] = {};
+  int rank_ = 0;
+  oarlock_dtype element_ = {};
+  bool present_ = false;
+};
+#endif
 
 namespace detail {
 
@@ -127,10 +178,10 @@ class View : public Shape {
   View() = default;
   explicit View(const oarlock_tensor* tensor)
       : Shape(tensor), data_(static_cast<E*>(tensor_->data)) {}
-  E* data() const { return data_; }
-  E& operator[](int64_t index) const { return data_[index]; }
-  DType dtype() const { return DType(tensor_->dtype); }
-  int64_t itemsize() const { return dtype().itemsize(); }
+  OARLOCK_ANYWHERE E* data() const { return data_; }
+  OARLOCK_ANYWHERE E& operator[](int64_t index) const { return data_[index]; }
+  OARLOCK_ANYWHERE DType dtype() const { return DType(element()); }
+  OARLOCK_ANYWHERE int64_t itemsize() const { return dtype().itemsize(); }
 
  private:
   E* data_ = nullptr;

@@ -1,6 +1,8 @@
 // ol::f16 and ol::bf16: two-byte storage types. Arithmetic on them happens in float.
 #pragma once
 
+#include <oarlock/detail/target.h>
+
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -26,6 +28,11 @@ OL_HALF_INLINE To same_bits(const From& from) {
 struct Binary16 {
   template <class F, class U>
   static OL_HALF_INLINE F decode(U half) {
+#ifdef OARLOCK_DEVICE_PASS
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(uint16_t(half)));
+    return value;
+#else
     const U magnitude = half & 0x7fffu;
     const U normal = (magnitude << 13) + (112u << 23);
     // A subnormal with fraction f is 2^-14 * (1 + f) - 2^-14.
@@ -33,10 +40,16 @@ struct Binary16 {
     const U finite = magnitude < 0x0400u ? subnormal : normal;
     const U bits = magnitude < 0x7c00u ? finite : normal | 0x7f800000u;
     return same_bits<F>(bits | (half & 0x8000u) << 16);
+#endif
   }
 
   template <class F, class U>
   static OL_HALF_INLINE U encode(F value) {
+#ifdef OARLOCK_DEVICE_PASS
+    uint16_t half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    return half;
+#else
     const U bits = same_bits<U>(value);
     const U magnitude = bits & 0x7fffffffu;
     const U normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
@@ -45,6 +58,7 @@ struct Binary16 {
     const U finite = magnitude < (113u << 23) ? subnormal : normal;
     const U special = magnitude > 0x7f800000u ? U{} + 0x7e00u : U{} + 0x7c00u;
     return (magnitude < (143u << 23) ? finite : special) | (bits >> 16 & 0x8000u);
+#endif
   }
 };
 
@@ -57,9 +71,15 @@ struct Brain16 {
 
   template <class F, class U>
   static OL_HALF_INLINE U encode(F value) {
+#if defined(OARLOCK_DEVICE_PASS) && __CUDA_ARCH__ >= 800
+    uint16_t half;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    return half;
+#else
     const U bits = same_bits<U>(value);
     const U rounded = bits + 0x7fffu + (bits >> 16 & 1u);
     return (value == value ? rounded : bits | 0x00400000u) >> 16;
+#endif
   }
 };
 

@@ -4,6 +4,7 @@
 #include <oarlock/abi.h>
 #include <oarlock/detail/arguments.h>
 #include <oarlock/detail/services.h>
+#include <oarlock/detail/target.h>
 
 #include <cstdint>
 #include <type_traits>
@@ -125,6 +126,13 @@ struct Function {
   }
   static void body(const void* arguments) {
     call(static_cast<void* const*>(arguments), std::index_sequence_for<P...>());
+#ifdef __CUDACC__
+    // A launch by <<<>>> leaves its error here. A shape function runs without a device.
+    if (context()->device_type != OARLOCK_DEVICE_CUDA) return;
+    if (const cudaError_t error = cudaGetLastError()) {
+      fail(cudaGetErrorString(error), " (", cudaGetErrorName(error), ")");
+    }
+#endif
   }
   static void invoke(const oarlock_context* context, void* const* arguments) {
     enter(context, body, arguments);
@@ -160,7 +168,7 @@ constexpr oarlock_record make_record(int kind, int order, const char* unit, cons
                                      const char* text) {
   return {sizeof(oarlock_record),
           kind,
-          OARLOCK_DEVICE_CPU,
+          OARLOCK_RECORD_DEVICE,
           order,
           unit,
           file,
@@ -194,15 +202,7 @@ constexpr oarlock_record make_record(int kind, int order, const char* unit, cons
   OARLOCK_EXPAND(__COUNTER__, KNOB, op, variant, name, oarlock::detail::Functions<>, \
                  oarlock::detail::Values<__VA_ARGS__>)
 
-// An ELF note names the CPUs that can run this source, for a loader to read before it opens a file.
-#if defined(__AVX512F__)
-#define OARLOCK_TARGET "avx512"
-#elif defined(__AVX__)
-#define OARLOCK_TARGET "avx2"
-#else
-#define OARLOCK_TARGET "baseline"
-#endif
-#if defined(__ELF__) && !defined(__CUDA_ARCH__)
+#if defined(__ELF__) && !defined(OARLOCK_DEVICE_PASS)
 asm(".pushsection .note.oarlock, \"a\", %note\n"
     ".balign 4\n"
     ".long 8, 2f - 1f, 1\n"

@@ -1,0 +1,167 @@
+// A card's contexts, memory, streams and events, on the driver.
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+
+#include "core/cuda_driver.h"
+#include "core/error.h"
+
+namespace oarlock::core::cuda {
+namespace {
+
+// What a pool keeps between calls. A pool that kept nothing would map memory anew for every call
+// that follows a synchronisation, and one that kept all would starve the caller's framework.
+constexpr uint64_t kKeptBytes = uint64_t{512} << 20;
+
+Address address_of(const void* data) { return reinterpret_cast<uintptr_t>(data); }
+
+class CudaBackend final : public Backend {
+ public:
+  void enter(int id) override {
+    api_.check(api_.push_context(opened(id).context), "cannot make the CUDA device current");
+  }
+  void leave() noexcept override {
+    Handle popped;
+    api_.pop_context(&popped);
+  }
+
+  void* allocate(const Device& device, size_t bytes) override {
+    const Entered entered(*this, device.id);
+    const Handle pool = opened(device.id).pool;
+    const size_t size = std::max<size_t>(bytes, 1);
+    Address data = 0;
+    const Result result =
+        pool ? api_.allocate_async(&data, size, pool, device.stream) : api_.allocate(&data, size);
+    if (size_t left = 0, total = 0; result == kOutOfMemory && !api_.memory_left(&left, &total)) {
+      fail(Fault::kMemory, "cannot allocate ", bytes, " bytes on cuda:", device.id, ", which has ",
+           left >> 20, " MiB free of ", total >> 20);
+    }
+    api_.check(result, "cannot allocate device memory");
+    return reinterpret_cast<void*>(static_cast<uintptr_t>(data));
+  }
+
+  void release(const Device& device, void* data) noexcept override {
+    quietly(device.id, [&](const Opened& card) {
+      if (card.pool) return api_.free_async(address_of(data), device.stream);
+      api_.synchronize_stream(device.stream);
+      return api_.free(address_of(data));
+    });
+  }
+
+  void copy(const Device& device, void* to, const void* from, size_t bytes, Copy way) override {
+    if (!bytes) return;
+    const Entered entered(*this, device.id);
+    const Handle stream = device.stream;
+    api_.check(way == Copy::kToDevice ? api_.copy_to_device(address_of(to), from, bytes, stream)
+               : way == Copy::kToHost
+                   ? api_.copy_to_host(to, address_of(from), bytes, stream)
+                   : api_.copy_within(address_of(to), address_of(from), bytes, stream),
+               "cannot copy device memory");
+    if (way != Copy::kWithin) synchronize(device);
+  }
+
+  void synchronize(const Device& device) override {
+    const Entered entered(*this, device.id);
+    api_.check(api_.synchronize_stream(device.stream), "a CUDA kernel has failed");
+  }
+
+  void* create_stream(int id) override {
+    const Entered entered(*this, id);
+    Handle stream = nullptr;
+    api_.check(api_.create_stream(&stream, kNonBlockingStream), "cannot create a CUDA stream");
+    return stream;
+  }
+  void destroy_stream(const Device& device) noexcept override {
+    quietly(device.id, [&](const Opened&) { return api_.destroy_stream(device.stream); });
+  }
+
+  std::string model(int id) override { return card(id).model; }
+
+ private:
+  struct Opened {
+    std::once_flag once;
+    Handle context = nullptr, pool = nullptr;
+  };
+
+  const Card& card(int id) const {
+    if (id < 0 || static_cast<size_t>(id) >= api_.cards.size()) {
+      fail(Fault::kValue, "there is no cuda:", id,
+           "; the last card is cuda:", api_.cards.size() - 1);
+    }
+    return api_.cards[id];
+  }
+
+  // A context takes hundreds of MiB of its card, so only those that are used get one.
+  const Opened& opened(int id) {
+    const Card& info = card(id);
+    Opened& state = opened_[id];
+    std::call_once(state.once, [&] {
+      api_.check(api_.retain_context(&state.context, info.handle), "cannot open the CUDA device");
+      if (!info.has_pools) return;
+      // A pool of our own: the default pool's settings belong to whoever else uses it.
+      const PoolProperties properties{kPinnedAllocation, 0, kDeviceLocation, id, nullptr, {}};
+      uint64_t kept = kKeptBytes;
+      api_.check(api_.push_context(state.context), "cannot open the CUDA device");
+      if (!api_.create_pool(&state.pool, &properties)) {
+        api_.set_pool_attribute(state.pool, kReleaseThreshold, &kept);
+      }
+      leave();
+    });
+    return state;
+  }
+
+  // For cleaning up, which also happens after the context has failed and while the process exits.
+  template <class Work>
+  void quietly(int id, Work work) noexcept {
+    if (api_.push_context(opened_[id].context)) return;
+    work(opened_[id]);
+    leave();
+  }
+
+  const Driver& api_ = driver();
+  const std::unique_ptr<Opened[]> opened_ = std::make_unique<Opened[]>(api_.cards.size());
+};
+
+}  // namespace
+
+Backend& backend() {
+  static Backend* const instance = new CudaBackend;
+  return *instance;
+}
+
+Event::Event(const Device& device, bool timed) : id_(device.id) {
+  const Entered entered(backend(), id_);
+  const Driver& api = driver();
+  api.check(api.create_event(&handle_, timed ? 0 : kUntimedEvent), "cannot create a CUDA event");
+  if (const Result result = api.record_event(handle_, device.stream)) {
+    api.destroy_event(handle_);
+    api.check(result, "cannot record a CUDA event");
+  }
+}
+
+Event::~Event() { driver().destroy_event(handle_); }
+
+bool Event::has_passed() const { return driver().query_event(handle_) != kNotReady; }
+
+void Event::hold_back(const Device& other) const {
+  const Entered entered(backend(), other.id);
+  driver().check(driver().wait_for_event(other.stream, handle_, 0), "cannot order CUDA streams");
+}
+
+double Event::seconds_since(const Event& start) const {
+  const Entered entered(backend(), id_);
+  const Driver& api = driver();
+  float milliseconds = 0;
+  api.check(api.synchronize_event(handle_), "a CUDA kernel has failed");
+  api.check(api.elapsed_milliseconds(&milliseconds, start.handle_, handle_),
+            "cannot time CUDA events");
+  return milliseconds * 1e-3;
+}
+
+void synchronize_card(int id) {
+  const Entered entered(backend(), id);
+  driver().check(driver().synchronize_context(), "a CUDA kernel has failed");
+}
+
+}  // namespace oarlock::core::cuda

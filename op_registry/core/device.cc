@@ -1,0 +1,43 @@
+#include "core/device.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "core/error.h"
+
+namespace oarlock::core {
+namespace {
+
+class HostBackend final : public Backend {
+  void* allocate(const Device&, size_t bytes) override {
+    void* data = nullptr;
+    if (posix_memalign(&data, 256, std::max<size_t>(bytes, 1))) {
+      fail(Fault::kMemory, "cannot allocate ", bytes, " bytes");
+    }
+    return data;
+  }
+  void release(const Device&, void* data) noexcept override { std::free(data); }
+  void copy(const Device&, void* to, const void* from, size_t bytes, Copy) override {
+    if (bytes) std::memcpy(to, from, bytes);
+  }
+  void synchronize(const Device&) override {}
+  void* create_stream(int) override { return nullptr; }
+  void destroy_stream(const Device&) noexcept override {}
+  std::string model(int) override { return ""; }
+  void enter(int) override {}
+  void leave() noexcept override {}
+};
+
+}  // namespace
+
+Backend& (*open_cuda_backend)() = nullptr;
+
+Backend& backend_of(DeviceKind kind) {
+  static Backend* const host = new HostBackend;
+  if (kind != DeviceKind::kCuda) return *host;
+  if (!open_cuda_backend) fail(Fault::kLibrary, "this build of Oarlock has no CUDA support");
+  return open_cuda_backend();
+}
+
+}  // namespace oarlock::core

@@ -1,0 +1,172 @@
+"""Which nvcc builds the target `cuda`, for which architectures, and with which flags."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from oarlock.builder.recipe import Recipe, parse_flags, split_words
+from oarlock.builder.toolchain import INCLUDE_DIRS, LAUNCHERS, Toolchain, identify, programs
+from oarlock.op_registry import cuda
+from oarlock.op_registry.errors import BuildError
+
+FLAGS = ("-std=c++17", "-O3", "--expt-relaxed-constexpr", "--extended-lambda")
+HOST_FLAGS = ("-fPIC", "-fvisibility=hidden")
+# The static runtime opens the driver by itself, so a library needs nothing else where it runs.
+RUNTIME_LIBRARIES = ("-lcudart_static", "-ldl", "-lrt", "-lpthread")
+# A user's C++ flags that matter to device code too. The rest go to the host compiler alone.
+_SHARED_FLAGS = ("-D", "-U", "-std=c++")
+_LINK_FLAGS = ("-l", "-L", "-Wl,")
+_ARCH = re.compile(r"(?:sm_?)?(\d{1,2})\.?(\d)([af]?)")
+
+
+class Toolkit(NamedTuple):
+    """What nvcc says about itself."""
+
+    version: tuple[int, int]
+    folders: list[str]
+    """Those of its headers."""
+    library_folders: list[str]
+
+
+def find_nvcc() -> str | None:
+    """The path of the nvcc that a build would run, if there is one."""
+    try:
+        return next(word for word in command() if os.path.basename(word) not in LAUNCHERS)
+    except BuildError:
+        return None
+
+
+def command() -> list[str]:
+    """The words that start nvcc. Raises BuildError if there is none."""
+    setting = os.environ.get("CUDACXX", "").strip()
+    if words := split_words("CUDACXX", setting):
+        if any(programs(words[0])):
+            return [next(programs(word), word) for word in words]
+        raise BuildError(
+            f"nvcc was not found: CUDACXX is {setting!r}. Install it, or change or unset CUDACXX"
+        )
+    for place in _places():
+        for program in programs(place):
+            return [program]
+    raise BuildError(
+        "nvcc was not found on the PATH, in CUDA_HOME or among Python's packages. Install the CUDA "
+        "toolkit or `pip install 'oarlock[nvcc]'`, or name yours in CUDACXX"
+    )
+
+
+def _places() -> Iterator[str]:
+    if home := os.environ.get("CUDA_HOME"):
+        yield os.path.join(home, "bin", "nvcc")
+    yield "nvcc"
+    yield from (os.path.join(folder, "nvidia", "cu13", "bin", "nvcc") for folder in sys.path)
+    yield "/usr/local/cuda/bin/nvcc"
+
+
+def identity() -> list[str]:
+    """Changes when nvcc does."""
+    return [part for word in command() for part in identify(word)]
+
+
+def read_archs(what: str, archs: str | Iterable[str]) -> tuple[str, ...]:
+    """Architectures as nvcc names them, oldest first. `sm_90`, `90` and `9.0` are the same one."""
+    found = set()
+    for word in re.findall(r"[^\s,;]+", archs) if isinstance(archs, str) else archs:
+        match = _ARCH.fullmatch(str(word).lower())
+        if not match:
+            raise ValueError(f"{what}: {word!r} is no CUDA architecture; write one as in sm_90")
+        found.add((int(match[1] + match[2]), match[3]))
+    return tuple(f"sm_{number}{suffix}" for number, suffix in sorted(found))
+
+
+def known_archs(recipe: Recipe) -> tuple[str, ...]:
+    """Those that the recipe or OARLOCK_CUDA_ARCHS states, or else those of the cards here."""
+    return (
+        read_archs("cuda_archs", recipe.cuda_archs)
+        or read_archs("OARLOCK_CUDA_ARCHS", os.environ.get("OARLOCK_CUDA_ARCHS", ""))
+        or read_archs("a card", [card.arch for card in cuda.cards()])
+    )
+
+
+def _code_flags(recipe: Recipe) -> list[str]:
+    archs = [arch.removeprefix("sm_") for arch in known_archs(recipe)]
+    if not archs:
+        raise BuildError(
+            f"cannot tell which CUDA architecture to build {recipe.name} for: {cuda.missing()}. "
+            "State one in OARLOCK_CUDA_ARCHS or with cuda_archs=, as in sm_90"
+        )
+    flags = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
+    # A later card's driver compiles the PTX. That of sm_90a and its like suits no later card.
+    portable = [arch for arch in archs if arch.isdigit()]
+    return flags + [f"-gencode=arch=compute_{arch},code=compute_{arch}" for arch in portable[-1:]]
+
+
+def compile_words(toolchain: Toolchain, recipe: Recipe) -> list[str]:
+    """The command of one compile, but for its files."""
+    words = [*command(), *FLAGS, *_code_flags(recipe)]
+    chosen = any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in recipe.cuda_flags)
+    if toolchain.setting and not chosen and "NVCC_CCBIN" not in os.environ:
+        real = (word for word in toolchain.command if os.path.basename(word) not in LAUNCHERS)
+        words += ["-ccbin", next(real, toolchain.setting)]
+    words += [f"-I{folder}" for folder in (*INCLUDE_DIRS, *recipe.include_dirs)]
+    for option, value in parse_flags((*HOST_FLAGS, *toolchain.compile_flags, *recipe.flags)):
+        if option in ("-I", "-iquote", "-idirafter"):
+            words.append(f"-I{value}")
+        elif option in ("-isystem", "-include"):
+            words += [option, value]
+        elif not option and value.startswith(_SHARED_FLAGS):
+            words.append(value.replace(",", r"\,"))
+        elif not option and value.startswith("-") and not value.startswith(_LINK_FLAGS):
+            words.append(f'-Xcompiler="{value}"')  # The quotes keep its commas.
+    for option, value in parse_flags(recipe.cuda_flags):
+        if option in ("-isystem", "-include"):
+            words += [option, value]
+        elif not (option + value).startswith(_LINK_FLAGS):
+            words.append(option + value)
+    return words
+
+
+def link_flags(recipe: Recipe, toolkit: Toolkit) -> list[str]:
+    """What the host compiler needs to link nvcc's objects."""
+    own = [flag for flag in recipe.cuda_flags if flag.startswith(_LINK_FLAGS)]
+    folders = [*(flag[2:] for flag in own if flag.startswith("-L")), *toolkit.library_folders]
+    flags = [*own, *(f"-L{folder}" for folder in toolkit.library_folders)]
+    if recipe.libraries or any(flag.startswith("-l") for flag in own):
+        flags += [word for folder in folders for word in ("-Xlinker", f"-rpath={folder}")]
+    return [*flags, *RUNTIME_LIBRARIES]
+
+
+def probe() -> Toolkit:
+    """Asks nvcc, which may be a script that starts another. Raises BuildError if it won't say."""
+    text = _ask(["--dryrun", "-c", "-x", "cu", os.devnull])
+    major, minor = (re.search(rf"__CUDACC_VER_{part}__=(\d+)", text) for part in ("MAJOR", "MINOR"))
+    if not major or not minor:
+        raise BuildError(f"{shlex.join(command())} doesn't work as nvcc: {text.strip()[-300:]}")
+    settings = dict(re.findall(r"^#\$ (\w+)=(.*)$", text, re.MULTILINE))
+    top = [os.path.realpath(settings["TOP"])] if "TOP" in settings else []
+    named = re.findall(r'-L([^"]+)', settings.get("LIBRARIES", ""))
+    # NVIDIA's wheels have lib/, where nvcc looks for lib64/.
+    folders = map(os.path.realpath, [*named, *(os.path.join(root, "lib") for root in top)])
+    found = [path for path in folders if os.path.isdir(path) and not path.endswith("stubs")]
+    return Toolkit((int(major[1]), int(minor[1])), top, list(dict.fromkeys(found)))
+
+
+def supported_archs() -> tuple[str, ...]:
+    """The architectures that this nvcc can build for."""
+    return read_archs("nvcc", re.findall(r"sm_\d+", _ask(["--list-gpu-code"])))
+
+
+def _ask(arguments: Sequence[str]) -> str:
+    import subprocess
+
+    try:
+        done = subprocess.run(
+            [*command(), *arguments], stdin=subprocess.DEVNULL, capture_output=True
+        )
+    except OSError as error:
+        raise BuildError(f"cannot run {shlex.join(command())}: {error}") from error
+    return os.fsdecode(done.stdout + done.stderr)
