@@ -30,11 +30,8 @@ py::object to_python(const Param& param, void* slot, bool with_data, bool writab
     }
     const py::object array = new_array(tensor.type, tensor.dims());
     void* data = PyArray_DATA(as_array(array.ptr()));
-    if (writable) {
-      stand_ins.emplace_back(&tensor, array);
-    } else {
-      std::memcpy(data, tensor.data, tensor.bytes());
-    }
+    if (writable) stand_ins.emplace_back(&tensor, array);
+    if (!writable || param.mut) std::memcpy(data, tensor.data, tensor.bytes());
     return view_of(data, tensor.type, tensor.dims(), nullptr, writable, array);
   };
   if (!param.is_list) return convert(*static_cast<Tensor*>(slot));
