@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from oarlock.builder import cache, files, includes, ninja_run, nvcc, upkeep
+from oarlock.builder import cache, cudasim, files, includes, ninja_run, nvcc, upkeep
 from oarlock.builder.cache import Built, Contents, Job
 from oarlock.builder.ninja_run import Step
 from oarlock.builder.recipe import paths_of
@@ -52,6 +52,8 @@ class _Plan(NamedTuple):
     stamps: dict[str, list[int] | None]
     compiles: list[Step]
     link: Step
+    aliases: Sequence[Step]
+    """For the simulator, what makes the linker's script."""
     toolkit_dirs: Sequence[str] = ()
 
 
@@ -106,9 +108,10 @@ def _build(toolchain: Toolchain, jobs: Mapping[str, Job], folder: Path) -> dict[
     compiler = probe(toolchain)
     script = folder / "exports.map"
     script.write_text(_VERSION_SCRIPT)
+    (folder / "watched.map").write_text(cudasim.WATCHED_VERSION_SCRIPT)
     started_ns = script.stat().st_ctime_ns
     plans = [_plan(toolchain, compiler, str(i), *item) for i, item in enumerate(jobs.items())]
-    steps = [step for plan in plans for step in (*plan.compiles, plan.link)]
+    steps = [step for plan in plans for step in (*plan.compiles, *plan.aliases, plan.link)]
     failure = ninja_run.run_steps(folder, steps, _environment(toolchain))
 
     found = {}
@@ -130,6 +133,7 @@ def _plan(toolchain: Toolchain, compiler: Compiler, tag: str, slot: str, job: Jo
         if texts[files.absolute(source)] is None:
             raise BuildError(f"cannot read the source {source}")
     command = [*toolchain.command, *FAMILY_FLAGS.get(compiler.family, ())]
+    command += cudasim.FAMILY_FLAGS.get(compiler.family, ()) if job.target == "cudasim" else ()
     toolkit = nvcc.probe() if job.target == "cuda" else None
     if toolkit:
         start = [*nvcc.compile_words(toolchain, job.recipe), "-x", "cu"]
@@ -141,16 +145,22 @@ def _plan(toolchain: Toolchain, compiler: Compiler, tag: str, slot: str, job: Jo
         output = f"{tag}-{index}.o"
         compiles.append(Step(output, [*start, "-MD", "-MF", f"{output}.d", "-c", source]))
     objects = [step.output for step in compiles]
-    words = [*command, *objects, "-Wl,--version-script=exports.map", *link_flags(toolchain, *job)]
+    aliases = []
+    if job.target == "cudasim":
+        aliases = [Step(f"{tag}.ld", [*cudasim.ALIASES_COMMAND, *objects], tuple(objects))]
+        objects.append(aliases[0].output)
+    exports = "watched.map" if cudasim.WATCHED in job.recipe.flags else "exports.map"
+    words = [*command, *objects, f"-Wl,--version-script={exports}", *link_flags(toolchain, *job)]
     words += nvcc.link_flags(job.recipe, toolkit) if toolkit else ()
     stamps = {path: files.stamp(path) for path in texts}
+    folders = toolkit.folders if toolkit else ()
     link = Step(f"{tag}.so", words, objects)
-    return _Plan(slot, job, texts, stamps, compiles, link, toolkit.folders if toolkit else ())
+    return _Plan(slot, job, texts, stamps, compiles, link, aliases, folders)
 
 
 def _first_failure(plans: Sequence[_Plan], folder: Path) -> str | None:
     for plan in plans:
-        for step in (*plan.compiles, plan.link):
+        for step in (*plan.compiles, *plan.aliases, plan.link):
             log = ninja_run.log_of(folder, step)
             if log is not None and not (folder / step.output).exists():
                 verb = "linking" if step is plan.link else "compiling"

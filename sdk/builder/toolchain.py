@@ -158,7 +158,7 @@ def link_flags(toolchain: Toolchain, recipe: Recipe, target: str) -> list[str]:
     if toolchain.relocatable:
         return [*flags, "-r", "-nostdlib", *recipe.libraries]
     flags += ["-shared", *toolchain.link_flags]
-    flags += cudasim.LINK_FLAGS if target == "cudasim" else ()
+    flags += cudasim.WATCHED_LINK_FLAGS if target == "cudasim" and cudasim.WATCHED in flags else ()
     # A sanitizer's runtime is preloaded, so clang leaves its symbols undefined.
     if not any(flag.startswith("-fsanitize=") for flag in flags):
         flags.insert(0, "-Wl,-z,defs")
