@@ -14,6 +14,7 @@ LIBRARY = "oarlock"
 
 _LITERAL = r'"(?:[^"\\\n]|\\.)*"'
 _DECLARATION = re.compile(rf"^((?://.*\n)*)OL_OP\(\s*(\w+),((?:\s*{_LITERAL})+)", re.MULTILINE)
+_CUDA_FORM = re.compile(r"^OL_CUDA\(\s*(\w+),", re.MULTILINE)
 
 
 class Entry(NamedTuple):
@@ -35,6 +36,13 @@ def entries() -> dict[str, Entry]:
             doc = " ".join(line.removeprefix("//").strip() for line in comment.splitlines())
             found[name] = Entry(name, source.stem, schema, doc)
     return found
+
+
+@functools.cache
+def cuda_forms() -> frozenset[str]:
+    """The names of the ops that have an `OL_CUDA` at the start of a line."""
+    texts = (source.read_text(encoding="utf-8") for source in FOLDER.glob("*.cu"))
+    return frozenset(name for text in texts for name in _CUDA_FORM.findall(text))
 
 
 def families() -> list[str]:

@@ -54,6 +54,12 @@ def load(names: Iterable[str]) -> list[Op]:
     return [libraries[entry.family][entry.name] for entry in wanted]
 
 
+def build_for_device(names: Iterable[str], target: str) -> None:
+    """Builds together the CUDA forms that these built-ins have, which would else come one by one."""
+    entries = (catalog.entries()[name] for name in names if name in catalog.cuda_forms())
+    build(sorted({entry.family for entry in entries}), [target])
+
+
 def provide(name: str) -> None:
     """Registers the op that has this name in the registry, if it is a built-in."""
     library, _, bare = name.partition(".")

@@ -22,6 +22,17 @@ from oarlock.runtime.validation import node_name, validate
 ANY_THREADS = 2**31 - 1
 
 
+class Device(NamedTuple):
+    """Where a graph runs."""
+
+    kind: str = "cpu"
+    """`cpu`, `cuda` or `cudasim`."""
+    card: int = 0
+
+
+CPU = Device()
+
+
 class Lowered(NamedTuple):
     """An executor, with the numbers that it knows the graph's values by."""
 
@@ -43,13 +54,15 @@ class Lowered(NamedTuple):
 
 def build_families(graph: Graph, also: Iterable[str] = ()) -> None:
     """Opens the built-ins that the graph calls. One ninja run builds all that the cache lacks."""
-    families.load([*filter(None, map(builtin_name, {node.op for node in graph.nodes})), *also])
+    families.load([*_builtins(graph), *also])
 
 
-def lower(graph: Graph, threads: int = ANY_THREADS) -> Lowered:
+def lower(graph: Graph, threads: int = ANY_THREADS, device: Device = CPU) -> Lowered:
     """Validates the graph. The executor keeps the code that the registry has now."""
     validate(graph)
     build_families(graph)
+    if device != CPU:
+        families.build_for_device(_builtins(graph), device.kind)
     _native.follow_tuning_file()
     handles = {op: registry[op]._handle for op in {node.op for node in graph.nodes}}
     schemas = {op: handle.schema() for op, handle in handles.items()}
@@ -65,9 +78,14 @@ def lower(graph: Graph, threads: int = ANY_THREADS) -> Lowered:
     outputs = [numbers[spec.name] for spec in graph.outputs]
     weights = [(name, numbers[name], x, _is_mapped(x)) for name, x in graph.constants.items()]
     try:
-        return Lowered(Executor(next(spare), inputs, outputs, nodes, weights, threads), numbers)
+        executor = Executor(next(spare), inputs, outputs, nodes, weights, threads, *device)
     except (TypeError, ValueError, MemoryError, KernelError) as error:
         raise ModelError(str(error)) from error
+    return Lowered(executor, numbers)
+
+
+def _builtins(graph: Graph) -> list[str]:
+    return [*filter(None, map(builtin_name, {node.op for node in graph.nodes}))]
 
 
 def _arguments(

@@ -105,7 +105,8 @@ Input to_input(const py::tuple& fields) {
 }
 
 Model make_model(int value_count, const py::list& inputs, const py::list& outputs,
-                 const py::list& nodes, const py::list& weights, int threads) {
+                 const py::list& nodes, const py::list& weights, int threads,
+                 const std::string& target, int card) {
   Model model;
   Graph graph;
   graph.value_count = value_count;
@@ -121,7 +122,8 @@ Model make_model(int value_count, const py::list& inputs, const py::list& output
     model.weights.append(object);
   }
   without_gil([&] {
-    model.executor = std::make_unique<Executor>(bridge->engine, std::move(graph), threads);
+    model.executor = std::make_unique<Executor>(bridge->engine, std::move(graph), threads,
+                                                Device{kind_of_target(target), card});
   });
   return model;
 }
@@ -217,5 +219,6 @@ PYBIND11_MODULE(_executor, module) {
       .def(py::init(&make_model))
       .def("run", run)
       .def("describe", describe)
-      .def("cached_plans", [](Model& model) { return model.executor->cached_plans(); });
+      .def("cached_plans", [](Model& model) { return model.executor->cached_plans(); })
+      .def("device_copies", [](Model& model) { return model.executor->device_copies(); });
 }

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "runtime/core/device_frame.h"
+
 namespace oarlock::runtime {
 namespace {
 
@@ -36,12 +38,13 @@ class Executor::Lease {
         return;
       }
     }
-    frame_ = std::make_unique<Frame>(executor.graph());
+    frame_ = executor.make_frame();
     for (const auto& [value, tensor] : executor.constants_->known) frame_->tensors[value] = tensor;
   }
 
   ~Lease() {
     if (std::uncaught_exceptions() > exceptions_) {
+      if (frame_->device) frame_->device->abandon();
       for (Buffer& buffer : frame_->buffers) buffer.reset();
     }
     frame_->end_run();
@@ -53,34 +56,47 @@ class Executor::Lease {
 
   Frame& frame() const { return *frame_; }
 
+  // The frame points into these, whatever the cache drops meanwhile.
+  std::vector<std::shared_ptr<const Plan>> plans;
+
  private:
   Executor& executor_;
   std::unique_ptr<Frame> frame_;
   const int exceptions_ = std::uncaught_exceptions();
 };
 
-Executor::Executor(const Engine& engine, Graph graph, int threads)
-    : program_(engine, std::move(graph)),
+Executor::Executor(const Engine& engine, Graph graph, int threads, Device device)
+    : program_(engine, std::move(graph), device),
       threads_(threads),
       plans_(kPlansPerSegment * program_.schedule.segments.size()) {
   idle_frames_.reserve(kMostIdleFrames);  // a lease cannot throw as it ends
-  Frame& frame = *idle_frames_.emplace_back(std::make_unique<Frame>(program_.graph));
+  Frame& frame = *idle_frames_.emplace_back(make_frame());
   constants_ = fold_constants(program_, frame, this->threads());
 }
 
+std::unique_ptr<Frame> Executor::make_frame() const {
+  auto frame = std::make_unique<Frame>(graph());
+  if (side_of(device()) == kDevice) frame->device = std::make_unique<DeviceFrame>(program_, *frame);
+  return frame;
+}
+
 std::vector<Result> Executor::run(const std::vector<Array>& feeds, const RunOptions& options) {
-  const Lease lease(*this);
+  Lease lease(*this);
   Frame& frame = lease.frame();
+  DeviceFrame* const device = frame.device.get();
   feed(frame, feeds);
-  // The frame points into these, whatever the cache drops meanwhile.
-  std::vector<std::shared_ptr<const Plan>> plans;
+  if (device && options.stream) device->queue.wait_for(*options.stream);
   for (const Segment& segment : program_.schedule.segments) {
-    const uint64_t before = plans.empty() ? 0 : plans.back()->id;
-    plans.push_back(find_plan(segment, before, frame, options.deadline));
-    execute(*plans.back(), frame, options);
-    for (int value : segment.releases) frame.buffers[value].reset();
+    const uint64_t before = lease.plans.empty() ? 0 : lease.plans.back()->id;
+    const Plan& plan =
+        *lease.plans.emplace_back(find_plan(segment, before, frame, options.deadline));
+    device ? execute<true>(plan, frame, options) : execute<false>(plan, frame, options);
+    for (int value : segment.releases) {
+      frame.buffers[value].reset();
+      if (device) device->release(value);
+    }
   }
-  return take_results(frame);
+  return take_results(frame, options);
 }
 
 void Executor::feed(Frame& frame, const std::vector<Array>& feeds) const {
@@ -103,6 +119,7 @@ void Executor::feed(Frame& frame, const std::vector<Array>& feeds) const {
       fail(Fault::kValue, "the input ", input.name, " has ", tensor.rank,
            " dims, expected at most ", OARLOCK_MAX_RANK);
     }
+    if (frame.device) frame.device->feed(input.value, feeds[i].side);
   }
 }
 
@@ -118,8 +135,10 @@ std::shared_ptr<const Plan> Executor::find_plan(const Segment& segment, uint64_t
     append(key, &tensor.type);
     append(key, &tensor.rank);
     append(key, tensor.shape, tensor.rank);
+    if (frame.device) key += frame.device->holds(value, kDevice);
   }
   for (int value : segment.contents) {
+    if (frame.device) frame.device->fetch(value);
     const Tensor& tensor = frame.tensors[value];
     append(key, static_cast<const char*>(tensor.data), tensor.bytes());
   }
@@ -128,18 +147,26 @@ std::shared_ptr<const Plan> Executor::find_plan(const Segment& segment, uint64_t
   return plans_.add(std::move(key), plan_segment(program_, segment, frame, threads, deadline));
 }
 
+template <bool kWithDevice>
 void Executor::execute(const Plan& plan, Frame& frame, const RunOptions& options) const {
   const Engine& engine = program_.engine;
   Tensor* const tensors = frame.tensors.data();
   for (const auto& [value, tensor] : plan.known) tensors[value] = tensor;
-  std::byte* const arena = frame.arena(plan.arena_bytes);
+  std::byte* const arena = frame.arena(plan.arena_bytes[kHost]);
+  DeviceFrame* const device = frame.device.get();
+  if (kWithDevice) device->begin(plan);
+  // Queueing a node takes no time, so the clock means nothing unless each is waited for.
+  const bool waits = kWithDevice && (options.events || options.deadline != kNever);
   const Placement* next = plan.placements.data();
   for (const Step& step : plan.steps) {
     program_.check_deadline(step.node, options.deadline);
     const Clock::time_point start = options.events ? Clock::now() : Clock::time_point();
     try {
+      for (int i = 0; kWithDevice && i < step.transfer_count; ++i) device->transfer(*next++, arena);
       for (const Placement* last = next + step.output_count; next != last; ++next) {
         Tensor& tensor = tensors[next->value] = next->tensor;
+        if (kWithDevice) device->place(*next);
+        if (kWithDevice && next->side == kDevice) continue;
         if (next->where == Placement::kArena) {
           tensor.data = arena + next->at;
         } else if (next->where == Placement::kView) {
@@ -148,7 +175,10 @@ void Executor::execute(const Plan& plan, Frame& frame, const RunOptions& options
           tensor.data = (frame.buffers[next->value] = allocate(tensor.bytes())).get();
         }
       }
-      if (step.runs) {
+      if (kWithDevice && step.runs) {
+        device->launch(step);
+        if (waits) device->queue.wait();
+      } else if (step.runs) {
         engine.launch(*step.op, step.choice, frame.slots(step.node), step.prepared,
                       engine.services);
       }
@@ -165,19 +195,32 @@ void Executor::execute(const Plan& plan, Frame& frame, const RunOptions& options
 }
 
 // An output takes its buffer along. One that views a feed, a constant or another output is copied.
-std::vector<Result> Executor::take_results(Frame& frame) const {
+std::vector<Result> Executor::take_results(Frame& frame, const RunOptions& options) const {
   std::vector<Result> results;
   results.reserve(graph().outputs.size());
+  DeviceFrame* const device = frame.device.get();
   for (int value : graph().outputs) {
     const Tensor& tensor = frame.tensors[value];
     Result& result = results.emplace_back();
     result.array = describe_tensor(tensor);
+    if (device && options.stream) {
+      result.device_buffer = device->take(value);
+      result.array.data = result.device_buffer.get();
+      result.array.side = kDevice;
+      continue;
+    }
+    if (device) device->fetch(value);
     result.buffer = std::move(frame.buffers[program_.schedule.values[value].root]);
     if (!result.buffer) {
       result.buffer = allocate(tensor.bytes());
       if (tensor.count) std::memcpy(result.buffer.get(), tensor.data, tensor.bytes());
     }
     result.array.data = result.buffer.get();
+  }
+  if (!device) return results;
+  device->queue.wait();
+  for (Result& result : results) {
+    result.device_buffer.get_deleter().device.stream = options.stream.value_or(nullptr);
   }
   return results;
 }

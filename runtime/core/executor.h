@@ -8,7 +8,9 @@ namespace oarlock::runtime {
 // An output, which owns its data.
 struct Result {
   Array array;
+  // The one for the array's side.
   Buffer buffer;
+  DeviceBuffer device_buffer;
 };
 
 // One node of one run.
@@ -22,17 +24,22 @@ struct Event {
 struct RunOptions {
   Clock::time_point deadline = kNever;   // tested between nodes; past it, a run throws Timeout
   std::vector<Event>* events = nullptr;  // where to record a profile
+  // The caller's stream on the device. The run waits for its work, and leaves the results there.
+  std::optional<void*> stream;
 };
 
 // All of it is thread-safe. A run that throws leaves it as it was.
 class Executor {
  public:
   // `threads` caps its share of the pool. Nodes that read constants alone run here.
-  Executor(const Engine& engine, Graph graph, int threads);
+  // With a device, every node that reads a feed's data runs there if it has a kernel there.
+  Executor(const Engine& engine, Graph graph, int threads, Device device = {});
 
   const Graph& graph() const { return program_.graph; }
+  const Device& device() const { return program_.device; }
 
-  // The feeds are in the order of the graph's inputs, and are only read.
+  // The feeds are in the order of the graph's inputs, and are only read. The device has done
+  // all its work when this returns.
   std::vector<Result> run(const std::vector<Array>& feeds, const RunOptions& options);
 
   // The dtype and shape of each value, as far as those of the feeds decide them; kAny for the rest.
@@ -40,6 +47,7 @@ class Executor {
   std::vector<Array> describe(const std::vector<Array>& feeds);
 
   size_t cached_plans() { return plans_.size(); }
+  int64_t device_copies() const { return program_.copies; }
 
  private:
   class Lease;
@@ -48,8 +56,10 @@ class Executor {
   void feed(Frame& frame, const std::vector<Array>& feeds) const;
   std::shared_ptr<const Plan> find_plan(const Segment& segment, uint64_t before, Frame& frame,
                                         Clock::time_point deadline);
+  std::unique_ptr<Frame> make_frame() const;
+  template <bool kWithDevice>
   void execute(const Plan& plan, Frame& frame, const RunOptions& options) const;
-  std::vector<Result> take_results(Frame& frame) const;
+  std::vector<Result> take_results(Frame& frame, const RunOptions& options) const;
 
   Program program_;
   const int threads_;

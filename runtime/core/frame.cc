@@ -1,11 +1,9 @@
 #include "runtime/core/frame.h"
 
+#include "runtime/core/device_frame.h"
+
 namespace oarlock::runtime {
 namespace {
-
-// A run is small if it needs under a quarter of the arena.
-constexpr int64_t kMostWaste = 4;
-constexpr int kMostSmallRuns = 256;
 
 Tensor make_tensor(DType dtype, const std::vector<int64_t>& shape, void* data) {
   uint64_t count = 1;
@@ -21,17 +19,18 @@ Tensor make_tensor(DType dtype, const std::vector<int64_t>& shape, void* data) {
 
 Tensor tensor_of(const Array& array) { return make_tensor(array.dtype, array.shape, array.data); }
 
-Frame::Frame(const Graph& graph) : tensors(graph.value_count), buffers(graph.value_count) {
-  for (const Weight& weight : graph.weights) tensors[weight.value] = tensor_of(weight.array);
+Slots::Slots(const Graph& graph, Tensor* tensors, Tensor* host_tensors) {
   slots_.reserve(graph.nodes.size());
   for (const Node& node : graph.nodes) {
     const std::vector<Param>& params = node.schema().params;
     void** slots = slots_.emplace_back(storage_.array<void*>(params.size()));
-    for (size_t i = 0; i < params.size(); ++i) slots[i] = make_slot(params[i], node.arguments[i]);
+    for (size_t i = 0; i < params.size(); ++i) {
+      slots[i] = make_slot(params[i], node.arguments[i], params[i].host ? host_tensors : tensors);
+    }
   }
 }
 
-void* Frame::make_slot(const Param& param, const Argument& argument) {
+void* Slots::make_slot(const Param& param, const Argument& argument, Tensor* tensors) {
   if (!argument.values) {
     return attribute_slot(param, argument.attribute ? *argument.attribute : param.default_value);
   }
@@ -42,7 +41,7 @@ void* Frame::make_slot(const Param& param, const Argument& argument) {
   return list_slot(items, values.size());
 }
 
-void* Frame::attribute_slot(const Param& param, const Constant& attribute) {
+void* Slots::attribute_slot(const Param& param, const Constant& attribute) {
   if (const auto* shape = std::get_if<std::vector<int64_t>>(&attribute); shape && param.shaped()) {
     return storage_.make(make_tensor(DType::kAny, *shape, nullptr));
   }
@@ -62,26 +61,22 @@ void* Frame::attribute_slot(const Param& param, const Constant& attribute) {
       attribute);
 }
 
-void* Frame::list_slot(const void* items, size_t count) {
+void* Slots::list_slot(const void* items, size_t count) {
   return storage_.make(oarlock_list{sizeof(oarlock_list), items, static_cast<int64_t>(count)});
 }
 
-std::byte* Frame::arena(int64_t bytes) {
-  if (bytes > arena_bytes_) {
-    arena_bytes_ = -1;
-    arena_.reset();  // first, so that the two never add up
-    arena_ = allocate(bytes);
-    arena_bytes_ = bytes;
-  }
-  if (bytes >= arena_bytes_ / kMostWaste) small_runs_ = 0;
-  return arena_.get();
+Frame::Frame(const Graph& graph)
+    : tensors(graph.value_count),
+      buffers(graph.value_count),
+      slots_(graph, tensors.data(), tensors.data()) {
+  for (const Weight& weight : graph.weights) tensors[weight.value] = tensor_of(weight.array);
 }
 
+Frame::~Frame() = default;
+
 void Frame::end_run() {
-  if (++small_runs_ <= kMostSmallRuns) return;
-  arena_bytes_ = -1;
-  arena_.reset();
-  small_runs_ = 0;
+  arena_.end_run();
+  if (device) device->end_run();
 }
 
 void Frame::shrink_outputs(const Node& node, bool ran) {

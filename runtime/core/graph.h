@@ -6,17 +6,26 @@
 #include <vector>
 
 #include "core/call.h"
+#include "core/device.h"
 #include "core/library.h"
 
 namespace oarlock::runtime {
 
 using namespace core;
 
+// The memory that data is in. It indexes arrays.
+enum Side : uint8_t { kHost, kDevice };
+
+inline Side side_of(const Device& device) {
+  return device.kind == DeviceKind::kCpu ? kHost : kDevice;
+}
+
 // Dense, and aligned to its element. The data is borrowed.
 struct Array {
   DType dtype = DType::kAny;
   std::vector<int64_t> shape;
   void* data = nullptr;
+  Side side = kHost;
 };
 
 // A parameter with neither takes its default, or is absent.

@@ -18,6 +18,43 @@ using Buffer = std::unique_ptr<std::byte, Free>;
 // Uninitialised, aligned to a cache line, and never null. Throws Fault::kMemory.
 Buffer allocate(int64_t bytes);
 
+// The memory of an arena, which is kept from run to run.
+template <class Owner>
+class Reserve {
+ public:
+  // What an earlier call gave is void.
+  template <class Allocate>
+  std::byte* at_least(int64_t bytes, const Allocate& allocate) {
+    if (bytes > bytes_) {
+      drop();  // first, so that the two never add up
+      memory_ = allocate(bytes);
+      bytes_ = bytes;
+    }
+    if (bytes >= bytes_ / kMostWaste) small_runs_ = 0;
+    return memory_.get();
+  }
+
+  // Gives back memory that has long been far more than the runs needed.
+  void end_run() {
+    if (++small_runs_ > kMostSmallRuns) drop();
+  }
+
+ private:
+  // A run is small if it needs under a quarter.
+  static constexpr int64_t kMostWaste = 4;
+  static constexpr int kMostSmallRuns = 256;
+
+  void drop() {
+    memory_.reset();
+    bytes_ = -1;
+    small_runs_ = 0;
+  }
+
+  Owner memory_;
+  int64_t bytes_ = -1;
+  int small_runs_ = 0;
+};
+
 // Gives offsets to buffers as they come and go: best fit, in logarithmic time.
 class Layout {
  public:

@@ -7,25 +7,27 @@
 #include <unordered_map>
 
 #include "core/invoke.h"
+#include "runtime/core/graph.h"
 #include "runtime/core/memory.h"
+#include "runtime/core/queue.h"
 
 namespace oarlock::runtime {
 
-using namespace core;
-
-// An output of a step, and where its data goes.
+// An output of a step, or a copy of the root of an input, and where its data goes.
 struct Placement {
-  enum Where { kArena, kOwnBuffer, kView };
+  enum Where : uint8_t { kArena, kOwnBuffer, kView };
   Tensor tensor;
   int value;
   Where where;
+  Side side;
   int64_t at;  // the offset in the arena, or the value that it views
 };
 
 struct Step {
   int node;
-  int output_count;  // it takes the next so many placements
-  bool runs;         // views and empty outputs need no kernel
+  // It takes the next so many placements: first the copies from one side to the other.
+  int transfer_count, output_count;
+  bool runs;  // views and empty outputs need no kernel
   bool shrinks;
   const Definition* op;
   Choice choice;
@@ -38,11 +40,13 @@ struct Plan {
   std::vector<std::pair<int, Tensor>> known;  // what planning computed, for others to read
   std::vector<Step> steps;
   std::vector<Placement> placements;
-  int64_t arena_bytes = 0;
+  int64_t arena_bytes[2] = {};                  // by side
+  std::vector<std::pair<int, void*>> uploaded;  // by root: the constants that the device reads
 
   Arena shapes;
-  std::vector<Buffer> buffers;  // of `known`
-  int64_t bytes = 0;            // that it holds, roughly
+  std::vector<Buffer> buffers;               // of `known`
+  std::vector<DeviceBuffer> device_buffers;  // of `uploaded`, but for those of the program
+  int64_t bytes = 0;                         // that it holds, roughly
 };
 
 // Drops the least recently used. Thread-safe.

@@ -1,6 +1,9 @@
 #include "runtime/core/planner.h"
 
 #include <algorithm>
+#include <unordered_set>
+
+#include "runtime/core/device_frame.h"
 
 namespace oarlock::runtime {
 namespace {
@@ -18,10 +21,7 @@ class Planner {
 
   void add(int index, Action action) {
     try {
-      Call call(program_.graph.nodes[index].op.definition());
-      infer(index, call);
-      if (action == kCompute) compute(index, call);
-      if (action == kStep) add_step(index, call);
+      if (action != kStep || !add_device_step(index)) add_on_host(index, action);
     } catch (const Error& error) {
       program_.blame(index, error);
     }
@@ -29,7 +29,7 @@ class Planner {
   }
 
   std::shared_ptr<Plan> finish() {
-    plan_->arena_bytes = layout_.bytes();
+    for (Side side : {kHost, kDevice}) plan_->arena_bytes[side] = layouts_[side].bytes();
     plan_->bytes += sizeof(Plan) + plan_->steps.capacity() * sizeof(Step) +
                     plan_->placements.capacity() * sizeof(Placement) +
                     plan_->known.capacity() * sizeof(plan_->known[0]);
@@ -37,6 +37,34 @@ class Planner {
   }
 
  private:
+  void add_on_host(int index, Action action) {
+    Call call(program_.graph.nodes[index].op.definition());
+    if (action == kStep && !program_.forms[kHost][index]) {
+      call.refuse(Fault::kValue, "it has only a CUDA form, so the predictor needs device='cuda'");
+    }
+    infer(index, call);
+    if (action == kCompute) compute(index, call);
+    if (action == kStep) add_step(index, call, choose(index, call));
+  }
+
+  // False if the node is left to the host: the device has no kernel for it, or for its dtypes.
+  bool add_device_step(int index) {
+    const Definition* form = program_.forms[kDevice][index];
+    if (!form || form->is_view()) return false;
+    Call call(*form);
+    call.device = frame_.device->queue.device();
+    Choice choice;
+    try {
+      infer(index, call);
+      choice = choose(index, call);
+    } catch (const Error& error) {
+      if (error.fault == Fault::kType && program_.forms[kHost][index]) return false;
+      throw;
+    }
+    add_step(index, call, choice);
+    return true;
+  }
+
   // Leaves the outputs in the frame, without data.
   void infer(int index, Call& call) {
     const Node& node = program_.graph.nodes[index];
@@ -117,37 +145,87 @@ class Planner {
     return usual;
   }
 
-  void add_step(int index, Call& call) {
+  void add_step(int index, Call& call, const Choice& choice) {
     const Node& node = program_.graph.nodes[index];
-    const Choice choice = choose(index, call);
-    Step step{index, 0, choice.kernel && engine_.has_work(call), false, &call.op, choice, nullptr};
-    if (step.runs) step.prepared = program_.prepared(index, choice, frame_.slots(index));
+    const Side side = side_of(choice.device);
+    const auto side_for = [&](size_t param) {
+      return call.schema.params[param].host ? kHost : side;
+    };
+    Step step{index, 0,        0,      choice.kernel && engine_.has_work(call),
+              false, &call.op, choice, nullptr};
+    if (step.runs && frame_.device) {
+      node.for_inputs([&](size_t param, int value) {
+        if (reads_data(choice, call.schema, param))
+          step.transfer_count += bring(value, side_for(param));
+      });
+    }
+    if (step.runs && choice.prepare) {
+      void* const* slots = side == kHost ? frame_.slots(index) : frame_.device->slots(index);
+      step.prepared = program_.prepared(index, choice, slots);
+    }
     node.for_outputs([&](size_t param, int value) {
       const Param& declared = call.schema.params[param];
-      plan_->placements.push_back(place(index, declared, value));
+      plan_->placements.push_back(place(index, declared, value, side));
       step.shrinks |= declared.bounded;
       ++step.output_count;
     });
     plan_->steps.push_back(step);
   }
 
-  Placement place(int index, const Param& param, int value) {
+  static bool reads_data(const Choice& choice, const Schema& schema, size_t param) {
+    if (schema.params[param].kind == Kind::kShape) return false;
+    return choice.prepare || !(choice.kernel->unread >> param & 1);
+  }
+
+  // Sees that a value's data is on one side. True if each run has to copy it there for that.
+  bool bring(int value, Side side) {
+    const int root = lives_[value].root;
+    const Tensor& tensor = frame_.tensors[value];
+    if (lives_[root].stage != Stage::kRun) {
+      if (side == kDevice && uploaded_.insert(root).second) upload(root, tensor);
+      return false;
+    }
+    const auto home = homes_.find(root);
+    const bool is_there =
+        home == homes_.end() ? frame_.device->holds(root, side) : home->second == side;
+    if (is_there || blocks_[side].count(root)) return false;
+    const Layout::Block block = blocks_[side][root] = layouts_[side].take(tensor.bytes());
+    plan_->placements.push_back({tensor, root, Placement::kArena, side, block.offset});
+    return true;
+  }
+
+  void upload(int root, const Tensor& tensor) {
+    const Queue& queue = frame_.device->queue;
+    void* data;
+    if (lives_[root].stage == Stage::kLoad) {
+      data = program_.upload(root, tensor, queue);
+    } else {
+      data = plan_->device_buffers.emplace_back(queue.upload(tensor.data, tensor.bytes())).get();
+      plan_->bytes += tensor.bytes();
+    }
+    plan_->uploaded.emplace_back(root, data);
+    frame_.device->set_constant(root, data);
+  }
+
+  Placement place(int index, const Param& param, int value, Side side) {
     const Node& node = program_.graph.nodes[index];
     const Tensor& tensor = frame_.tensors[value];
-    if (param.view >= 0) return {tensor, value, Placement::kView, only_value(node, param.view)};
-    if (lives_[value].escapes) return {tensor, value, Placement::kOwnBuffer, 0};
+    if (param.view >= 0)
+      return {tensor, value, Placement::kView, kHost, only_value(node, param.view)};
+    if (frame_.device) homes_.emplace(value, side);
+    if (lives_[value].escapes) return {tensor, value, Placement::kOwnBuffer, side, 0};
     Layout::Block block;
-    if (can_overwrite(index, param.reuses, tensor)) {
-      block = blocks_.extract(lives_[only_value(node, param.reuses)].root).mapped();
+    if (can_overwrite(index, param.reuses, tensor, side)) {
+      block = blocks_[side].extract(lives_[only_value(node, param.reuses)].root).mapped();
     } else {
-      block = layout_.take(tensor.bytes());
+      block = layouts_[side].take(tensor.bytes());
     }
-    blocks_.emplace(value, block);
-    return {tensor, value, Placement::kArena, block.offset};
+    blocks_[side].emplace(value, block);
+    return {tensor, value, Placement::kArena, side, block.offset};
   }
 
   // An output may take the place of an input of its own size that nothing else reads any more.
-  bool can_overwrite(int index, int param, const Tensor& output) const {
+  bool can_overwrite(int index, int param, const Tensor& output, Side side) const {
     const Node& node = program_.graph.nodes[index];
     if (param < 0 || !node.arguments[param].values) return false;
     const Tensor& input = frame_.tensors[only_value(node, param)];
@@ -156,7 +234,7 @@ class Planner {
     const auto count = [&](size_t, int value) { uses += lives_[value].root == root; };
     node.for_inputs(count);
     node.for_outputs(count);
-    return uses == 1 && lives_[root].last_use == index && blocks_.count(root) &&
+    return uses == 1 && lives_[root].last_use == index && blocks_[side].count(root) &&
            input.count == output.count && input.bytes() == output.bytes();
   }
 
@@ -165,7 +243,9 @@ class Planner {
       const int root = lives_[value].root;
       if (lives_[root].last_use != index) return;
       temporaries_.erase(root);
-      if (const auto held = blocks_.extract(root)) layout_.give_back(held.mapped());
+      for (Side side : {kHost, kDevice}) {
+        if (const auto held = blocks_[side].extract(root)) layouts_[side].give_back(held.mapped());
+      }
     };
     program_.graph.nodes[index].for_inputs(release);
     program_.graph.nodes[index].for_outputs(release);
@@ -177,10 +257,12 @@ class Planner {
   Frame& frame_;
   const int threads_;
   std::shared_ptr<Plan> plan_ = std::make_shared<Plan>();
-  Layout layout_;
-  // Both by root.
-  std::unordered_map<int, Layout::Block> blocks_;
+  Layout layouts_[2];  // by side
+  // All by root.
+  std::unordered_map<int, Layout::Block> blocks_[2];
   std::unordered_map<int, Buffer> temporaries_;
+  std::unordered_map<int, Side> homes_;  // where this plan writes it
+  std::unordered_set<int> uploaded_;
 };
 
 }  // namespace

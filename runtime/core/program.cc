@@ -6,11 +6,24 @@
 #include "runtime/core/frame.h"
 
 namespace oarlock::runtime {
+namespace {
 
-Program::Program(const Engine& engine, Graph given)
+std::vector<const Definition*> forms_on(const Engine& engine, const Graph& graph, DeviceKind kind) {
+  std::vector<const Definition*> forms;
+  for (const Node& node : graph.nodes) forms.push_back(engine.on_device(node.op, kind));
+  return forms;
+}
+
+}  // namespace
+
+Program::Program(const Engine& engine, Graph given, Device device)
     : engine(engine),
       graph(std::move(given)),
-      schedule(make_schedule(graph)),
+      device(device),
+      forms{forms_on(engine, graph, DeviceKind::kCpu),
+            side_of(device) == kDevice ? forms_on(engine, graph, device.kind)
+                                       : std::vector<const Definition*>(graph.nodes.size())},
+      schedule(make_schedule(graph, forms[kHost])),
       weights_(graph.value_count),
       kept_(graph.nodes.size()) {
   for (const Weight& weight : graph.weights) weights_[weight.value] = &weight;
@@ -31,20 +44,30 @@ std::optional<std::vector<int>> Program::picked_constants(int node, const Functi
 const Prepared* Program::prepared(int index, const Choice& choice, void* const* slots) {
   const auto picked = choice.prepare ? picked_constants(index, *choice.prepare) : std::nullopt;
   if (!picked) return nullptr;
-  const Node& node = graph.nodes[index];
+  const Definition& op = *forms[side_of(choice.device)][index];
   // A prepare function may read knobs, and the tuned ones differ from shape to shape.
   std::vector<int64_t> knobs(choice.knobs, choice.knobs + choice.variant->knob_names.size());
   const std::lock_guard lock(preparing_);
   for (const Kept& kept : kept_[index]) {
     if (kept.function == choice.prepare && kept.knobs == knobs) return &kept.prepared;
   }
-  kept_[index].push_back(
-      {choice.prepare, std::move(knobs), engine.prepare(node.op.definition(), choice, slots)});
+  kept_[index].push_back({choice.prepare, std::move(knobs), engine.prepare(op, choice, slots)});
   for (int value : *picked) drop_pages(value);
   return &kept_[index].back().prepared;
 }
 
-// Kernels seldom read a weight once it is packed, so it need not count as resident twice.
+void* Program::upload(int root, const Tensor& tensor, const Queue& queue) {
+  const std::lock_guard lock(preparing_);
+  DeviceBuffer& buffer = uploaded_[root];
+  if (!buffer) {
+    buffer = queue.upload(tensor.data, tensor.bytes());
+    drop_pages(root);
+  }
+  return buffer.get();
+}
+
+// Kernels seldom read a weight once it is packed or uploaded, so it need not count as resident
+// twice.
 void Program::drop_pages(int value) const {
   const Weight* weight = weights_[schedule.values[value].root];
   if (!weight || !weight->mapped) return;

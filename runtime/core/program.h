@@ -1,12 +1,15 @@
 // What all the plans and runs of one graph share.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <list>
 #include <mutex>
 #include <stdexcept>
+#include <unordered_map>
 
 #include "core/engine.h"
+#include "runtime/core/queue.h"
 #include "runtime/core/schedule.h"
 
 namespace oarlock::runtime {
@@ -20,11 +23,15 @@ struct Timeout : std::runtime_error {
 
 class Program {
  public:
-  Program(const Engine& engine, Graph graph);
+  Program(const Engine& engine, Graph graph, Device device);
 
   const Engine& engine;
   const Graph graph;
+  const Device device;
+  // By side, then by node: the op's form there, or null.
+  const std::vector<const Definition*> forms[2];
   const Schedule schedule;
+  mutable std::atomic<int64_t> copies{0};  // that runs have made to, from or on the device
 
   // The values that a prepare function picks, or nothing unless all are constants.
   std::optional<std::vector<int>> picked_constants(int node, const Function& prepare) const;
@@ -32,6 +39,9 @@ class Program {
   // What the choice's prepare function gives, made once for the node. Null if it has none, or picks
   // something that isn't constant. Thread-safe.
   const Prepared* prepared(int node, const Choice& choice, void* const* slots);
+
+  // The device's copy of a constant root, made once from `tensor`, which views it. Thread-safe.
+  void* upload(int root, const Tensor& tensor, const Queue& queue);
 
   void check_deadline(int node, Clock::time_point deadline) const {
     if (deadline != kNever && Clock::now() >= deadline) time_out(node);
@@ -51,7 +61,8 @@ class Program {
 
   std::vector<const Weight*> weights_;  // by value, or null
   std::mutex preparing_;
-  std::vector<std::list<Kept>> kept_;  // by node
+  std::vector<std::list<Kept>> kept_;               // by node
+  std::unordered_map<int, DeviceBuffer> uploaded_;  // by root
 };
 
 }  // namespace oarlock::runtime

@@ -24,8 +24,9 @@ bool leaves_unread(const Definition& op, size_t param) {
 
 class Scheduler {
  public:
-  explicit Scheduler(const Graph& graph)
+  Scheduler(const Graph& graph, const std::vector<const Definition*>& host_forms)
       : graph_(graph),
+        host_forms_(host_forms),
         is_bounded_(graph.value_count),
         is_keyed_(graph.value_count),
         follows_data_(graph.value_count) {
@@ -58,7 +59,7 @@ class Scheduler {
 
   void add(int index) {
     const Node& node = graph_.nodes[index];
-    Stage stage = Stage::kLoad;
+    Stage stage = host_forms_[index] ? Stage::kLoad : Stage::kRun;
     bool waits = false, shaped_by_data = false;
     node.for_inputs([&](size_t param, int value) {
       const Lifetime& input = values()[value];
@@ -124,6 +125,7 @@ class Scheduler {
   }
 
   const Graph& graph_;
+  const std::vector<const Definition*>& host_forms_;
   Schedule schedule_;
   std::vector<bool> is_bounded_, is_keyed_, follows_data_;  // by value
   std::vector<int> bounded_;                                // of the current segment
@@ -131,6 +133,8 @@ class Scheduler {
 
 }  // namespace
 
-Schedule make_schedule(const Graph& graph) { return Scheduler(graph).run(); }
+Schedule make_schedule(const Graph& graph, const std::vector<const Definition*>& host_forms) {
+  return Scheduler(graph, host_forms).run();
+}
 
 }  // namespace oarlock::runtime

@@ -42,6 +42,7 @@ struct Schedule {
   std::vector<Segment> segments;  // at least one
 };
 
-Schedule make_schedule(const Graph& graph);
+// What runs before the feeds' data is known runs on the host, so a node without a form there waits.
+Schedule make_schedule(const Graph& graph, const std::vector<const Definition*>& host_forms);
 
 }  // namespace oarlock::runtime
