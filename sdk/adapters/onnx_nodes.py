@@ -36,14 +36,6 @@ def obstacle(schema: Schema) -> str | None:
     return None
 
 
-def runtime_obstacle(schema: Schema) -> str | None:
-    """The same for a custom op of ONNX Runtime, which can do a little less."""
-    tail = _from_the_list_on(node_outputs(schema))
-    if len({param.dtype or param.variable for param in tail}) > 1:
-        return f"ONNX Runtime would give the list {tail[0].name} and the outputs after it one dtype"
-    return obstacle(schema)
-
-
 def _from_the_list_on(params: Sequence[Param]) -> Sequence[Param]:
     return params[next((i for i, x in enumerate(params) if x.is_list), len(params)) :]
 

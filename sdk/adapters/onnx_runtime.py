@@ -76,7 +76,7 @@ def _obstacle(op: Op) -> str | None:
     targets = introspection.targets_of(library)
     if not targets or not introspection.variants_of(op, targets[0]):
         return "it has only CUDA kernels, and the library is for the CPU execution provider"
-    return onnx_nodes.runtime_obstacle(introspection.schema_of(op))
+    return onnx_nodes.obstacle(introspection.schema_of(op))
 
 
 def _host() -> bytes:

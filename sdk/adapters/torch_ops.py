@@ -16,15 +16,12 @@ import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from oarlock.adapters import calls, shapes, torch_kernels, torch_schema
+from oarlock.adapters import calls, shapes, torch_kernels, torch_onnx, torch_schema
 from oarlock.adapters.gradients import Gradient
 from oarlock.adapters.shapes import Spec, Values, each, leaves, refill
 from oarlock.adapters.torch_kernels import DTYPES, Request
 from oarlock.op_registry.introspection import schema_of
 from oarlock.op_registry.op import Op
-
-EXPORTED: dict[Any, Op] = {}
-"""The op behind each overload."""
 
 _library = torch.library.Library("oarlock", "FRAGMENT")
 _adapters: dict[str, _Adapter] = {}
@@ -96,7 +93,8 @@ class _Adapter:
         suffix = "" if overload == "default" else f".{overload}"
         _library.define(name + suffix + signature, tags=[torch.Tag.pt2_compliant_tag])
         defined = getattr(getattr(torch.ops.oarlock, name), overload)
-        EXPORTED[defined] = self.op
+        if overload == "default":
+            torch_onnx.register(defined, self.op)
         return defined
 
     def _has_stand_in_defaults(self) -> bool:

@@ -19,8 +19,10 @@ struct OrtValue;
 
 namespace oarlock::ort {
 
-// The first with shape inference and the session's thread pool.
-inline constexpr uint32_t kApiVersion = 17;
+// Before 1.24, shape inference crashes on a node with an absent input.
+inline constexpr uint32_t kApiVersion = 24;
+// The one in which OrtCustomOp ended where CustomOp does.
+inline constexpr uint32_t kCustomOpVersion = 17;
 
 enum ErrorCode : int { kFail = 1, kInvalidArgument = 2 };
 enum Presence : int { kRequired = 0, kOptional = 1, kVariadic = 2 };

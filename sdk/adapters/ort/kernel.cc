@@ -96,13 +96,12 @@ void* claim_output(const Call& call, int param, const Tensor& tensor, OrtKernelC
   const OwnedTensorInfo info(get<TensorInfo*>(GetTensorTypeAndShape, value));
   if (get<int>(GetTensorElementType, info.get()) != element_type(tensor.type)) {
     call.refuse(Fault::kType, call.schema.params[param].name, " has dtype ",
-                core::info(tensor.type).numpy_name,
-                ", but the session took it for another: give the inputs their shapes in the model");
+                core::info(tensor.type).numpy_name, ", but the model gives it another");
   }
   return data_of(value);
 }
 
-// Memory for the outputs that the session can't give beforehand.
+// Memory for the outputs that the session doesn't want, or can't give beforehand.
 class Spare {
  public:
   ~Spare() {
@@ -129,12 +128,16 @@ void place_output(Call& call, int param, size_t first, size_t count, OrtKernelCo
   }
   for (size_t i = 0; i < tensors.size(); ++i) {
     Tensor& tensor = *tensors[i];
-    if (count && declared.bounded) {
-      tensor.data = spare.allocate(tensor.bytes());
-    } else if (count) {
+    if (count && !declared.bounded) {
       tensor.data = claim_output(call, param, tensor, context, first + i);
     }
-    if (!tensor.data) call.slots[param] = nullptr;  // Only a saved or optional one can be left out.
+    if (tensor.data) continue;
+    const bool unwanted = !declared.is_list && !(count && declared.bounded);
+    if (unwanted && (declared.saved || declared.optional)) {
+      call.slots[param] = nullptr;
+    } else {
+      tensor.data = spare.allocate(tensor.bytes());
+    }
   }
 }
 

@@ -1,5 +1,7 @@
 // The entry point that register_custom_ops_library calls, and each op in ONNX Runtime's terms.
 
+#include <utility>
+
 #include "node.h"
 
 namespace oarlock::ort {
@@ -15,7 +17,8 @@ struct Port {
 // them. The core checks the rest, with better messages.
 struct Overload : CustomOp {
   const Signature* signature;
-  std::vector<Port> inputs, outputs;
+  std::vector<Port> inputs{}, outputs{};
+  int least_in_tail = 0;  // of a variadic output
 };
 
 const Overload& overload_of(const CustomOp* op) { return static_cast<const Overload&>(*op); }
@@ -37,7 +40,7 @@ Status guarded(Body body) noexcept {
 CustomOp callbacks() {
   using Self = const CustomOp*;
   CustomOp op{};
-  op.version = kApiVersion;
+  op.version = kCustomOpVersion;
   op.GetName = [](Self self) { return overload_of(self).signature->op.definition().name.c_str(); };
   op.GetExecutionProviderType = [](Self) -> const char* { return nullptr; };  // the CPU's
   op.GetInputTypeCount = [](Self self) { return overload_of(self).inputs.size(); };
@@ -52,7 +55,10 @@ CustomOp callbacks() {
   };
   op.GetInputMemoryType = [](Self, size_t) { return kDefaultMemory; };
   op.GetVariadicInputMinArity = op.GetVariadicInputHomogeneity = [](Self) { return 0; };
-  op.GetVariadicOutputMinArity = op.GetVariadicOutputHomogeneity = [](Self) { return 1; };
+  op.GetVariadicOutputMinArity = [](Self self) { return overload_of(self).least_in_tail; };
+  op.GetVariadicOutputHomogeneity = [](Self self) -> int {
+    return overload_of(self).outputs.back().element_type != kAnyElementType;
+  };
   op.CreateKernelV2 = [](Self self, const Function*, const OrtKernelInfo* node, void** kernel) {
     return guarded([&] { *kernel = create_kernel(*overload_of(self).signature, node); });
   };
@@ -89,7 +95,17 @@ Signature signature_of(const core::Op& op) {
 
 using Choices = std::vector<std::vector<DType>>;
 
-// Each binding of the outputs' dtype variables that some kernel takes; the others stay kAny.
+// Whether every node has an input of this dtype variable at a place that doesn't vary.
+bool has_port(const Signature& signature, int variable) {
+  for (int index : signature.inputs) {
+    const Param& param = signature.schema().params[index];
+    if (param.variable == variable && !param.optional) return true;
+    if (param.is_list) break;
+  }
+  return false;
+}
+
+// Each binding that some kernel takes, of the outputs' variables that have a port.
 Choices output_dtypes(const Signature& signature) {
   const core::Definition& op = signature.op.definition();
   const auto is_served = [&](const std::vector<DType>& bound) {
@@ -102,7 +118,9 @@ Choices output_dtypes(const Signature& signature) {
   Choices choices{std::vector(op.schema.variables.size(), DType::kAny)};
   for (int param : signature.outputs) {
     const int variable = op.schema.params[param].variable;
-    if (variable < 0 || choices[0][variable] != DType::kAny) continue;
+    if (variable < 0 || choices[0][variable] != DType::kAny || !has_port(signature, variable)) {
+      continue;
+    }
     Choices wider;
     for (std::vector<DType> bound : choices) {
       for (int dtype = 0; dtype < core::kDTypeCount; ++dtype) {
@@ -115,31 +133,43 @@ Choices output_dtypes(const Signature& signature) {
   return choices;
 }
 
-Overload make_overload(const Signature& signature, std::vector<DType> bound) {
-  Overload overload{callbacks(), &signature, {}, {}};
-  const std::vector<Param>& params = signature.schema().params;
-  for (int index : signature.outputs) {
-    const Param& param = params[index];
-    const int type = element_type(param.variable < 0 ? param.dtype : bound[param.variable]);
-    const Presence presence = param.saved || param.optional ? kOptional : kRequired;
-    overload.outputs.push_back({type, param.is_list ? kVariadic : presence});
-    if (param.is_list) break;
-  }
-  for (int index : signature.inputs) {
-    const Param& param = params[index];
-    const bool decides = param.variable >= 0 && bound[param.variable] != DType::kAny;
-    const int type = decides ? element_type(bound[param.variable]) : kAnyElementType;
-    if (decides && !param.optional) bound[param.variable] = DType::kAny;
-    // Only the last port can be variadic, so that one takes the list's tail and all that follows.
-    if (decides || !param.is_list) {
-      overload.inputs.push_back({type, param.optional && !param.is_list ? kOptional : kRequired});
+// Only the last port can be variadic, so that one takes a list's tail and all that follows.
+void add_inputs(Overload& overload, std::vector<DType> bound) {
+  for (int index : overload.signature->inputs) {
+    const Param& param = overload.signature->schema().params[index];
+    if (!param.optional && param.variable >= 0 && bound[param.variable] != DType::kAny) {
+      const DType decisive = std::exchange(bound[param.variable], DType::kAny);
+      overload.inputs.push_back({element_type(decisive), kRequired});
+    } else if (!param.is_list) {
+      overload.inputs.push_back({kAnyElementType, param.optional ? kOptional : kRequired});
     }
-    if (param.is_list) {
-      overload.inputs.push_back({kAnyElementType, kVariadic});
-      break;
-    }
+    if (param.is_list) return overload.inputs.push_back({kAnyElementType, kVariadic});
   }
-  return overload;
+}
+
+// Where no overload can tell an output's dtype, as when an attribute gives it, the rest become one
+// untyped variadic port. ONNX Runtime then takes the word of shape inference, or else the model's.
+void add_outputs(Overload& overload, const std::vector<DType>& bound) {
+  const std::vector<int>& outputs = overload.signature->outputs;
+  const std::vector<Param>& params = overload.signature->schema().params;
+  const auto dtype = [&](int i) {
+    return params[i].variable < 0 ? params[i].dtype : bound[params[i].variable];
+  };
+  const auto required = [&](int i) { return !params[i].saved && !params[i].optional; };
+  for (auto next = outputs.begin(); next != outputs.end(); ++next) {
+    const bool typed = dtype(*next) != DType::kAny;
+    if (typed && !params[*next].is_list) {
+      const Presence presence = required(*next) ? kRequired : kOptional;
+      overload.outputs.push_back({element_type(dtype(*next)), presence});
+      continue;
+    }
+    const auto alike = [&](int i) { return dtype(i) == dtype(*next); };
+    const bool uniform = typed && std::all_of(next, outputs.end(), alike);
+    overload.outputs.push_back({uniform ? element_type(dtype(*next)) : kAnyElementType, kVariadic});
+    const auto end = std::find_if(outputs.rbegin(), outputs.rend(), required).base();
+    overload.least_in_tail = static_cast<int>(std::max<ptrdiff_t>(end - next, 0));
+    return;
+  }
 }
 
 // Never destroyed, nor is this code unloaded: a session may outlive the options that hold it.
@@ -152,7 +182,10 @@ OrtCustomOpDomain* make_domain() {
     if (!std::count(cargo.ops.begin(), cargo.ops.end(), op.definition().name)) continue;
     const Signature& signature = *new Signature(signature_of(op));
     for (const std::vector<DType>& bound : output_dtypes(signature)) {
-      check(CustomOpDomain_Add(domain, new Overload(make_overload(signature, bound))));
+      Overload& overload = *new Overload{callbacks(), &signature};
+      add_inputs(overload, bound);
+      add_outputs(overload, bound);
+      check(CustomOpDomain_Add(domain, &overload));
     }
   }
   return domain;

@@ -72,9 +72,9 @@ class Inference {
 
  private:
   core::Tensor* read_input(int param, const OrtShapeInferContext* node, size_t index) {
-    TensorInfo* info = nullptr;  // the context's own
-    if (!succeeded(ShapeInferContext_GetInputTypeShape(node, index, &info)) || !info)
-      return nullptr;
+    // The context owns it, and gives an absent input no element type.
+    const TensorInfo* info = get<TensorInfo*>(ShapeInferContext_GetInputTypeShape, node, index);
+    if (get<int>(GetTensorElementType, info) == kAnyElementType) return nullptr;
     const Param& declared = call_.schema.params[param];
     const core::Span<int64_t> sizes = dims_of(call_, info);
     std::vector<const char*> names(sizes.size(), "");
