@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from oarlock import plugins
 from oarlock.builtin_ops import catalog
 from oarlock.op_registry import dtypes
 from oarlock.op_registry.schema import Param, Schema
@@ -60,6 +61,8 @@ def _unknown_ops(uses: dict[str, int]) -> Iterator[str]:
             if library == catalog.LIBRARY
             else f"first load the op library {library!r}, with ol.load or --ops, or install it"
         )
+        if library in plugins.failures:
+            remedy = f"the plugin {library} failed to load: {plugins.failures[library]}"
         yield f"the registry lacks {', '.join(ops)}: {remedy}"
 
 
