@@ -1,6 +1,8 @@
 // Arithmetic on operands that broadcast. Integers wrap.
+#include "detail/chain.h"
 #include "detail/dtypes.h"
 #include "detail/elementwise.h"
+#include "detail/gemm_shapes.h"
 
 namespace builtin {
 
@@ -63,5 +65,33 @@ void clip(ol::In<T> x, ol::In<T> min, ol::In<T> max, ol::Out<T> y) {
 // `minimum(maximum(x, min), max)`, with scalars as bounds. ONNX: Clip.
 OL_OP(clip, "(x: T[...], min: T[] | None = None, max: T[] | None = None) -> (y: reuses(x) T[...])",
       NUMBERS(clip));
+
+void elementwise_shape(ol::Shape x, ol::List<ol::Shape> others, ol::Str formula, ol::OutShape y) {
+  chain::parse(formula, 1 + others.size());
+  ol::Dims dims = x;
+  for (ol::Shape other : others) {
+    OL_CHECK(gemm::broadcast_into(dims, other), "others has the shape ", other,
+             ", expected one that broadcasts with ", dims);
+  }
+  y.set(dims);
+}
+
+template <class T>
+void elementwise(ol::In<T> x, ol::List<ol::In<T>> others, ol::Str formula, ol::Out<T> y) {
+  const chain::Formula steps = chain::parse(formula, 1 + others.size());
+  const auto at = [&](int i) {
+    return i < others.size() ? Operand(others[i]) : Operand(x.data(), {});
+  };
+  for_tiles<chain::kMostOperands>({x, at(0), at(1), at(2), at(3), at(4)}, y, kLightGrain / 2,
+                                  chain::evaluate<T>, &steps);
+}
+// Several elementwise ops in one pass over memory, on operands that broadcast. `formula` is in
+// postfix: `'0 1 multiply 2 add relu'` is `relu(x * others[0] + others[1])`. Its words, at most 32,
+// are the operands' numbers, `add`, `subtract`, `multiply`, `divide`, `maximum`, `minimum`, `abs`,
+// `erf`, `exp`, `gelu`, `hard_swish`, `negative`, `relu`, `sigmoid`, `silu`, `sqrt` and `tanh`.
+OL_OP(elementwise,
+      "(x: T[?], others: list[T[?]], formula: str) -> (y: reuses(x) T[?]) where len(others) <= 5",
+      FLOATS(elementwise));
+OL_SHAPE(elementwise, elementwise_shape);
 
 }  // namespace builtin

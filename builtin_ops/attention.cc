@@ -38,7 +38,8 @@ struct Head {
   const T *q, *k, *v;
   Mask<T> mask;
   T* y;
-  int64_t queries, keys, depth, width;  // l, s, d and e
+  int64_t queries, keys, depth, width;    // l, s, d and e
+  int64_t qk_stride, v_stride, y_stride;  // from one row to the next
   bool causal;
   T scale;
 };
@@ -113,7 +114,7 @@ void weigh(const Head<T>& head, int64_t query, Range keys, T* scores, Running<T>
   T sum = reduce_sum(sums);
   if (keys.begin) {
     const T factor = top == before ? 1 : weight_of(V(before - shift))[0];
-    if (factor != 1) scale_row(head.y + query * head.width, head.width, factor);
+    if (factor != 1) scale_row(head.y + query * head.y_stride, head.width, factor);
     sum += running.sum * factor;
   }
   running = {top, sum};
@@ -132,7 +133,7 @@ class Worker {
  public:
   Worker(const Head<T>& head, int64_t block)
       : block_(block),
-        thin_(sizeof(T) == 4 && head.queries <= gemm::kThin),
+        thin_(sizeof(T) == 4 && head.queries <= gemm::kThin && head.qk_stride == head.depth),
         scores_(tile_.rows * block),
         keys_(thin_ ? 0 : gemm::packed_size<T>(head.depth, block)),
         values_(thin_ ? 0 : gemm::packed_size<T>(block, head.width)),
@@ -159,7 +160,7 @@ class Worker {
         }
         accumulate(head, queries, keys, block.size());
         for (int64_t i = row; i < queries.end && keys.end == last_key(queries.end); ++i) {
-          normalise(head.y + i * head.width, head.width, running_[i].sum);
+          normalise(head.y + i * head.y_stride, head.width, running_[i].sum);
         }
       }
     }
@@ -167,15 +168,15 @@ class Worker {
 
  private:
   void pack(const Head<T>& head, Range keys) {
-    gemm::pack<T>({head.k + keys.begin * head.depth, head.depth, true},
+    gemm::pack<T>({head.k + keys.begin * head.qk_stride, head.qk_stride, true},
                   {keys_.data(), head.depth, keys.size(), tile_.width()});
-    gemm::pack<T>({head.v + keys.begin * head.width, head.width},
+    gemm::pack<T>({head.v + keys.begin * head.v_stride, head.v_stride},
                   {values_.data(), keys.size(), head.width, tile_.width()});
   }
 
   // `packed` keys are in the panels, and a strip that needs fewer still takes whole panels.
   void score(const Head<T>& head, Range queries, Range keys, int64_t packed) {
-    const T* q = head.q + queries.begin * head.depth;
+    const T* q = head.q + queries.begin * head.qk_stride;
     const gemm::Store<T> store{scores_.data()};
     if constexpr (sizeof(T) == 4) {
       if (thin_) {
@@ -185,23 +186,23 @@ class Worker {
     }
     const int64_t columns =
         least(gemm::round_up(keys.size(), tile_.width()), gemm::round_up(packed, ol::Vec<T>::size));
-    gemm::multiply_block<T>(tile_, {q, head.depth}, queries.size(), {0, head.depth}, keys_.data(),
-                            head.depth, columns, store, block_);
+    gemm::multiply_block<T>(tile_, {q, head.qk_stride}, queries.size(), {0, head.depth},
+                            keys_.data(), head.depth, columns, store, block_);
   }
 
   void accumulate(const Head<T>& head, Range queries, Range keys, int64_t packed) {
-    T* const y = head.y + queries.begin * head.width;
+    T* const y = head.y + queries.begin * head.y_stride;
     const gemm::Store<T> store{y, nullptr, keys.begin ? y : nullptr};
     const gemm::Matrix<T> weights{scores_.data(), block_};
     if constexpr (sizeof(T) == 4) {
       if (thin_) {
         return gemm::combine<T>(weights, queries.size(), keys.size(),
-                                {head.v + keys.begin * head.width, head.width}, head.width, store,
-                                head.width);
+                                {head.v + keys.begin * head.v_stride, head.v_stride}, head.width,
+                                store, head.y_stride);
       }
     }
     gemm::multiply_block(tile_, weights, queries.size(), {0, keys.size()}, values_.data(), packed,
-                         head.width, store, head.width);
+                         head.width, store, head.y_stride);
   }
 
   const gemm::Tile<T>& tile_ = gemm::default_tile<T>();
@@ -211,10 +212,11 @@ class Worker {
   ol::Scratch<Running<T>> running_;
 };
 
-// `first` is the first head, and `walk` gives each head's index in q, k, v and the mask.
-template <class T>
-void attend(const Head<T>& first, const builtin::Broadcast<4>& walk, int64_t mask_size) {
-  const int64_t heads = walk.size(), rows = gemm::default_tile<T>().rows;
+// head_at(i) gives each of the heads, which differ only in their pointers.
+template <class T, class HeadAt>
+void attend(int64_t heads, HeadAt head_at) {
+  const Head<T> first = head_at(0);
+  const int64_t rows = gemm::default_tile<T>().rows;
   const int64_t panel = gemm::default_tile<T>().width(), both = first.depth + first.width;
   const int64_t fitting = gemm::kBlockKib * 1024 / sizeof(T) / both;
   const int64_t block =
@@ -227,16 +229,29 @@ void attend(const Head<T>& first, const builtin::Broadcast<4>& walk, int64_t mas
   gemm::share(heads * parts, threads, [&](int64_t begin, int64_t end) {
     Worker<T> worker(first, block);
     for (int64_t task = begin; task < end; ++task) {
-      const builtin::Cursor<4> at(walk, task / parts);
-      Head<T> head = first;
-      head.q += at.offset(0) * head.queries * head.depth;
-      head.k += at.offset(1) * head.keys * head.depth;
-      head.v += at.offset(2) * head.keys * head.width;
-      head.mask = head.mask.at(at.offset(3) * mask_size);
-      head.y += task / parts * head.queries * head.width;
-      worker.run(head, task % parts, parts);
+      worker.run(head_at(task / parts), task % parts, parts);
     }
   });
+}
+
+void check_mask(ol::Shape mask, const ol::Dims& scores) {
+  ol::Dims masked = scores;
+  OL_CHECK(!mask || (gemm::broadcast_into(masked, mask) && gemm::same_dims(masked, scores)),
+           "mask has shape ", mask, ", expected one that broadcasts to the scores', ", scores);
+}
+
+// The mask of the head that has this index among the mask's own batch dims.
+template <class T, class M>
+Mask<T> mask_of(ol::In<M> mask, int64_t index) {
+  const int64_t queries = mask.rank() >= 2 ? mask.dim(-2) : 1;
+  const int64_t keys = mask.rank() >= 1 ? mask.dim(-1) : 1;
+  Mask<T> first{nullptr, nullptr, queries > 1 ? keys : 0, keys > 1};
+  first.set(mask.data());
+  return first.at(index * queries * keys);
+}
+
+double scale_for(ol::Optional<double> scale, int64_t depth) {
+  return scale.value_or(1 / __builtin_sqrt(gemm::most(depth, 1)));
 }
 
 void attention_shape(ol::Shape q, ol::Shape k, ol::Shape v, ol::Shape mask, bool,
@@ -247,9 +262,7 @@ void attention_shape(ol::Shape q, ol::Shape k, ol::Shape v, ol::Shape mask, bool
            ", expected batch dims that broadcast");
   dims.push_back(q.dim(-2));
   dims.push_back(k.dim(-2));
-  ol::Dims masked = dims;
-  OL_CHECK(!mask || (gemm::broadcast_into(masked, mask) && gemm::same_dims(masked, dims)),
-           "mask has shape ", mask, ", expected one that broadcasts to the scores', ", dims);
+  check_mask(mask, dims);
   dims[-1] = v.dim(-1);
   y.set(dims);
 }
@@ -258,15 +271,49 @@ template <class T, class M>
 void attention(ol::In<T> q, ol::In<T> k, ol::In<T> v, ol::In<M> mask, bool causal,
                ol::Optional<double> scale, ol::Out<T> y) {
   if (k.dim(-2) == 0) return normalise(y.data(), y.size(), T(0));
-  const int64_t mask_queries = mask.rank() >= 2 ? mask.dim(-2) : 1;
-  const int64_t mask_keys = mask.rank() >= 1 ? mask.dim(-1) : 1;
-  Mask<T> first{nullptr, nullptr, mask_queries > 1 ? mask_keys : 0, mask_keys > 1};
-  first.set(mask.data());
-  const T factor = scale.value_or(1 / __builtin_sqrt(gemm::most(q.dim(-1), 1)));
-  attend<T>({q.data(), k.data(), v.data(), first, y.data(), q.dim(-2), k.dim(-2), q.dim(-1),
-             v.dim(-1), causal, factor},
-            {batch_of(y), {batch_of(q), batch_of(k), batch_of(v), batch_of(mask)}},
-            mask_queries * mask_keys);
+  const int64_t l = q.dim(-2), s = k.dim(-2), d = q.dim(-1), e = v.dim(-1);
+  const T factor = scale_for(scale, d);
+  const builtin::Broadcast<4> walk(batch_of(y),
+                                   {batch_of(q), batch_of(k), batch_of(v), batch_of(mask)});
+  attend<T>(walk.size(), [&](int64_t index) {
+    const builtin::Cursor<4> at(walk, index);
+    const T *queries = q.data() + at.offset(0) * l * d, *keys = k.data() + at.offset(1) * s * d;
+    const T* values = v.data() + at.offset(2) * s * e;
+    T* const to = y.data() + index * l * e;
+    const Mask<T> own = mask_of<T>(mask, at.offset(3));
+    return Head<T>{queries, keys, values, own, to, l, s, d, e, d, e, e, causal, factor};
+  });
+}
+
+ol::Dims heads_of(ol::Shape qkv, int64_t heads) {
+  ol::Dims dims = batch_of(qkv);
+  dims.push_back(heads);
+  return dims;
+}
+
+void self_attention_shape(ol::Shape qkv, ol::Shape mask, int64_t heads, bool, ol::Optional<double>,
+                          ol::OutShape y) {
+  ol::Dims scores = heads_of(qkv, heads), dims = qkv;
+  scores.push_back(qkv.dim(-2));
+  scores.push_back(qkv.dim(-2));
+  check_mask(mask, scores);
+  dims[-1] /= 3;
+  y.set(dims);
+}
+
+template <class T, class M>
+void self_attention(ol::In<T> qkv, ol::In<M> mask, int64_t heads, bool causal,
+                    ol::Optional<double> scale, ol::Out<T> y) {
+  const int64_t l = y.dim(-2), w = y.dim(-1), d = w / heads;
+  const T factor = scale_for(scale, d);
+  const builtin::Broadcast<1> walk(heads_of(qkv, heads), {batch_of(mask)});
+  attend<T>(walk.size(), [&](int64_t index) {
+    const int64_t row = index / heads * l, column = index % heads * d;
+    const T* q = qkv.data() + row * 3 * w + column;
+    T* const to = y.data() + row * w + column;
+    const Mask<T> own = mask_of<T>(mask, builtin::Cursor<1>(walk, index).offset(0));
+    return Head<T>{q, q + w, q + 2 * w, own, to, l, l, d, d, 3 * w, 3 * w, w, causal, factor};
+  });
 }
 
 }  // namespace
@@ -282,3 +329,14 @@ OL_OP(attention,
       attention<double, bool>);
 OL_SHAPE(attention, attention_shape);
 OL_KNOB(attention, keys, 512, 256, 128);
+
+// `attention` on the heads of one projection, where they lie. A row of `qkv` is `[3, heads, d]`: a
+// token's queries, then its keys, then its values. A row of `y` is `[heads, d]`, and `mask`
+// broadcasts to `[..., heads, l, l]`.
+OL_OP(self_attention,
+      "(qkv: T[..., l, w], mask: M[?] | None = None, heads: int = 1, causal: bool = False,"
+      " scale: float | None = None) -> (y: T[?]) where heads >= 1, w % (3 * heads) == 0",
+      self_attention<float, float>, self_attention<float, bool>, self_attention<double, double>,
+      self_attention<double, bool>);
+OL_SHAPE(self_attention, self_attention_shape);
+OL_KNOB(self_attention, keys, 512, 256, 128);

@@ -47,3 +47,29 @@ def attention(
     weights = np.exp(scores - np.where(unattended, 0, top))
     total = np.where(unattended, 1, weights.sum(axis=-1, keepdims=True))
     return np.where(unattended, 0, weights / total @ v)
+
+
+@st.composite
+def _projections(draw: st.DrawFn) -> Arguments:
+    length, d, heads = draw(_LENGTHS), draw(_WIDTHS), draw(st.sampled_from([2, 1, 3, 5]))
+    batch = draw(st.sampled_from([(), (1,)] if length > 100 else [(2,), (), (1,), (3, 2), (0,)]))
+    mask = tuple(draw(st.sampled_from([n, n, 1])) for n in (*batch, heads, length, length))
+    return {
+        "qkv": (*batch, length, 3 * heads * d),
+        "mask": draw(st.sampled_from([None, mask, mask, mask[-2:], mask[-1:], ()])),
+        "heads": heads,
+        "causal": draw(st.booleans()),
+        "scale": draw(st.sampled_from([None, None, 0.3, -1.0, 0.0])),
+    }
+
+
+@ol.reference(inputs=_projections())
+def self_attention(
+    qkv: Array,
+    mask: Array | None = None,
+    heads: int = 1,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Array:
+    q, k, v = (np.stack(np.split(x, heads, axis=-1), axis=-3) for x in np.split(qkv, 3, axis=-1))
+    return np.concatenate([*np.moveaxis(attention(q, k, v, mask, causal, scale), -3, 0)], axis=-1)

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from oarlock.runtime.graph import Graph
-from oarlock.runtime.passes import fusion, layout, simplifying, spellings
+from oarlock.runtime.passes import (
+    attention,
+    chains,
+    fusion,
+    layout,
+    reshaping,
+    simplifying,
+    spellings,
+)
 from oarlock.runtime.passes.calls import Call
 from oarlock.runtime.passes.editing import Editor, Rule, Rules
 from oarlock.runtime.passes.patterns import Rewrite
 from oarlock.runtime.schemas import builtin_name
 from oarlock.runtime.validation import validate
+
+OPTIONAL_OPS = ("oarlock.attention", "oarlock.elementwise", "oarlock.self_attention")
+"""The fused ops that `optimize` can do without, as for a device that lacks them."""
 
 _USER_REWRITES: dict[Callable[..., Any], Rewrite] = {}
 _BRINGS_IN = {
@@ -43,29 +54,67 @@ def add_rewrite_rule(pattern: Callable[..., Any], replacement: Callable[..., Any
         _USER_REWRITES[pattern] = Rewrite(pattern, replacement)
 
 
-def optimize(graph: Graph) -> Graph:
-    """A new graph with the same inputs and outputs. It shares arrays with this one."""
+def optimize(graph: Graph, *, fuse: bool = True, without: Collection[str] = ()) -> Graph:
+    """A new graph with the same inputs and outputs. It shares arrays with this one.
+
+    It brings in none of the OPTIONAL_OPS that `without` names. With `fuse` off, it only folds,
+    removes, gathers spellings and moves transposes, and leaves out the user's rules.
+    """
     validate(graph)
     fold = simplifying.folding(sum(array.nbytes for array in graph.constants.values()))
     g = Editor(graph)
     del graph  # A weight that is replaced can then be freed, unless the caller holds it.
-    users = _table((rewrite, _once(rewrite)) for rewrite in list(_USER_REWRITES.values()))
-    steps: list[Callable[[], Rules]] = [
-        *(lambda: simplifying.rules(fold), lambda: _spelled(g), layout.rules),
-        *(lambda: simplifying.rules(fold), lambda: _spelled(g), lambda: fusion.RULES),
-    ]
+    rewrites = list(_USER_REWRITES.values()) if fuse else []
+    users = _table((rewrite, _once(rewrite)) for rewrite in rewrites)
     with np.errstate(all="ignore"):
         g.sweep(users)
-        for step in steps:
-            g.sweep(step())
-            g.sweep(users)  # Each step may make something new for them to match.
+        for rules in _sweeps(g, fold, fuse, without):
+            g.sweep(rules)
+            g.sweep(users)  # Each sweep may make something new for them to match.
     return g.graph()
+
+
+def has_user_rules() -> bool:
+    """Whether `add_rewrite_rule` has a say in what `optimize` gives."""
+    return bool(_USER_REWRITES)
 
 
 def builtins_that_may_appear(graph: Graph) -> set[str]:
     """The bare names of built-ins that `optimize` may bring in, so that one build covers them."""
-    names = (builtin_name(op) or "" for op in {node.op for node in graph.nodes})
-    return {added for name in names for added in _BRINGS_IN.get(name, ())}
+    names = {builtin_name(op) or "" for op in {node.op for node in graph.nodes}}
+    added = {added for name in names for added in _BRINGS_IN.get(name, ())}
+    weights = {x for node in graph.nodes if node.op == "oarlock.softmax" for x in node.writes()}
+    may_attend = "matmul" in names and not weights <= {spec.name for spec in graph.outputs}
+    return added | ({"attention", "transpose"} if may_attend else set())
+
+
+def _sweeps(g: Editor, fold: Rule, fuse: bool, without: Collection[str]) -> Iterator[Rules]:
+    """Each sweep's rules, chosen by what the sweeps before it have left."""
+
+    def is_wanted(op: str, sign: str) -> bool:
+        return fuse and f"oarlock.{op}" not in without and any(x.builtin == sign for x in g.calls)
+
+    yield simplifying.rules(fold)
+    yield _spelled(g)
+    if is_wanted("attention", "softmax"):
+        yield {"shape": [reshaping.shared_shape], "matmul": [attention.spelled_out]}
+    yield layout.rules()
+    yield _joined(simplifying.rules(fold), {"transpose": [reshaping.idle_transposes]})
+    yield _spelled(g)
+    if not fuse:
+        return
+    yield fusion.RULES
+    if is_wanted("self_attention", "attention"):
+        yield {
+            **dict.fromkeys(reshaping.RESHAPES, (reshaping.shorter_reshape,)),
+            "attention": [attention.of_one_projection],
+            "transpose": [simplifying.merge_transposes, reshaping.idle_transposes],
+        }
+    yield _joined({} if "oarlock.elementwise" in without else chains.RULES, chains.IN_PLACE)
+
+
+def _joined(first: Rules, second: Rules) -> Rules:
+    return {op: [*first.get(op, ()), *second.get(op, ())] for op in {*first, *second}}
 
 
 def _spelled(g: Editor) -> Rules:

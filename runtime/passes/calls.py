@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -99,6 +99,28 @@ def permutation(transpose: Call) -> list[int] | None:
     if perm is None:
         return None if rank is None else list(range(rank))[::-1]
     return from_front(perm, len(perm)) if rank in (None, len(perm)) else None
+
+
+def operand_pairs(call: Call) -> Iterator[tuple[Tensor, Tensor]]:
+    """A binary op's operands, and then the other way round if that is the same."""
+    yield call["a"], call["b"]
+    if call.builtin in ("add", "multiply"):
+        yield call["b"], call["a"]
+
+
+def scalar(constant: Tensor, x: Tensor) -> float | None:
+    """The value of a constant that is one number, and adds no dim to `x`."""
+    array = constant.array
+    if array is None or array.size != 1 or array.ndim > (x.ndim or 0) or array.dtype != x.dtype:
+        return None
+    return float(array.item())
+
+
+def is_repeated(x: Tensor, y: Tensor) -> bool:
+    """Whether `x`, which broadcasts to `y`, has fewer dims or a 1 where `y` has none."""
+    if x.sizes is None or y.sizes is None or len(x.sizes) != len(y.sizes):
+        return True
+    return any(n == 1 and m != 1 for n, m in zip(x.sizes, y.sizes, strict=True))
 
 
 def per_axis(values: Sequence[int], count: int) -> list[int]:

@@ -1,20 +1,30 @@
 """Moves work into the convolution, product or normalisation next to it.
 
-The first three compute `activation(product + bias + residual)`. Each rule fills one of those slots,
-and only while the slots after it are empty.
+A product computes `activation(product + bias + residual)`, which a convolution may scale and shift.
+Each rule fills one of those slots, and only while the slots after it are empty.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from oarlock.runtime.graph import Array
-from oarlock.runtime.passes.calls import Call, Tensor, from_front, per_axis
+from oarlock.runtime.passes.calls import (
+    Call,
+    Tensor,
+    from_front,
+    is_repeated,
+    operand_pairs,
+    per_axis,
+    permutation,
+    scalar,
+)
 from oarlock.runtime.passes.editing import Editor, Rules
+from oarlock.runtime.passes.reshaping import product_of_rows
 from oarlock.runtime.passes.simplifying import is_float
 
 _PRODUCTS = ("conv", "conv_transpose", "matmul")
@@ -23,13 +33,10 @@ _PRODUCTS = ("conv", "conv_transpose", "matmul")
 def _open_product(x: Tensor) -> Call | None:
     """The product that writes `x`, if what reads `x` may still go before its activation."""
     product = x.only_from(*_PRODUCTS)
-    return product if product and is_float(x) and product["activation"] == "none" else None
-
-
-def _either_way(call: Call) -> Iterator[tuple[Tensor, Tensor]]:
-    yield call["a"], call["b"]
-    if call.builtin in ("add", "multiply"):
-        yield call["b"], call["a"]
+    if not product or not is_float(x) or product["activation"] != "none":
+        return None
+    is_open = product.arguments.get("scale", 1) == 1 and not product.arguments.get("shift")
+    return product if is_open else None
 
 
 def _per_channel(constant: Tensor, x: Tensor) -> Array | None:
@@ -70,7 +77,18 @@ def _affine(g: Editor, x: Tensor, scale: Array | None, shift: Array | None) -> A
     return g.again(product, **changes)
 
 
-def _batch_norm(g: Editor, call: Call) -> Any:
+def _in_store(g: Editor, x: Tensor, scale: float, shift: float) -> Any:
+    """`x * scale + shift`, as the last thing that the convolution does which `x` comes from."""
+    conv = x.only_from("conv", "conv_transpose")
+    if not conv or not is_float(x) or "scale" not in conv.arguments:
+        return None
+    scale, shift = conv["scale"] * scale, conv["shift"] * scale + shift
+    fits = np.isfinite(np.array([scale, shift], x.dtype)).all()
+    return g.again(conv, scale=scale, shift=shift) if fits else None
+
+
+def _normalising(call: Call) -> tuple[Tensor, Array, Array] | None:
+    """The input, the scale and the shift of a batch norm along the last axis."""
     x = call["x"]
     parts = [_per_channel(call[param], x) for param in ("weight", "bias", "mean", "variance")]
     known = [part.astype(np.float64) for part in parts if part is not None]
@@ -78,7 +96,12 @@ def _batch_norm(g: Editor, call: Call) -> Any:
         return None
     weight, bias, mean, variance = known
     scale = weight / np.sqrt(variance + call["eps"])
-    return _affine(g, x, scale.astype(x.dtype), (bias - mean * scale).astype(x.dtype))
+    return x, scale.astype(x.dtype), (bias - mean * scale).astype(x.dtype)
+
+
+def _batch_norm(g: Editor, call: Call) -> Any:
+    found = _normalising(call)
+    return found and _affine(g, *found)
 
 
 _SCALE_AND_SHIFT: dict[str | None, Callable[[Array], tuple[Array | None, Array | None]]] = {
@@ -90,14 +113,31 @@ _SCALE_AND_SHIFT: dict[str | None, Callable[[Array], tuple[Array | None, Array |
 
 
 def _constant_operand(g: Editor, call: Call) -> Any:
-    for x, other in _either_way(call):
+    split = _SCALE_AND_SHIFT[call.builtin]
+    for x, other in operand_pairs(call):
+        made = None
         if _open_product(x) and (vector := _per_channel(other, x)) is not None:
-            return _affine(g, x, *_SCALE_AND_SHIFT[call.builtin](vector))
+            made = _affine(g, x, *split(vector))
+        if made is None and (number := scalar(other, x)) is not None:
+            scale, shift = split(np.array(number))
+            made = _in_store(g, x, 1.0 if scale is None else float(scale), float(shift or 0))
+        if made:
+            return made
+    return None
+
+
+def _gated_residual(g: Editor, call: Call) -> Any:
+    """`x + x * gate` is `x * (gate + 1)`, where squeeze-and-excite has a gate for each channel."""
+    for x, gated in operand_pairs(call):
+        product = gated.only_from("multiply")
+        for same, gate in operand_pairs(product) if product and is_float(x) else ():
+            if same is x and is_repeated(gate, gated):
+                return g.multiply(x, _in_store(g, gate, 1, 1) or g.add(gate, 1))
     return None
 
 
 def _residual(g: Editor, call: Call) -> Any:
-    for x, other in _either_way(call):
+    for x, other in operand_pairs(call):
         product = _open_product(x)
         if product and not product["residual"] and x.sizes is not None and x.sizes == other.sizes:
             return g.again(product, residual=other)
@@ -107,7 +147,7 @@ def _residual(g: Editor, call: Call) -> Any:
 def _norm_parameter(g: Editor, call: Call) -> Any:
     """A weight or a bias, which needn't be a constant."""
     param = "weight" if call.builtin == "multiply" else "bias"
-    for x, other in _either_way(call):
+    for x, other in operand_pairs(call):
         norm = x.only_from("layer_norm", "rms_norm")
         if not norm or param not in norm.arguments or {param, "bias"} & norm.inputs.keys():
             continue
@@ -148,8 +188,10 @@ def _activation(g: Editor, call: Call) -> Any:
 
 def _zero_border(g: Editor, conv: Call) -> Any:
     """A convolution pads with zeros by itself."""
-    pad, rank = conv["x"].only_from("pad"), conv["x"].ndim
-    if not pad or not rank or pad["mode"] != "constant" or conv["auto_pad"] != "none":
+    moved, rank = conv["x"].only_from("transpose"), conv["x"].ndim
+    pad = (moved or conv)["x"].only_from("pad")
+    perm = permutation(moved) if moved else range(rank or 0)
+    if not pad or not rank or not perm or pad["mode"] != "constant" or conv["auto_pad"] != "none":
         return None
     if pad["value"] and (pad["value"].array is None or pad["value"].array.any()):
         return None
@@ -158,20 +200,88 @@ def _zero_border(g: Editor, conv: Call) -> Any:
     if not axes or not widths or (len(widths), len(own)) != (2 * len(axes), 2 * (rank - 2)):
         return None
     for i, width in enumerate(widths):
-        side, axis = i // len(axes), axes[i % len(axes)]
+        side, axis = i // len(axes), perm.index(axes[i % len(axes)])
         if width < 0 or (width and axis in (0, rank - 1)):
             return None
         if width:
             own[side * (rank - 2) + axis - 1] += width
-    return g.again(conv, x=pad["x"], pads=own)
+    return g.again(conv, x=g.again(moved, x=pad["x"]) if moved else pad["x"], pads=own)
+
+
+def _is_padded(conv: Call) -> bool:
+    return bool(conv["auto_pad"] != "none" or any(conv["pads"]))
+
+
+def _weights(conv: Call) -> tuple[Array, Array] | None:
+    """The weight and the bias, if both are constants of the right shapes."""
+    weight, bias, x = conv["weight"].array, conv["bias"], conv["x"]
+    if weight is None or weight.ndim < 3 or not is_float(x) or weight.dtype != x.dtype:
+        return None
+    inputs, outputs, groups = *weight.shape[-2:], conv["groups"]
+    vector = bias.array if bias else np.zeros(outputs, weight.dtype)
+    fits = groups > 0 and outputs % groups == 0 and (x.shape or ())[-1:] == (inputs * groups,)
+    return (weight, vector) if fits and np.shape(vector) == (outputs,) else None
+
+
+def _affine_map(x: Tensor) -> tuple[Tensor, Array | None, Array | None] | None:
+    """What `x` is a scale and a shift of, by channel, if nothing else reads `x`."""
+    if norm := x.only_from("batch_norm"):
+        return _normalising(norm)
+    call = x.only_from("add", "divide", "multiply", "subtract")
+    for source, other in operand_pairs(call) if call else ():
+        if call and (vector := _per_channel(other, source)) is not None:
+            return source, *_SCALE_AND_SHIFT[call.builtin](vector)
+    return None
+
+
+def _affine_input(g: Editor, conv: Call) -> Any:
+    """A scale goes into the weight. A shift goes into the bias, unless padding would get it too."""
+    x, groups = conv["x"], conv["groups"]
+    if not _affine_map(x) or not (known := _weights(conv)):
+        return None
+    weight, bias = known
+
+    def by_weight(vector: Array) -> Array:
+        return np.repeat(vector.reshape(groups, -1).T, bias.size // groups, axis=1)
+
+    while (found := _affine_map(x)) and (found[2] is None or not _is_padded(conv)):
+        x, scale, shift = found
+        if shift is not None:
+            terms = weight * by_weight(shift)
+            bias = (bias + terms.sum(tuple(range(weight.ndim - 1)), np.float64)).astype(bias.dtype)
+        weight = weight if scale is None else weight * by_weight(scale)
+    if x is conv["x"] or not (np.isfinite(weight).all() and np.isfinite(bias).all()):
+        return None
+    return g.again(conv, x=x, weight=weight, bias=bias)
+
+
+def _is_pointwise(conv: Call) -> bool:
+    has_one_tap = {*(conv["weight"].shape or ())[:-2]} == {1} == {*conv["strides"]}
+    return has_one_tap and conv["groups"] == 1 and not _is_padded(conv)
+
+
+def _two_projections(g: Editor, conv: Call) -> Any:
+    """Pointwise convolutions with nothing between them are one, unless that is more work."""
+    first = _open_product(conv["x"])
+    if not first or first.builtin != "conv" or first["residual"]:
+        return None
+    if not (_is_pointwise(first) and _is_pointwise(conv)):
+        return None
+    inner, outer = _weights(first), _weights(conv)
+    if not inner or not outer or inner[0].shape[-2] * outer[1].size > inner[0].size + outer[0].size:
+        return None
+    weight, bias = inner[0] @ outer[0], outer[1] + (inner[1] @ outer[0]).ravel()
+    is_finite = np.isfinite(weight).all() and np.isfinite(bias).all()
+    return g.again(conv, x=first["x"], weight=weight, bias=bias) if is_finite else None
 
 
 RULES: Rules = {
     **dict.fromkeys(_ACTIVATIONS, (_activation,)),
-    "add": [_constant_operand, _norm_parameter, _residual],
+    "add": [_constant_operand, _norm_parameter, _gated_residual, _residual],
     "batch_norm": [_batch_norm],
-    "conv": [_zero_border],
+    "conv": [_zero_border, _affine_input, _two_projections],
     "divide": [_constant_operand],
     "multiply": [_constant_operand, _norm_parameter],
+    "reshape": [product_of_rows],
     "subtract": [_constant_operand],
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,15 @@ from oarlock.op_registry import dtypes
 from oarlock.op_registry.schema import Expr, Param
 from oarlock.runtime.importers.values import MAX_RANK, output_shape, variable_dtype
 from oarlock.runtime.passes.calls import Call, Tensor, flat, from_front, per_axis, permutation
-from oarlock.runtime.passes.sizes import Size, Sizes, Unknown, broadcast, quotient, scaled
+from oarlock.runtime.passes.sizes import (
+    Size,
+    Sizes,
+    Unknown,
+    broadcast,
+    exact_quotient,
+    quotient,
+    scaled,
+)
 
 # What a rule meets when a rank is None, or when a node is wrong. The executor reports the latter.
 _GIVING_UP = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -19,14 +28,17 @@ def infer(call: Call) -> None:
     """Fills in the dtype, the shape, the sizes and the items of each output."""
     given = {**call.attributes, **call.inputs}
     for param in call.schema.outputs:
-        for y in flat({"": call.outputs.get(param.name, [])}):
+        for index, y in enumerate(flat({"": call.outputs.get(param.name, [])})):
             y.dtype = (
                 dtypes.to_numpy(param.dtype)
                 if param.dtype
                 else variable_dtype(call.schema, param.variable, given)
             )
             rule = _SIZES.get(call.builtin or "")
-            sizes = _attempt(rule, call) if rule else _attempt(_by_schema, call, param)
+            if call.builtin == "split":
+                sizes = _attempt(_part, call, index)
+            else:
+                sizes = _attempt(rule, call) if rule else _attempt(_by_schema, call, param)
             if sizes is None:
                 shape = _attempt(output_shape, call.op, call.schema, param, given)
                 sizes = shape and [Unknown() if n is None else n for n in shape]
@@ -157,10 +169,36 @@ def _changing(x: Tensor, axes: Any) -> Sizes:
 
 
 def _concat(call: Call) -> Sizes:
-    first, axis = call["xs"][0], call["axis"]
-    sizes, parts = list(first.sizes), [x.sizes[axis] for x in call["xs"]]
-    sizes[axis] = sum(parts) if all(isinstance(n, int) for n in parts) else Unknown()
+    columns = list(zip(*(x.sizes for x in call["xs"]), strict=True))
+    sizes = [next((n for n in column if isinstance(n, int)), column[0]) for column in columns]
+    parts = columns[call["axis"]]
+    sizes[call["axis"]] = sum(parts) if all(isinstance(n, int) for n in parts) else Unknown()
     return tuple(sizes)
+
+
+def _part(call: Call, index: int) -> Sizes:
+    x, axis = call["x"], call["axis"]
+    sizes, listed = list(_changing(x, [axis])), call["sizes"] and call["sizes"].integers()
+    if listed:
+        sizes[axis] = listed[index]
+    elif not call["sizes"] and isinstance(x.sizes[axis], int):
+        sizes[axis] = quotient([x.sizes[axis]], [call["parts"] or len(call.writes)])
+    return tuple(sizes)
+
+
+def _broadcast_to(call: Call) -> Sizes:
+    wanted = tuple(call["shape"].items)
+    return broadcast([call["x"].sizes, wanted]) if call["multidirectional"] else wanted
+
+
+def _attention(call: Call) -> Sizes:
+    q, k, v = (call[param].sizes for param in "qkv")
+    return (*broadcast([q[:-2], k[:-2], v[:-2]]), q[-2], v[-1])
+
+
+def _self_attention(call: Call) -> Sizes:
+    *rows, width = call["qkv"].sizes
+    return (*rows, quotient([width], [3]))
 
 
 def _gather(call: Call) -> Sizes:
@@ -176,7 +214,22 @@ def _slice(call: Call) -> Sizes:
     for i, axis in enumerate(axes):
         if isinstance(x.sizes[axis], int) and (bounds := _attempt(_bounds, call, i)):
             sizes[axis] = len(range(x.sizes[axis])[bounds])
+        elif isinstance(end := _attempt(_prefix, call, i), Unknown) and (x.shape[axis] or 0) > 1:
+            # min(end, size) broadcasts with `end` only where the two are equal.
+            sizes[axis] = Unknown(end.parts)
     return tuple(sizes)
+
+
+def _prefix(call: Call, i: int) -> Any:
+    """`end`, if the slice is `[:end]`."""
+    step = call["steps"].items[i] if call["steps"] else 1
+    return call["ends"].items[i] if (call["starts"].items[i], step) == (0, 1) else None
+
+
+def _arange(call: Call) -> Any:
+    [stop], step = call["stop"].items, call["step"].items if call["step"] else (1,)
+    is_count = isinstance(stop, Unknown) and (call["start"].items, step) == ((0,), (1,))
+    return (stop,) if is_count else None
 
 
 def _bounds(call: Call, i: int) -> slice:
@@ -207,6 +260,31 @@ def _cast_items(call: Call) -> Any:
     return call["x"].items if fits and call["to"] in ("int32", "int64") else None
 
 
+def _lined_up(call: Call) -> Any:
+    """The items of a call's inputs, broadcast against each other."""
+    count = max(len(x.items or ()) for x in call.reads)
+    parts: list[Any] = [call[param.name].items for param in call.schema.inputs]
+    return zip(*(items * count if len(items) == 1 else items for items in parts), strict=True)
+
+
+def _product_items(call: Call) -> Any:
+    items = tuple(exact_quotient(pair, ()) for pair in _lined_up(call))
+    fits = all(isinstance(n, Unknown) or (n is not None and n < 2**31) for n in items)
+    return items if fits else None
+
+
+def _is_equal(a: Size, b: Size) -> int:
+    """Exporters ask whether a size is -1, which none is."""
+    known = [n for n in (a, b) if isinstance(n, int)]
+    if a is not b and len(known) < 2 and min(known, default=0) >= 0:
+        raise ValueError
+    return int(a == b)
+
+
+def _where_items(call: Call) -> Any:
+    return tuple(a if operator.index(condition) else b for condition, a, b in _lined_up(call))
+
+
 def _shape_items(call: Call) -> Any:
     return call["x"].sizes[call["start"] : call["stop"]]
 
@@ -215,10 +293,14 @@ _SIZES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(("adaptive_average_pool", "adaptive_max_pool"), _adaptive_pool),
     **dict.fromkeys(("average_pool", "max_pool"), _pool),
     **dict.fromkeys(("max", "mean", "min", "sum"), _reduction),
+    "arange": _arange,
+    "attention": _attention,
     "batch_norm": lambda call: call["x"].sizes,
+    "broadcast_to": _broadcast_to,
     "concat": _concat,
     "conv": _conv,
     "conv_transpose": _conv_transpose,
+    "elementwise": lambda call: broadcast([x.sizes for x in (call["x"], *call["others"])]),
     "expand_dims": _expand_dims,
     "flatten": _flatten,
     "full": lambda call: call["shape"].items,
@@ -227,9 +309,9 @@ _SIZES: dict[str, Callable[[Call], Any]] = {
     "pad": _pad,
     "reshape": _reshape,
     "resize": _resize,
+    "self_attention": _self_attention,
     "shape": lambda call: (len(_shape_items(call)),),
     "slice": _slice,
-    "split": lambda call: _changing(call["x"], [call["axis"]]),
     "squeeze": _squeeze,
     "transpose": lambda call: (perm := permutation(call)) and [call["x"].sizes[i] for i in perm],
 }
@@ -238,7 +320,10 @@ _ITEMS: dict[str | None, Callable[[Call], Any]] = {
     **dict.fromkeys(("expand_dims", "reshape", "squeeze"), lambda call: call["x"].items),
     "cast": _cast_items,
     "concat": lambda call: tuple(item for x in call["xs"] for item in x.items),
+    "equal": lambda call: tuple(_is_equal(*pair) for pair in _lined_up(call)),
     "gather": lambda call: tuple(call["x"].items[i] for i in call["indices"].integers()),
+    "multiply": _product_items,
     "shape": _shape_items,
     "slice": lambda call: call["x"].items[_bounds(call, 0)],
+    "where": _where_items,
 }

@@ -12,6 +12,7 @@ from oarlock.op_registry.errors import Error
 from oarlock.op_registry.registry import registry
 from oarlock.runtime.passes.calls import FLOATS, Call, Tensor, permutation
 from oarlock.runtime.passes.editing import ANY_OP, Editor, Rule, Rules
+from oarlock.runtime.passes.reshaping import RESHAPES, product_of_rows, shorter_reshape
 
 SPARE_BYTES = 1 << 20
 """Folding may add this much to a graph's constants, and as much again as they took at first."""
@@ -61,11 +62,6 @@ def _known_items(g: Editor, call: Call) -> Any:
     if known is None or y.dtype is None or y.shape not in ((), (len(known),)):
         return None
     return g.constant(np.array(known, y.dtype).reshape(y.shape))
-
-
-def _same_shape(g: Editor, call: Call) -> Any:
-    x, y = call["x"], call.writes[0]
-    return x if x.sizes is not None and x.sizes == y.sizes else None
 
 
 def _same_dtype(g: Editor, call: Call) -> Any:
@@ -135,11 +131,12 @@ def rules(fold: Rule) -> Rules:
     """For one sweep."""
     return {
         **dict.fromkeys(("gather", "shape", "slice"), (_known_items,)),
-        **dict.fromkeys(("expand_dims", "flatten", "reshape", "squeeze"), (_same_shape,)),
+        **dict.fromkeys(RESHAPES, (shorter_reshape,)),
         "cast": [_same_dtype],
         "concat": [_lone_part],
         "pad": [_no_border],
         "power": [_square],
+        "reshape": [shorter_reshape, product_of_rows],
         "transpose": [merge_transposes],
         ANY_OP: [fold, deduplication()],
     }

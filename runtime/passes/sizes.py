@@ -5,8 +5,6 @@ Adding a residual inside a convolution is right only if neither side is broadcas
 
 from __future__ import annotations
 
-import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import TypeAlias
@@ -17,7 +15,16 @@ _MOST_PARTS = 8
 class Unknown:
     """A size. Two are known to be equal when they are the same object."""
 
-    __slots__ = ("base", "divisor", "offset", "parts", "relatives")
+    __slots__ = (
+        "base",
+        "divisor",
+        "factors",
+        "multiple",
+        "offset",
+        "parts",
+        "products",
+        "relatives",
+    )
 
     def __init__(self, parts: frozenset[Unknown] = frozenset()) -> None:
         self.base, self.offset, self.divisor = self, 0, 1
@@ -26,6 +33,11 @@ class Unknown:
         """The sizes of which this is the base, by offset and divisor."""
         self.parts = parts or frozenset([self])
         """It is the broadcast of these."""
+        self.multiple = 1
+        self.factors: tuple[Unknown, ...] = (self,)
+        """It is `multiple` times the product of these."""
+        self.products: dict[tuple[int, tuple[Unknown, ...]], Unknown] = {}
+        """The sizes of which this is the first factor."""
 
 
 Size: TypeAlias = int | Unknown
@@ -64,12 +76,38 @@ def _widest(sizes: Sequence[Size]) -> Size:
 
 def quotient(factors: Sequence[Size], divisors: Sequence[Size] = ()) -> Size:
     """The product of the factors over that of the divisors."""
-    above, below = (math.prod(n for n in ns if isinstance(n, int)) for ns in (factors, divisors))
-    left = Counter(size for size in factors if isinstance(size, Unknown))
-    left.subtract(size for size in divisors if isinstance(size, Unknown))
-    if below > 0 and not -left:
-        if not +left:
-            return above // below
-        if left.total() == 1 and above == below:
-            return next(left.elements())
-    return Unknown()
+    size = exact_quotient(factors, divisors)
+    return Unknown() if size is None else size
+
+
+def exact_quotient(factors: Sequence[Size], divisors: Sequence[Size]) -> Size | None:
+    """The same, or None unless it is a whole number for every input."""
+    (above, left), (below, cancelled) = _factored(factors), _factored(divisors)
+    for size in cancelled:
+        if size not in left:
+            return None
+        left.remove(size)
+    if below <= 0 or above < 0 or above % below or len(left) > _MOST_PARTS:
+        return None
+    multiple = above // below
+    if not left or not multiple:
+        return multiple
+    if multiple == len(left) == 1:
+        return left[0]
+    key = (multiple, tuple(sorted(left, key=id)))
+    products = key[1][0].products
+    if key not in products:
+        made = products[key] = Unknown()
+        made.multiple, made.factors = key
+    return products[key]
+
+
+def _factored(sizes: Sequence[Size]) -> tuple[int, list[Unknown]]:
+    multiple, unknowns = 1, []
+    for size in sizes:
+        if isinstance(size, int):
+            multiple *= size
+        else:
+            multiple *= size.multiple
+            unknowns += size.factors
+    return multiple, unknowns
