@@ -10,7 +10,7 @@ from pathlib import Path
 
 from oarlock.runtime.graph import Graph, ModelError
 
-# Each module has `read(path: Path) -> Graph`, and is imported when a file needs it.
+# Each module has a function `read`, and is imported when a file needs it.
 _PADDLE = "importers.paddle_import"
 READERS = {
     ".oarlock": "model_file",
@@ -22,13 +22,19 @@ READERS = {
 
 def load(path: str | os.PathLike[str]) -> Graph:
     """Reads an ONNX model, a Paddle inference model (file or folder) or a `.oarlock` file."""
+    return load_listing(path, [])
+
+
+def load_listing(path: str | os.PathLike[str], imported: list[Path]) -> Graph:
+    """`load`, which adds the files that an importer has read to the list."""
     file = Path(path)
     file.stat()
     with naming(path):
         reader = _PADDLE if file.is_dir() else READERS.get(file.suffix.lower())
         if reader is None:
             raise ModelError(f"expected a folder, or a name that ends in {', '.join(READERS)}")
-        graph: Graph = importlib.import_module(f"oarlock.runtime.{reader}").read(file)
+        read = importlib.import_module(f"oarlock.runtime.{reader}").read
+        graph: Graph = read(file, imported) if reader.startswith("importers") else read(file)
     return graph
 
 

@@ -79,6 +79,11 @@ class Storage:
         self._own = _map(path) if path else b""
         self._own_bytes = np.frombuffer(self._own, np.uint8)
         self._external: dict[Path, mmap.mmap | bytes] = {}
+        self._links: dict[Path, None] = {}
+
+    def files(self) -> list[Path]:
+        """Those that have been read so far."""
+        return [*filter(None, [self._path]), *self._links]
 
     def model(self) -> onnx.ModelProto:
         """The file's message, in which each large tensor only says where its data is."""
@@ -147,6 +152,7 @@ class Storage:
             raise ModelError(f"its data is in {location!r}, which is outside the model's folder")
         if not path.is_file():
             raise ModelError(f"its data is in {location!r}, but there is no file {path}")
+        self._links[self._path.parent / location] = None
         if path not in self._external:
             self._external[path] = _map(path)
         data = memoryview(self._external[path])

@@ -33,13 +33,15 @@ _MOST_NODES = 1_000_000
 _NAMELESS = ("", "?", "None")
 
 
-def read(path: Path) -> Graph:
-    """The graph of an ONNX file."""
+def read(path: Path, files: list[Path]) -> Graph:
+    """The graph of an ONNX file. It adds those that it has read to `files`."""
     try:
         storage = Storage(path)
-        return convert(storage.model(), storage)
+        graph = convert(storage.model(), storage)
     except MemoryError as error:
         raise ModelError(f"its tensors don't fit in memory: {error}") from error
+    files += storage.files()
+    return graph
 
 
 def convert(model: onnx.ModelProto, storage: Storage) -> Graph:

@@ -273,6 +273,44 @@ _SAME = {
     "Xor": "logical_xor",
 }
 
+
+def _size_of(g: Builder, x: Value, axis: int) -> Any:
+    return g.gather(g.shape(x), np.array(axis))
+
+
+def _at(g: Builder, x: Value, coordinates: list[Value]) -> Any:
+    """`x[*coordinates]`, as one gather along its first axes, flattened."""
+    flat = None
+    for axis, coordinate in enumerate(coordinates):
+        size = _size_of(g, x, axis)
+        # This gather counts negative indices from the end, and refuses those out of range.
+        index = g.gather(g.arange(0, size), coordinate)
+        flat = index if flat is None else g.add(g.multiply(flat, size), index)
+    return g.gather(g.flatten(x, 0, len(coordinates)), flat)
+
+
+def _positions(g: Builder, x: Value, axis: int, rank: int) -> Any:
+    """0, 1, 2 and so on along an axis of `x`, in a tensor of this rank."""
+    return g.expand_dims(g.arange(0, _size_of(g, x, axis)), [i for i in range(rank) if i != axis])
+
+
+def _gather_elements(g: Builder, x: Value, indices: Value, *, axis: int = 0) -> Any:
+    rank = rank_of(x)
+    check_axis(x, axis)
+    parts = [indices if i == axis % rank else _positions(g, indices, i, rank) for i in range(rank)]
+    return _at(g, x, parts)
+
+
+def _gather_nd(g: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Any:
+    count, rank = (indices.shape or [None])[-1], rank_of(indices) - 1
+    if count is None or not 1 <= count <= rank_of(x) - batch_dims or not 0 <= batch_dims <= rank:
+        raise ModelError(
+            f"indices has shape {indices.shape}, expected a last dim that is known and fits"
+        )
+    batch = [_positions(g, indices, axis, rank) for axis in range(batch_dims)]
+    return _at(g, x, [*batch, *(g.gather(indices, np.array(i), -1) for i in range(count))])
+
+
 RULES: dict[str, Rule] = {
     **{operator: _same(op) for operator, op in _SAME.items()},
     "ArgMax": _search("argmax"),
@@ -286,6 +324,8 @@ RULES: dict[str, Rule] = {
     "Dropout": _dropout,
     "Expand": lambda g, x, shape: g.broadcast_to(x, _vector(g, shape), multidirectional=True),
     "Flatten": _flatten,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
     "Identity": lambda g, x: x,
     "Max": _variadic("maximum"),
     "Min": _variadic("minimum"),

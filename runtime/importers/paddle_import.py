@@ -37,14 +37,18 @@ Step: TypeAlias = Callable[[Builder, Operator, Inputs], Iterable[tuple[Slot, Any
 """Records an operator, and pairs its outputs with their results."""
 
 
-def read(path: Path) -> Graph:
-    """The graph of a `.json` or `.pdmodel` file, or of the one model in a folder."""
+def read(path: Path, files: list[Path]) -> Graph:
+    """The graph of a `.json` or `.pdmodel` file, or of the one model in a folder.
+
+    It adds the files that it reads to `files`.
+    """
     file = _model_in(path) if path.is_dir() else path
     try:
         program = _parse(file)
         steps = _steps(program)
         specs = {key: program.declared[key] for key in program.parameters}
         weights = _weights_of(file) or file.with_suffix(_WEIGHTS)
+        files += [file, weights] if specs else [file]
         return _convert(program, steps, read_parameters(weights, specs) if specs else {})
     except MemoryError as error:
         raise ModelError(f"{file}: its tensors don't fit in memory: {error}") from error

@@ -141,8 +141,8 @@ def _convolved(weight: Value, **_: Any) -> Dims | None:
     return _of_rank(weight.ndim)
 
 
-def _reshaped(shape: Value, **_: Any) -> Dims | None:
-    return _of_rank(shape.length)
+def _reshaped(shape: Value, x: Value | None = None, **_: Any) -> Dims | None:
+    return x.shape if x and x.ndim == shape.length == 1 else _of_rank(shape.length)
 
 
 def _transposed(x: Value, perm: list[int] | None) -> Dims | None:
@@ -178,14 +178,18 @@ def _sliced(x: Value, starts: Value, ends: Value, steps: Value | None, **_: Any)
 
 
 def _joined(xs: list[Value], axis: int) -> Dims | None:
-    lengths = [x.length for x in xs if x.length is not None]
-    if len(lengths) == len(xs):
-        return (sum(lengths),)
-    return _of_rank(next((x.ndim for x in xs if x.ndim), None))
+    rank = next((x.ndim for x in xs if x.ndim), None)
+    lasts = [x.shape[-1] for x in xs if x.shape and x.shape[-1] is not None]
+    if rank and len(lasts) == len(xs) and axis in (-1, rank - 1):
+        return (*(None,) * (rank - 1), sum(lasts))
+    return _of_rank(rank)
 
 
 def _expanded(x: Value, axes: Value) -> Dims | None:
-    return (1,) if (x.ndim, axes.length) == (0, 1) else _of_rank(x.ndim, axes.length)
+    shape = _of_rank(x.ndim, axes.length)
+    listed = [] if axes.array is None else axes.array.ravel().tolist()
+    ends_in_one = shape and (x.ndim == 0 or {-1, len(shape) - 1} & {*listed})
+    return (*shape[:-1], 1) if shape and ends_in_one else shape
 
 
 def _squeezed(x: Value, axes: Value | None) -> Dims | None:

@@ -1,0 +1,106 @@
+"""An optimised graph is kept, and found again only by what it was made of."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import oarlock as ol
+from oarlock import runtime as rt
+from oarlock.builder import upkeep
+from oarlock.runtime import graph_cache
+
+onnx = pytest.importorskip("onnx")
+
+X = {"x": np.ones(300, np.float32)}
+
+
+@pytest.fixture
+def imports(tmp_path, monkeypatch):
+    """A cache of graphs of its own, and the list of the models that have been imported."""
+    seen, load = [], graph_cache.load_listing
+    monkeypatch.setattr(graph_cache, "_folder", lambda: tmp_path / "cache/builds-1/graphs")
+    monkeypatch.setattr(graph_cache, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(graph_cache, "load_listing", lambda *x: seen.append(x[0]) or load(*x))
+    return seen
+
+
+def save(path, weight, **options):
+    helper, kind = onnx.helper, onnx.TensorProto.FLOAT
+    x, y = (helper.make_tensor_value_info(name, kind, [300]) for name in "xy")
+    w = onnx.numpy_helper.from_array(np.full(300, weight, np.float32), "w")
+    graph = helper.make_graph([helper.make_node("Add", ["x", "w"], ["y"])], "g", [x], [y], [w])
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), path, **options
+    )
+    return path
+
+
+def result(path):
+    return rt.Predictor(path).run(X)["y"][0]
+
+
+def entries(tmp_path):
+    return sorted(tmp_path.glob("cache/*/graphs/*/*.oarlock"))
+
+
+def test_a_model_is_imported_once_until_it_changes(imports, tmp_path):
+    path = save(tmp_path / "m.onnx", 1)
+    assert (result(path), result(path), len(imports)) == (2, 2, 1)
+    old = rt.Predictor(path)
+    assert (result(save(path, 5)), result(path), len(imports)) == (6, 6, 2)
+    assert old.run(X)["y"][0] == 2
+    assert len(entries(tmp_path)) == 1
+
+
+def test_external_data_counts_as_the_model(imports, tmp_path):
+    path = save(tmp_path / "m.onnx", 1, save_as_external_data=True, location="w.bin")
+    assert (result(path), result(path), len(imports)) == (2, 2, 1)
+    np.full(300, 7, np.float32).tofile(tmp_path / "w.bin")
+    assert result(path) == 8
+
+
+def test_other_passes_make_their_own_graph(imports, tmp_path, monkeypatch):
+    result(path := save(tmp_path / "m.onnx", 1))
+    monkeypatch.setattr(graph_cache, "_own_code", lambda: "another version")
+    assert (result(path), len(imports)) == (2, 2)
+
+
+def test_a_users_rule_neither_finds_a_graph_nor_leaves_one(imports, tmp_path):
+    result(path := save(tmp_path / "m.onnx", 3))
+    for add, key in ((rt.add_import_rule, "Add"), (rt.add_rewrite_rule, ol.ops.add)):
+        add(key, ol.ops.multiply)
+        try:
+            assert result(path) == 3
+        finally:
+            add(key, None)
+        assert result(path) == 4
+
+
+@pytest.mark.parametrize("name", ["*.oarlock", "files.json"])
+@pytest.mark.parametrize("kept", [0, 20, -1])
+def test_a_damaged_entry_is_made_again(imports, tmp_path, name, kept):
+    result(path := save(tmp_path / "m.onnx", 1))
+    [file] = entries(tmp_path)[0].parent.glob(name)
+    file.write_bytes(file.read_bytes()[:kept])
+    assert (result(path), result(path), len(imports)) == (2, 2, 2)
+
+
+def test_a_file_that_may_still_be_changing_is_not_kept(imports, tmp_path, monkeypatch):
+    monkeypatch.setattr(graph_cache, "_SETTLED_SECONDS", 3600)
+    assert (result(save(tmp_path / "m.onnx", 1)), entries(tmp_path)) == (2, [])
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(imports, tmp_path):
+    (tmp_path / "cache").touch()
+    assert result(save(tmp_path / "m.onnx", 1)) == 2
+
+
+def test_the_size_cap_holds_for_graphs_too(imports, tmp_path, monkeypatch):
+    result(path := save(tmp_path / "m.onnx", 1))
+    monkeypatch.setenv("OARLOCK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("OARLOCK_CACHE_SIZE", "2K")
+    result(shutil.copy(path, tmp_path / "too_large.onnx"))
+    assert len(entries(tmp_path)) == 1
+    upkeep.clear()
+    assert entries(tmp_path) == []
