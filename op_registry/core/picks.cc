@@ -89,7 +89,10 @@ class Deriver {
     if (!input) lexer_.fail_at(name.offset, concat(name.text, " is not grad_<input> of a tensor"));
     const bool optional = lexer_.accept("|");
     if (optional) lexer_.expect("None");
-    return {std::string(name.text), Role::kGradInput, input, optional};
+    // A gradient op may read both y and grad_y, and its own gradient then yields another grad_y.
+    const bool is_read = find([&](const Pick& pick) { return pick.name == name.text; }) >= 0;
+    return {is_read ? concat("grad_of_", input->name) : std::string(name.text), Role::kGradInput,
+            input, optional};
   }
 
   // The x of grad_x, if it is a tensor on that side of the forward op.
