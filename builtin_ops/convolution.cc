@@ -4,7 +4,9 @@
 
 #include <oarlock/op.h>
 
+#include "detail/convolution_depthwise.h"
 #include "detail/convolution_passes.h"
+#include "detail/convolution_winograd.h"
 #include "detail/gemm_shapes.h"
 
 namespace {
@@ -18,15 +20,26 @@ using MaybeFloat = ol::Optional<double>;
 template <class T>
 using Method = void (*)(const Pass&, Operands<T>);
 
-template <class T, const gemm::Tile<T>& (*Tile)() = gemm::default_tile<T>>
+// The tile for a group of this many output channels.
+template <class T>
+using TileFor = const gemm::Tile<T>& (*)(int64_t);
+
+const gemm::Tile<float>& always_triple(int64_t) { return gemm::triple_tile<float>(); }
+
+template <class T, TileFor<T> Tile = gemm::fitting_tile<T>>
 void by_tile(const Pass& pass, Operands<T> operands) {
   operands.weight = ol::prepared<T>();
-  multiply(Tile(), pass, operands);
+  multiply(Tile(operands.y_channels / operands.groups), pass, operands);
 }
 
 template <class T>
 void by_channel(const Pass& pass, Operands<T> operands) {
   depthwise(pass, operands);
+}
+
+template <int Side>
+void by_winograd(const Pass& pass, Operands<float> operands) {
+  winograd::convolve<Side>(pass, operands, ol::prepared<float>());
 }
 
 // What the operands of a call point to.
@@ -53,7 +66,7 @@ struct Call {
 
 void conv_shape(ol::Shape x, ol::Shape weight, ol::Shape, ol::Shape residual, Ints strides,
                 Ints pads, Ints dilations, ol::Str auto_pad, int64_t, ol::Str, MaybeFloat,
-                MaybeFloat, ol::OutShape y) {
+                MaybeFloat, double, double, ol::OutShape y) {
   const ol::Dims dims =
       builtin::sliding_window(x, kernel_shape(x, weight), {strides, pads, dilations, auto_pad})
           .output_dims(x.dim(0), weight.dim(-1));
@@ -64,19 +77,19 @@ void conv_shape(ol::Shape x, ol::Shape weight, ol::Shape, ol::Shape residual, In
 template <class T, Method<T> Compute = by_tile<T>>
 void conv(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> residual, Ints strides,
           Ints pads, Ints dilations, ol::Str auto_pad, int64_t groups, ol::Str activation,
-          MaybeFloat alpha, MaybeFloat beta, ol::Out<T> y) {
+          MaybeFloat alpha, MaybeFloat beta, double scale, double shift, ol::Out<T> y) {
   const Call<T> call(x, weight, bias, residual, groups,
-                     builtin::Activation<T>(activation, alpha, beta), y);
+                     builtin::Activation<T>(activation, alpha, beta, scale, shift), y);
   const builtin::Window window =
       builtin::sliding_window(x, kernel_shape(x, weight), {strides, pads, dilations, auto_pad});
   Compute(forward_pass(window, x, y.dim(-1)), call.operands);
 }
 
-template <class T, const gemm::Tile<T>& (*Tile)() = gemm::default_tile<T>>
+template <class T, TileFor<T> Tile = gemm::fitting_tile<T>>
 void pack_weight(ol::In<T> weight, int64_t groups) {
   const int64_t outputs = weight.dim(-1) / groups;
   const gemm::Matrix<T> all{weight.data(), weight.dim(-1)};
-  gemm::prepare<T>(groups, weight.rows(), outputs, Tile().width(),
+  gemm::prepare<T>(groups, weight.rows(), outputs, Tile(outputs).width(),
                    [&](int64_t group, int64_t column, const gemm::Panels<T>& panels) {
                      gemm::pack(all.at(0, group * outputs + column), panels);
                    });
@@ -85,7 +98,7 @@ void pack_weight(ol::In<T> weight, int64_t groups) {
 void conv_transpose_shape(ol::Shape x, ol::Shape weight, ol::Shape, ol::Shape residual,
                           Ints strides, Ints pads, Ints dilations, ol::Str auto_pad, int64_t groups,
                           Ints output_padding, ol::Optional<Ints> output_shape, ol::Str, MaybeFloat,
-                          MaybeFloat, ol::OutShape y) {
+                          MaybeFloat, double, double, ol::OutShape y) {
   builtin::window_value("groups", groups, 1);
   builtin::window_value("the shape of weight", weight.dim(-2), 0);
   const ol::Dims dims = transposed_window(x, weight, {strides, pads, dilations, auto_pad},
@@ -108,11 +121,14 @@ template <class T, Method<T> Compute = by_tile<T>>
 void conv_transpose(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> residual, Ints strides,
                     Ints pads, Ints dilations, ol::Str auto_pad, int64_t groups,
                     Ints output_padding, ol::Optional<Ints> output_shape, ol::Str activation,
-                    MaybeFloat alpha, MaybeFloat beta, ol::Out<T> y) {
-  Call<T> call(x, weight, bias, residual, groups, builtin::Activation<T>(activation, alpha, beta),
-               y);
+                    MaybeFloat alpha, MaybeFloat beta, double scale, double shift, ol::Out<T> y) {
+  Call<T> call(x, weight, bias, residual, groups,
+               builtin::Activation<T>(activation, alpha, beta, scale, shift), y);
   const builtin::Window window = transposed_window(x, weight, {strides, pads, dilations, auto_pad},
                                                    output_padding, output_shape);
+  if (groups == 1 && weight.size() <= kMostPatchWeights && has_disjoint_patches(window)) {
+    return multiply_patches(window, x.dim(0), x.dim(-1), call.operands);
+  }
   // Beyond x there are no zeros here but nothing, and a weight that isn't finite can tell.
   call.operands.pixel_by_pixel = !all_finite(weight);
   for_phases(whole_pass(window, x, y.dim(-1)),
@@ -124,7 +140,7 @@ template <class T>
 void pack_transposed_weight(ol::In<T> weight, int64_t groups) {
   const int64_t taps = taps_of(weight), outputs = weight.dim(-2), inputs = weight.dim(-1) / groups;
   const gemm::Matrix<T> all{weight.data(), weight.dim(-1), true};
-  gemm::prepare<T>(groups, taps * inputs, outputs, gemm::default_tile<T>().width(),
+  gemm::prepare<T>(groups, taps * inputs, outputs, gemm::fitting_tile<T>(outputs).width(),
                    [&](int64_t group, int64_t column, const gemm::Panels<T>& panels) {
                      for (int64_t tap = 0; tap < taps; ++tap) {
                        gemm::pack(all.at(group * inputs, tap * outputs + column),
@@ -135,14 +151,16 @@ void pack_transposed_weight(ol::In<T> weight, int64_t groups) {
 
 }  // namespace
 
-// `activation(correlation(x, weight) + bias + residual)`, padded with zeros. Each of the `groups`
-// maps `i` channels of `x` to `o // groups` of the result, whose shape `residual` has. ONNX: Conv.
+// `activation(correlation(x, weight) + bias + residual) * scale + shift`, padded with zeros. Each
+// of the `groups` maps `i` channels of `x` to `o // groups` of the result, whose shape `residual`
+// has. ONNX: Conv.
 OL_OP(conv,
       "(x: T[n, ...s, c], weight: T[...k, i, o], bias: T[o] | None = None,"
       " residual: T[?] | None = None, strides: list[int] = [1], pads: list[int] = [0],"
       " dilations: list[int] = [1], auto_pad: str = 'none', groups: int = 1,"
-      " activation: str = 'none', alpha: float | None = None, beta: float | None = None)"
-      " -> (y: T[?]) where groups >= 1, c == i * groups, o % groups == 0,"
+      " activation: str = 'none', alpha: float | None = None, beta: float | None = None,"
+      " scale: float = 1.0, shift: float = 0.0) -> (y: T[?]) where groups >= 1, c == i * groups, o "
+      "% groups == 0,"
       " activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
       " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
       conv<float>, conv<double>);
@@ -152,10 +170,25 @@ OL_VARIANT_KNOB(conv, default, depth, gemm::kDepth, gemm::kDepth / 2, gemm::kDep
 OL_VARIANT_KNOB(conv, default, block_kib, gemm::kBlockKib, gemm::kBlockKib / 2,
                 gemm::kBlockKib * 2);
 
-OL_VARIANT(conv, triple, conv<float, by_tile<float, gemm::triple_tile>>);
-OL_PREPARE(conv, triple, "(weight, groups)", pack_weight<float, gemm::triple_tile>);
+OL_VARIANT(conv, triple, conv<float, by_tile<float, always_triple>>);
+OL_PREPARE(conv, triple, "(weight, groups)", pack_weight<float, always_triple>);
 OL_VARIANT_KNOB(conv, triple, depth, gemm::kDepth, gemm::kDepth / 2, gemm::kDepth / 4);
 OL_VARIANT_KNOB(conv, triple, block_kib, gemm::kBlockKib, gemm::kBlockKib / 2, gemm::kBlockKib * 2);
+
+// Fewer channels or pixels would not repay the transforms.
+#define WINOGRAD_APPLIES                                                                  \
+  "rank(x) == 4 and k[0] == k[1] == 3 and groups == 1 and strides[0] == strides[-1] == 1" \
+  " and dilations[0] == dilations[-1] == 1 and min(i, o) >= 16 and min(s[0], s[1]) >= "
+
+OL_VARIANT_IF(conv, winograd2, WINOGRAD_APPLIES "6", conv<float, by_winograd<2>>);
+OL_PREPARE(conv, winograd2, "(weight)", winograd::transform_weight<2>);
+OL_VARIANT_KNOB(conv, winograd2, patches, 48, 12, 24, 96);
+
+// Its weights take four times the memory, and so is left to layers that have at most 9 MiB then.
+OL_VARIANT_IF(conv, winograd4, WINOGRAD_APPLIES "10 and i * o <= 65536",
+              conv<float, by_winograd<4>>);
+OL_PREPARE(conv, winograd4, "(weight)", winograd::transform_weight<4>);
+OL_VARIANT_KNOB(conv, winograd4, patches, 24, 12, 48, 96);
 
 OL_VARIANT_IF(conv, depthwise, "i == 1, o == groups", conv<float, by_channel>,
               conv<double, by_channel>);
@@ -168,8 +201,8 @@ OL_OP(conv_transpose,
       " residual: T[?] | None = None, strides: list[int] = [1], pads: list[int] = [0],"
       " dilations: list[int] = [1], auto_pad: str = 'none', groups: int = 1,"
       " output_padding: list[int] = [0], output_shape: list[int] | None = None,"
-      " activation: str = 'none', alpha: float | None = None, beta: float | None = None)"
-      " -> (y: T[?]) where groups >= 1, c % groups == 0,"
+      " activation: str = 'none', alpha: float | None = None, beta: float | None = None,"
+      " scale: float = 1.0, shift: float = 0.0) -> (y: T[?]) where groups >= 1, c % groups == 0,"
       " activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
       " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
       conv_transpose<float>, conv_transpose<double>);

@@ -106,8 +106,12 @@ _CHANNELS = st.one_of(
 )
 
 
+_Layer = tuple[Ints, Ints, tuple[int, int, int], Arguments]
+"""Spatial dims, the window's dims, an item of `_CHANNELS`, and the window's attributes."""
+
+
 @st.composite
-def _convolutions(draw: st.DrawFn, transposed: bool) -> Arguments:
+def _any_layers(draw: st.DrawFn, transposed: bool) -> _Layer:
     rank = draw(st.sampled_from([2, 1, 3]))
     groups, i, o = draw(_CHANNELS)
     small = i * o > 5000
@@ -118,8 +122,6 @@ def _convolutions(draw: st.DrawFn, transposed: bool) -> Arguments:
     kernel = per_axis(st.integers(1, (9, 3 if small else 5, 2 if small else 3)[rank - 1]), [rank])
     longest = (40, 7, 3) if small else (300, 20, 8)
     size = per_axis(st.integers(1, longest[rank - 1]), [rank])
-    x = (draw(st.sampled_from([1, 2, 1, 3, 1, 0])), *size, groups * i)
-    weight = (*kernel, o, groups * i) if transposed else (*kernel, i, groups * o)
     auto_pad = draw(st.sampled_from(["none", "none", "none", "same_upper", "same_lower"]))
     geometry: Arguments = {
         "strides": per_axis(st.sampled_from([1, 2, 1, 3])),
@@ -132,6 +134,59 @@ def _convolutions(draw: st.DrawFn, transposed: bool) -> Arguments:
         geometry["output_shape"] = None
         if draw(st.integers(0, 4)) == 4:
             geometry.update(pads=[0], output_shape=per_axis(st.integers(1, 12)))
+    return size, kernel, (groups, i, o), geometry
+
+
+def _layers(
+    sides: st.SearchStrategy[int],
+    windows: list[tuple[int, int]],
+    channels: st.SearchStrategy[tuple[int, int, int]],
+    pads: st.SearchStrategy[list[int]],
+    **more: object,
+) -> st.SearchStrategy[_Layer]:
+    """2-D layers whose windows are square, given as their side and their stride."""
+
+    def layer(size: Ints, window: Ints, counts: tuple[int, int, int], pads: Ints) -> _Layer:
+        geometry = {"strides": [window[1]], "pads": pads, "dilations": [1], "auto_pad": "none"}
+        return size, [window[0]] * 2, counts, geometry | more
+
+    return st.builds(layer, st.tuples(sides, sides), st.sampled_from(windows), channels, pads)
+
+
+def _dense(*counts: int) -> st.SearchStrategy[tuple[int, int, int]]:
+    return st.tuples(st.just(1), st.sampled_from(counts), st.sampled_from(counts))
+
+
+# Layers that have kernels of their own, and that chance would seldom hit.
+_PADS = st.just([1]) | st.lists(st.integers(0, 3), min_size=4, max_size=4)
+_WINOGRAD = _layers(
+    st.integers(10, 23) | st.integers(6, 9), [(3, 1)], _dense(16, 19, 24, 70), _PADS
+)
+_SLIDING = _layers(
+    st.integers(5, 44),
+    [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)],
+    st.tuples(st.sampled_from([16, 21, 40]), st.just(1), st.just(1)),
+    _PADS,
+)
+_DISJOINT = _layers(
+    st.integers(1, 30),
+    [(2, 2), (3, 3)],
+    _dense(1, 5, 24, 37),
+    st.just([0]),
+    output_padding=[0],
+    output_shape=None,
+)
+_AFFINE_MAPS = st.just({}) | st.fixed_dictionaries(
+    {"scale": st.sampled_from([0.5, -3.0, 1.0, 0.0]), "shift": st.sampled_from([-0.25, 0.0, 2.0])}
+)
+
+
+@st.composite
+def _convolutions(draw: st.DrawFn, transposed: bool) -> Arguments:
+    special = _DISJOINT if transposed else _WINOGRAD | _SLIDING
+    size, kernel, (groups, i, o), geometry = draw(special | _any_layers(transposed))
+    x = (draw(st.sampled_from([1, 2, 1, 3, 1, 0])), *size, groups * i)
+    weight = (*kernel, o, groups * i) if transposed else (*kernel, i, groups * o)
     try:
         nothing = np.zeros((0, *size, 1)), np.zeros((*kernel, 1, 1))
         out = (_scatter if transposed else _correlate)(*nothing, groups=1, **geometry).shape[1:-1]
@@ -147,6 +202,7 @@ def _convolutions(draw: st.DrawFn, transposed: bool) -> Arguments:
         "groups": groups,
         **geometry,
         **draw(ACTIVATIONS),
+        **draw(_AFFINE_MAPS),
     }
 
 
@@ -164,9 +220,11 @@ def conv(
     activation: str = "none",
     alpha: float | None = None,
     beta: float | None = None,
+    scale: float = 1.0,
+    shift: float = 0.0,
 ) -> Array:
     y = _correlate(x, weight, strides, pads, dilations, auto_pad, groups)
-    return _finished(y, bias, residual, activation, alpha, beta)
+    return _finished(y, bias, residual, activation, alpha, beta) * scale + shift
 
 
 @ol.reference(inputs=_convolutions(transposed=True))
@@ -185,8 +243,10 @@ def conv_transpose(
     activation: str = "none",
     alpha: float | None = None,
     beta: float | None = None,
+    scale: float = 1.0,
+    shift: float = 0.0,
 ) -> Array:
     y = _scatter(
         x, weight, strides, pads, dilations, auto_pad, groups, output_padding, output_shape
     )
-    return _finished(y, bias, residual, activation, alpha, beta)
+    return _finished(y, bias, residual, activation, alpha, beta) * scale + shift

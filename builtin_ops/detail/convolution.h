@@ -1,4 +1,4 @@
-// Computes a pass of a convolution: by the GEMM micro-kernel, or depthwise.
+// Computes a pass of a convolution: by the GEMM micro-kernel.
 #pragma once
 
 #include "convolution_strips.h"
@@ -14,6 +14,33 @@ struct Operands {
   // Makes each pixel a strip of its own, in which no weight is multiplied by padding.
   bool pixel_by_pixel = false;
 };
+
+// Calls body(i) for whole vectors that cover n >= size elements. The last steps back to fit.
+template <class T, class Body>
+OL_VEC_INLINE void for_overlapping_lanes(int64_t n, Body body) {
+  constexpr int kLanes = ol::Vec<T>::size;
+  for (int64_t i = 0; i < n; i += kLanes) body(gemm::least(i, n - kLanes));
+}
+
+// Asks for `Lines` lines of the cache from this many bytes after p on, which may be past its array.
+template <int Lines>
+OL_VEC_INLINE void prefetch_lines(const void* p, int64_t bytes) {
+  BUILTIN_UNROLL for (int i = 0; i < Lines; ++i) {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(p) + uintptr_t(bytes) + 64 * i));
+  }
+}
+
+// Stores a vector of each of some pixels, the last first. So one that lies beyond y needs no
+// branch: it takes the offset of an earlier one, which then overwrites it.
+template <class T, int Pixels, class Lanes>
+OL_VEC_INLINE void put_pixels(const gemm::Store<T>& store, ol::Vec<T> (&sums)[Pixels],
+                              const int64_t (&offsets)[Pixels], int64_t column, Lanes lanes) {
+  store.put_each(
+      [&](auto function) __attribute__((always_inline)) {
+        BUILTIN_UNROLL for (int i = Pixels - 1; i >= 0; --i) function(sums[i], offsets[i], column);
+      },
+      lanes);
+}
 
 // Each group is a product of pixels by (taps x its input channels) by its output channels, whose b
 // is in `weight` as `gemm::prepare` packed it.
@@ -37,67 +64,87 @@ void multiply(const gemm::Tile<T>& tile, const Pass& pass, const Operands<T>& op
       const Range columns = plan.columns[task % plan.columns.parts];
       for (int64_t block = 0; block < plan.terms.parts && pixels.size(); ++block) {
         const gemm::Store<T> store = gemm::store_for_block(operands.store, block, plan.terms.parts);
-        strips.select(plan.terms[block], /*joins=*/groups == 1);
-        strips.for_each(
-            pixels, operands.pixel_by_pixel ? 1 : tile.rows, [&](gemm::Strip<T>& strip) {
-              for (int64_t group = bundle.begin; group < bundle.end; ++group) {
-                strip.a_first = group * inputs;
-                multiply_strip(tile, strip,
-                               operands.weight + group * group_size + columns.begin * depth, depth,
-                               columns.size(), store.at(group * outputs + columns.begin));
-              }
-            });
+        const Range terms = plan.terms[block];
+        const T* const b = operands.weight + columns.begin * depth;
+        gemm::Lookahead lookahead;
+        if (groups == 1) lookahead = look_at_b(tile, plan, pixels.size(), columns, terms, b, depth);
+        const auto multiply_groups = [&](gemm::Strip<T>& strip) {
+          for (int64_t group = bundle.begin; group < bundle.end; ++group) {
+            strip.a_first = group * inputs;
+            multiply_strip(tile, strip, b + group * group_size, depth, columns.size(),
+                           store.at(group * outputs + columns.begin), lookahead);
+          }
+          lookahead.pass_strips(strip.repeats);
+        };
+        strips.select(terms, /*joins=*/groups == 1);
+        strips.for_each(pixels, operands.pixel_by_pixel ? 1 : tile.rows,
+                        groups == 1 ? gemm::kMostRepeats : 1, multiply_groups);
       }
     }
   });
 }
 
-inline constexpr int kDepthwiseRows = 6;
-
-template <class T>
-[[gnu::noinline]] void depthwise_strip(const gemm::Strip<T>& strip, const T* weight,
-                                       int64_t channels, const gemm::Store<T>& store) {
-  using V = ol::Vec<T>;
-  const auto tile = [&](auto vectors, int64_t first, auto lanes) __attribute__((always_inline)) {
-    constexpr int kVectors = decltype(vectors)();
-    V sums[kDepthwiseRows][kVectors];
-    for (int64_t s = 0; s < strip.segment_count; ++s) {
-      const gemm::Segment<T>& tap = strip.segments[s];
-      V factors[kVectors];
-      BUILTIN_UNROLL for (int v = 0; v < kVectors; ++v) {
-        factors[v] = V::load(weight + tap.k * channels + first + v * V::size, lanes);
-      }
-      BUILTIN_UNROLL for (int r = 0; r < kDepthwiseRows; ++r) {
-        const T* pixel = tap.a[r] + first;
-        BUILTIN_UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = fma(V::load(pixel + v * V::size, lanes), factors[v], sums[r][v]);
-        }
-      }
-    }
-    gemm::store_tile(sums, strip, store, first, channels - first);
-  };
-  int64_t first = 0;
-  for (; first + 2 * V::size <= channels; first += 2 * V::size) {
-    tile(ol::AllLanes<2>(), first, ol::AllLanes<V::size>());
+// Whether each input pixel of a transposed convolution has a patch of the output to itself.
+inline bool has_disjoint_patches(const Window& window) {
+  for (const WindowAxis& axis : window.axes) {
+    const bool is_whole = axis.pad_begin == 0 && axis.out == axis.in * axis.stride;
+    if (axis.kernel != axis.stride || axis.extent() != axis.kernel || !is_whole) return false;
   }
-  for (; first < channels; first += V::size) tile(ol::AllLanes<1>(), first, channels - first);
-  store.finish(strip, channels);
+  return true;
 }
 
-// Each channel has a filter of its own, so vectors run along the channels, of x and of the weight
-// as it is stored. A short strip stores its last row more than once, which does no harm.
+// The most elements of a weight for `multiply_patches`, which packs it at each call and doesn't
+// block it. With more channels, a product for each tap is as fast.
+inline constexpr int64_t kMostPatchWeights = 1 << 14;
+
+// Such a convolution as one product of pixels by channels by (taps x output channels), a part of a
+// line at a time. The rows of its patches are then copied into their lines of y.
 template <class T>
-void depthwise(const Pass& pass, const Operands<T>& operands) {
-  const int64_t pixels = pass.pixels(), channels = pass.x_channels;
-  const double work = 2.0 * pixels * gemm::round_up(channels, ol::Vec<T>::size) * (pass.taps() + 2);
-  const int threads = gemm::useful_threads<T>(work);
-  gemm::share(gemm::ceil_div(pixels, kDepthwiseRows), threads, [&](int64_t begin, int64_t end) {
-    Strips<T> strips(pass, operands.x, operands.zeros, 1, pass.taps());
-    strips.select({0, pass.taps()}, /*joins=*/false);
-    strips.for_each({begin * kDepthwiseRows, gemm::least(end * kDepthwiseRows, pixels)},
-                    operands.pixel_by_pixel ? 1 : kDepthwiseRows, [&](const gemm::Strip<T>& strip) {
-                      depthwise_strip(strip, operands.weight, channels, operands.store);
-                    });
+void multiply_patches(const Window& window, int64_t images, int64_t channels,
+                      const Operands<T>& operands) {
+  using V = ol::Vec<T>;
+  constexpr int64_t kPartElements = 4096;
+  const WindowAxis &d = window.axes[0], &h = window.axes[1], &w = window.axes[2];
+  const int64_t outputs = operands.y_channels, columns = operands.weight_taps * outputs;
+  const int64_t stride = gemm::round_up(columns, V::size), piece = w.kernel * outputs;
+  const gemm::Tile<T>& tile = gemm::fitting_tile<T>(columns);
+  const gemm::Store<T>& store = operands.store;
+  const ol::Scratch<T> panels(gemm::packed_size<T>(channels, columns)), bias(stride);
+  gemm::pack<T>({operands.weight, channels, true},
+                {panels.data(), channels, columns, tile.width()});
+  for (int64_t i = 0; i < stride; ++i) bias[i] = store.bias ? store.bias[i % outputs] : 0;
+
+  const gemm::Split parts = gemm::Split{w.in, tile.rows, 1}.within(kPartElements / stride);
+  const int64_t lines = images * d.in * h.in;
+  const int threads = gemm::useful_threads<T>(double(lines) * w.in * stride * (channels + 8));
+  gemm::share(lines * parts.parts, threads, [&](int64_t begin, int64_t end) {
+    const ol::Scratch<T> patches(parts.longest() * stride);
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t line = task / parts.parts;
+      const Range part = parts[task % parts.parts];
+      gemm::multiply_block<T>(tile, {operands.x + (line * w.in + part.begin) * channels, channels},
+                              part.size(), {0, channels}, panels.data(), channels, stride,
+                              {patches.data(), bias.data()}, stride);
+      for (int64_t row = 0; row < d.kernel * h.kernel; ++row) {
+        const int64_t sheet = line / h.in * d.kernel + row / h.kernel;
+        const int64_t y_line = sheet * h.out + line % h.in * h.kernel + row % h.kernel;
+        const gemm::Store<T> rest =
+            gemm::Store<T>{store.y, nullptr, store.addend, store.activation}.at(
+                0, (y_line * w.in + part.begin) * piece);
+        const T* const from = patches.data() + row * piece;
+        if (piece < V::size) {
+          for (int64_t j = 0; j < piece; ++j) {
+            for (int64_t i = 0; i < part.size(); ++i) rest.y[i * piece + j] = from[i * stride + j];
+          }
+        }
+        for (int64_t i = 0; piece >= V::size && i < part.size(); ++i) {
+          for_overlapping_lanes<T>(piece, [&](int64_t j) {
+            V::load(from + i * stride + j).store(rest.y + i * piece + j);
+          });
+        }
+        gemm::complete(rest, 1, part.size() * piece, 0);
+      }
+    }
   });
 }
 

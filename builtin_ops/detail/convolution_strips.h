@@ -64,9 +64,10 @@ class Strips {
     }
   }
 
-  // Calls function(strip) for these output pixels, `height` at a time.
+  // Calls function(strip) for these output pixels, `height` at a time. A strip is repeated along
+  // its line, up to `most_repeats` times.
   template <class F>
-  void for_each(Range pixels, int height, F function) {
+  void for_each(Range pixels, int height, int64_t most_repeats, F function) {
     int64_t rest = pixels.begin;
     for (int axis = kMaxSpatialRank - 1; axis >= 0; --axis) {
       at_[axis] = rest % pass_.axes[axis].out;
@@ -76,8 +77,8 @@ class Strips {
     enter_line();
     gemm::Strip<T> strip;
     strip.segments = segments_.data();
-    for (int64_t first = pixels.begin; first < pixels.end; first += height) {
-      strip.rows = gemm::least(height, pixels.end - first);
+    for (int64_t first = pixels.begin; first < pixels.end; first += strip.rows * strip.repeats) {
+      strip.take(pixels.end - first, height, most_repeats);
       if (!take_inner_pixels(strip)) take_any_pixels(strip);
       function(strip);
     }
@@ -126,6 +127,13 @@ class Strips {
         w.origin(last) + w.extent() > w.in) {
       return false;
     }
+    if (strip.repeats > 1) {
+      const int64_t inner_end =
+          gemm::least(w.out, (w.in + w.pad_begin - w.extent()) / w.stride + 1);
+      strip.repeats = gemm::least(strip.repeats, (inner_end - first) / strip.rows);
+    }
+    strip.a_advance = strip.repeats > 1 ? strip.rows * w.stride * pass_.x_channels : 0;
+    strip.y_advance = strip.rows * pass_.y_steps[2];
     const T* windows[kMaxTileRows];
     for (int r = 0; r < kMaxTileRows; ++r) {
       const int64_t pixel = gemm::least(first + r, last);
@@ -139,7 +147,7 @@ class Strips {
       for (int r = 0; r < kMaxTileRows; ++r) segment.a[r] = windows[r] + run.x_offset;
       segment.k = run.k, segment.depth = run.depth;
     }
-    advance(strip.rows);
+    advance(strip.rows * strip.repeats);
     return true;
   }
 
@@ -147,6 +155,7 @@ class Strips {
   void take_any_pixels(gemm::Strip<T>& strip) {
     const auto [d, h, w] = pass_.axes;
     const int rows = strip.rows;
+    strip.repeats = 1;
     uint64_t origins[kMaxTileRows][kMaxSpatialRank], windows[kMaxTileRows];
     for (int r = 0; r < rows; ++r, advance(1)) {
       origins[r][0] = d.origin(at_[0]), origins[r][1] = h.origin(at_[1]);

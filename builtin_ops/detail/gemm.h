@@ -106,6 +106,27 @@ Plan make_plan(const Tile<T>& tile, const Sizes& sizes, int64_t depth, int64_t b
           grid.threads};
 }
 
+// Weights come from memory, and few rows leave no time to wait for them. So while `rows` rows pass
+// over a block of `terms` terms, they fetch the one at `next`, in panels of `depth` rows.
+template <class T>
+Lookahead look_at_b(const Tile<T>& tile, int64_t rows, int64_t terms, const T* next,
+                    int64_t depth) {
+  const int64_t strips = ceil_div(rows, tile.rows), row_bytes = tile.width() * sizeof(T);
+  if (strips == 0 || strips > row_bytes) return {};
+  const int64_t step = ceil_div(row_bytes, strips);
+  return {uintptr_t(next), step, depth * row_bytes, step * terms};
+}
+
+// The same for a block of a plan's task, whose first panel is at `b`.
+template <class T>
+Lookahead look_at_b(const Tile<T>& tile, const Plan& plan, int64_t rows, Range columns, Range terms,
+                    const T* b, int64_t depth) {
+  const bool is_last = terms.end == plan.terms.size;
+  if (is_last && columns.end == plan.columns.size) return {};
+  const T* const next = b + (is_last ? columns.size() * depth : terms.end * tile.width());
+  return look_at_b(tile, rows, terms.size(), next, depth);
+}
+
 // What a block of terms stores: the first adds bias and residual, and the last one activates.
 template <class T>
 Store<T> store_for_block(const Store<T>& whole, int64_t block, int64_t blocks) {
@@ -131,19 +152,21 @@ template <class T>
 template <class T>
 [[gnu::noinline]] void multiply_block(const Tile<T>& tile, Matrix<T> a, int64_t rows, Range terms,
                                       const T* panels, int64_t panel_depth, int64_t columns,
-                                      const Store<T>& store, int64_t y_stride) {
+                                      const Store<T>& store, int64_t y_stride,
+                                      Lookahead lookahead = {}) {
+  const int64_t row_step = a.transposed ? 1 : a.stride;
   Segment<T> segment{{}, terms.begin, terms.size()};
   Strip<T> strip{0, {}, &segment, 1, 0, a.transposed ? a.stride : 1};
-  const int64_t row_step = a.transposed ? 1 : a.stride;
-  for (int64_t first = 0; first < rows; first += tile.rows) {
-    strip.a_ahead = first + tile.rows < rows ? tile.rows * row_step : 0;
-    strip.rows = least(tile.rows, rows - first);
+  strip.a_advance = tile.rows * row_step, strip.y_advance = tile.rows * y_stride;
+  for (int64_t first = 0; first < rows; first += strip.rows * strip.repeats) {
+    strip.take(rows - first, tile.rows, kMostRepeats);
     for (int r = 0; r < tile.rows; ++r) {
-      const int64_t row = least(first + r, rows - 1);
+      const int64_t row = first + least(r, strip.rows - 1);
       segment.a[r] = a.data + row * row_step;
       strip.offsets[r] = row * y_stride;
     }
-    multiply_strip(tile, strip, panels, panel_depth, columns, store);
+    multiply_strip(tile, strip, panels, panel_depth, columns, store, lookahead);
+    lookahead.pass_strips(strip.repeats);
   }
 }
 

@@ -108,10 +108,12 @@ void multiply_tiled(const Tile<T>& tile, const Batch<T>& batch, const T* packed)
       if (!packed) return multiply_task(tile, task, plan.terms, scratch.data(), sizes.n);
       const T* b =
           packed + task.b_index * packed_size<T>(sizes.k, sizes.n) + task.first_column * sizes.k;
+      const Range columns{task.first_column, task.first_column + task.columns};
       for (int64_t block = 0; block < plan.terms.parts; ++block) {
         const Range terms = plan.terms[block];
         multiply_block(tile, task.a.at(0, terms.begin), task.rows, terms, b, sizes.k, task.columns,
-                       store_for_block(task.store, block, plan.terms.parts), sizes.n);
+                       store_for_block(task.store, block, plan.terms.parts), sizes.n,
+                       look_at_b(tile, plan, task.rows, columns, terms, b, sizes.k));
       }
     });
   });

@@ -41,6 +41,15 @@ struct Segment {
   int64_t k, depth;
 };
 
+// What the micro-kernel fetches while it multiplies: the next block of b, or the next strips of a.
+// Each tile takes a part, and moves on by `term_step` with each term. All are in bytes.
+struct Lookahead {
+  uintptr_t first = 0;
+  int64_t term_step = 0, tile_step = 0, strip_step = 0;
+
+  void pass_strips(int64_t count) { first += count * strip_step; }
+};
+
 // The rows of a and y that one tile spans. Tiles have even heights, so with an odd count of rows
 // the pointers after the last row must be readable too.
 template <class T>
@@ -50,8 +59,22 @@ struct Strip {
   Segment<T>* segments = nullptr;
   int64_t segment_count = 0;
   int64_t a_first = 0, a_step = 1;  // term i of a row is a[row][a_first + i * a_step]
-  int64_t a_ahead = 0;  // from a row to its like in the next strip, if that is worth fetching
+  // It stands for this many strips, each so much further into a and y than the one before it.
+  int64_t repeats = 1, a_advance = 0, y_advance = 0;
+
+  // Takes the first of `left` rows, in at most `most_repeats` strips. A tile of two rows would wait
+  // for its sums, so the last two strips share their rows.
+  void take(int64_t left, int height, int64_t most_repeats) {
+    const auto is_awkward = [&](int64_t count) { return height > 4 && count > 0 && count <= 2; };
+    repeats = left >= (most_repeats + 1) * height ? most_repeats
+                                                  : left / height - is_awkward(left % height);
+    rows = repeats > 0 ? height : left > height ? height - 2 : left;
+    repeats = most(repeats, 1);
+  }
 };
+
+// Enough to hide the cost of a call, and few enough for their results to be still in the cache.
+inline constexpr int64_t kMostRepeats = 16;
 
 // y = activation(sums + bias + addend). Each may be null, and the addend may be y itself.
 template <class T>
@@ -79,9 +102,12 @@ struct Store {
         sums += V::load(from + row + column, lanes);
       });
     }
-    if (activation && activation->is_cheap()) {
-      const Activation<T> function = *activation;
-      each([&](V& sums, int64_t, int64_t) { sums = function.apply_cheap(sums); });
+    if constexpr (kIsFloat<T>) {
+      if (activation) {
+        activation->apply_cheap([&](auto function) __attribute__((always_inline)) {
+          each([&](V& sums, int64_t, int64_t) { function(sums); });
+        });
+      }
     }
     T* const to = y;
     each([&](V& sums, int64_t row, int64_t column) { sums.store(to + row + column, lanes); });
@@ -92,41 +118,51 @@ struct Store {
     put_each([&](auto function) { function(sums, row_offset, column); }, lanes);
   }
 
-  // A costly activation, on elements that were just stored.
-  void finish(int64_t offset, int64_t count) const {
+  bool needs_finish() const { return kIsFloat<T> && activation && !activation->is_cheap(); }
+
+  // A costly activation, on rows of `count` elements that were just stored.
+  void finish(int64_t offset, int64_t count, int64_t rows = 1, int64_t stride = 0) const {
     if constexpr (kIsFloat<T>) {
-      if (activation && !activation->is_cheap()) activation->apply(y + offset, count);
+      if (needs_finish()) activation->apply(y + offset, count, rows, stride);
     }
   }
   void finish(const Strip<T>& strip, int64_t count) const {
-    for (int r = 0; activation && r < strip.rows; ++r) finish(strip.offsets[r], count);
+    if (!needs_finish()) return;
+    if (strip.repeats > 1) {
+      const int64_t stride = strip.y_advance / strip.rows;
+      return finish(strip.offsets[0], count, strip.repeats * strip.rows, stride);
+    }
+    for (int r = 0; r < strip.rows; ++r) finish(strip.offsets[r], count);
   }
 };
 
 template <class T>
 [[gnu::noinline]] void store_ragged(ol::Vec<T>* sums, int vectors, const Strip<T>& strip,
-                                    const Store<T>& to, int64_t first, int64_t columns) {
-  const Store<T> store = to;
+                                    const Store<T>& to, int64_t first, int64_t columns,
+                                    int64_t shift) {
+  const Store<T> store = to.at(first, shift);
   const int rows = strip.rows;
   ol::for_lanes<T>(columns, [&](int64_t i, auto lanes) {
     store.put_each(
         [&](auto function) {
           for (int r = 0; r < rows; ++r)
-            function(sums[r * vectors + i / ol::Vec<T>::size], strip.offsets[r], first + i);
+            function(sums[r * vectors + i / ol::Vec<T>::size], strip.offsets[r], i);
         },
         lanes);
   });
 }
 
-// Stores a tile whose first column is `first`, as far as the strip's rows and `columns` reach.
+// Stores a tile whose first column is `first`, as far as the strip's rows and `columns` reach. Its
+// rows lie `shift` elements beyond the strip's.
 template <class T, int Rows, int Vectors>
 OL_VEC_INLINE void store_tile(ol::Vec<T> (&sums)[Rows][Vectors], const Strip<T>& strip,
-                              const Store<T>& store, int64_t first, int64_t columns) {
+                              const Store<T>& store, int64_t first, int64_t columns,
+                              int64_t shift = 0) {
   using V = ol::Vec<T>;
   const auto each = [&](auto function) __attribute__((always_inline)) {
     BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
       if (r == Rows - 1 && strip.rows < Rows) break;
-      const int64_t row = strip.offsets[r];
+      const int64_t row = strip.offsets[r] + shift;
       BUILTIN_UNROLL for (int v = 0; v < Vectors; ++v)
           function(sums[r][v], row, first + v * V::size);
     }
@@ -136,63 +172,75 @@ OL_VEC_INLINE void store_tile(ol::Vec<T> (&sums)[Rows][Vectors], const Strip<T>&
     BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
       BUILTIN_UNROLL for (int v = 0; v < Vectors; ++v) spilled[r * Vectors + v] = sums[r][v];
     }
-    return store_ragged(spilled, Vectors, strip, store, first, columns);
+    return store_ragged(spilled, Vectors, strip, store, first, columns, shift);
   }
   store.put_each(each, ol::AllLanes<V::size>());
 }
 
-// A shallower tile is done before a prefetch could arrive.
-inline constexpr int64_t kPrefetchDepth = 128;
-
-// Asks for the tile's part of y, and for one more line of each of the next strip's rows. That is
-// enough to start the hardware's prefetcher on them.
+// Asks for a tile's part of y or of the addend.
 template <class T, int Rows, int Width>
-OL_VEC_INLINE void prefetch(const Strip<T>& strip, const T* y, int64_t first) {
-  constexpr int kLine = 64 / sizeof(T);
+OL_VEC_INLINE void prefetch_tile(const Strip<T>& strip, const T* corner) {
   BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
-    BUILTIN_UNROLL for (int i = Width - 1; i >= 0; i -= kLine) {
-      __builtin_prefetch(y + strip.offsets[r] + first + i);
+    BUILTIN_UNROLL for (int i = Width - 1; i >= 0; i -= 64 / sizeof(T)) {
+      __builtin_prefetch(corner + strip.offsets[r] + i);
     }
-  }
-  if (!strip.a_ahead) return;
-  BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
-    __builtin_prefetch(strip.segments->a[r] + strip.a_ahead + first / Width * kLine, 0, 2);
   }
 }
 
-// Columns first..last of a strip, a tile at a time. Each panel of b has `depth` rows of a tile's
-// width, and the next panel follows it.
+// Adds a segment's terms to the sums. `i` is its first term's place in the rows of a.
 template <class T, int Rows, int Vectors>
-void multiply_tiles(const Strip<T>& strip, const T* panel, int64_t depth, const Store<T>& store,
-                    int64_t first, int64_t last) {
+OL_VEC_INLINE void add_terms(ol::Vec<T> (&sums)[Rows][Vectors], const Segment<T>& segment,
+                             int64_t i, int64_t step, const T* panel, uintptr_t& ahead,
+                             int64_t ahead_step) {
   using V = ol::Vec<T>;
   constexpr int kWidth = Vectors * V::size;
-  const int64_t step = strip.a_step;
-  for (; first < last; first += kWidth, panel += depth * kWidth) {
-    if (depth >= kPrefetchDepth) prefetch<T, Rows, kWidth>(strip, store.y, first);
-    V sums[Rows][Vectors];
-    for (int64_t s = 0; s < strip.segment_count; ++s) {
-      const Segment<T>& segment = strip.segments[s];
-      const T* a[Rows];
-      BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) a[r] = segment.a[r];
-      const T* b = panel + segment.k * kWidth;
-      const T* const end = b + segment.depth * kWidth;
-      for (int64_t i = strip.a_first; b != end; i += step, b += kWidth) {
-        V columns[Vectors];
-        BUILTIN_UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = V::load(b + v * V::size);
-        BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
-          const V factor = a[r][i];
-          BUILTIN_UNROLL for (int v = 0; v < Vectors; ++v) {
-            sums[r][v] = fma(factor, columns[v], sums[r][v]);
-          }
-#if defined(__aarch64__) && !defined(__clang__)
-          // gcc would load all the factors first, and spill sums to make room.
-          if (r % 3 == 2) __asm__ volatile("");
-#endif
-        }
-      }
+  const T* a[Rows];
+  BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) a[r] = segment.a[r];
+  const T* b = panel + segment.k * kWidth;
+  for (const T* const end = b + segment.depth * kWidth; b != end; i += step, b += kWidth) {
+    if constexpr (Rows * Vectors >= 8) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      ahead += ahead_step;
     }
-    store_tile(sums, strip, store, first, last - first);
+    V columns[Vectors];
+    BUILTIN_UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = V::load(b + v * V::size);
+    BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
+      const V factor = a[r][i];
+      BUILTIN_UNROLL for (int v = 0; v < Vectors; ++v) {
+        sums[r][v] = fma(factor, columns[v], sums[r][v]);
+      }
+#if defined(__ARM_NEON) && !defined(__clang__)
+      // gcc would load all the factors first, and spill sums to make room.
+      if (r % (kRegisters == 32 ? 3 : 1) == 0) __asm__ volatile("");
+#endif
+    }
+  }
+}
+
+// Columns begin..end of a strip, a tile at a time. Each panel of b has `depth` rows of a tile's
+// width, and the next panel follows it.
+template <class T, int Rows, int Vectors>
+void multiply_tiles(const Strip<T>& strip, const T* panels, int64_t depth, const Store<T>& store,
+                    int64_t begin, int64_t end, const Lookahead& lookahead) {
+  constexpr int kWidth = Vectors * ol::Vec<T>::size;
+  for (int64_t repeat = 0; repeat < strip.repeats; ++repeat) {
+    const int64_t a_first = strip.a_first + repeat * strip.a_advance;
+    const int64_t shift = repeat * strip.y_advance;
+    uintptr_t ahead = lookahead.first + repeat * lookahead.strip_step;
+    const T* panel = panels;
+    for (int64_t first = begin; first < end; first += kWidth, panel += depth * kWidth) {
+      const int64_t next = shift + strip.y_advance + first;
+      prefetch_tile<T, Rows, kWidth>(strip, store.y + next);
+      if (store.addend) prefetch_tile<T, Rows, kWidth>(strip, store.addend + next);
+      ol::Vec<T> sums[Rows][Vectors];
+      uintptr_t fetched = ahead;
+      for (int64_t s = 0; s < strip.segment_count; ++s) {
+        add_terms(sums, strip.segments[s], a_first, strip.a_step, panel, fetched,
+                  lookahead.term_step);
+      }
+      ahead += lookahead.tile_step;
+      store_tile(sums, strip, store, first, end - first, shift);
+    }
   }
 }
 
@@ -248,17 +296,46 @@ constexpr const Tile<T>& triple_tile() {
   return kTile<T, kRegisters / 4, 3>;
 }
 
+// Of those two, the one whose last panel is fuller, or that has more rows for a single panel.
+template <class T>
+const Tile<T>& fitting_tile(int64_t columns) {
+  if constexpr (kIsFloat<T> && sizeof(T) == 4) {
+    const int64_t vectors = ceil_div(columns, ol::Vec<T>::size);
+    const bool is_taller = vectors <= 3 && triple_tile<T>().rows > default_tile<T>().rows;
+    const bool is_fuller = vectors % 3 == 0 && vectors % default_tile<T>().vectors == 1;
+    if (is_taller || is_fuller) return triple_tile<T>();
+  }
+  return default_tile<T>();
+}
+
+// The strip after next, where the rows of a are one run of memory. Otherwise a line that is there.
+template <class T>
+Lookahead look_down_a(const Strip<T>& strip, int64_t tiles, const T* panels) {
+  constexpr int64_t kBytes = sizeof(T);
+  const Segment<T>& segment = *strip.segments;
+  if (strip.segment_count != 1 || strip.a_advance != strip.rows * segment.depth) {
+    return {uintptr_t(panels)};
+  }
+  const int64_t step = ceil_div(strip.rows * kBytes, most(tiles, 1));
+  return {uintptr_t(segment.a[0]) + uintptr_t(2 * strip.a_advance * kBytes), step,
+          step * segment.depth, strip.a_advance * kBytes};
+}
+
 // The first `columns` columns of a strip, from panels of `depth` rows that `pack` laid out.
 template <class T>
 void multiply_strip(const Tile<T>& tile, const Strip<T>& strip, const T* panels, int64_t depth,
-                    int64_t columns, const Store<T>& store) {
+                    int64_t columns, const Store<T>& store, Lookahead lookahead = {}) {
   constexpr int kLanes = ol::Vec<T>::size;
   const auto& kernels = tile.kernels[(strip.rows - 1) / 2];
-  const int narrow = uint32_t((columns + kLanes - 1) / kLanes) % uint32_t(tile.vectors);
-  const int64_t wide =
-      narrow ? (columns + kLanes - 1) / kLanes * kLanes - narrow * kLanes : columns;
-  if (wide) kernels[tile.vectors - 1](strip, panels, depth, store, 0, wide);
-  if (narrow) kernels[narrow - 1](strip, panels + wide * depth, depth, store, wide, columns);
+  const uint32_t vectors = (columns + kLanes - 1) / kLanes;
+  const int64_t tiles = vectors / tile.vectors, narrow = vectors % tile.vectors;
+  const int64_t wide = narrow ? tiles * tile.width() : columns;
+  if (!lookahead.first) lookahead = look_down_a(strip, tiles, panels);
+  if (wide) kernels[tile.vectors - 1](strip, panels, depth, store, 0, wide, lookahead);
+  lookahead.first += tiles * lookahead.tile_step;
+  if (narrow) {
+    kernels[narrow - 1](strip, panels + wide * depth, depth, store, wide, columns, lookahead);
+  }
   store.finish(strip, columns);
 }
 

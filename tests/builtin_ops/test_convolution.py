@@ -17,6 +17,12 @@ LAYERS = [
     ((1, 14, 14), 1024, 1024, (3, 3), {"pads": [1], "groups": 32}),
     ((2, 57, 55), 75, 75, (3, 3), {"pads": [1], "groups": 75}),
     ((1, 30, 30), 48, 48, (5, 5), {"pads": [2], "strides": [2], "groups": 48}),
+    ((2, 9, 70), 21, 21, (3, 3), {"pads": [1], "strides": [2], "groups": 21}),
+    ((1, 7, 7), 40, 40, (7, 7), {"pads": [3], "groups": 40}),
+    ((1, 1200), 16, 16, (5,), {"pads": [2], "groups": 16}),
+    ((1, 4, 5, 19), 16, 16, (3, 3, 3), {"pads": [1], "dilations": [2, 2, 1], "groups": 16}),
+    ((2, 9, 700), 24, 1, (2, 2), {"strides": [2]}),
+    ((1, 4, 6, 9), 5, 7, (2, 3, 3), {"strides": [2, 3, 3]}),
     ((1, 9, 9), 8, 16, (3, 3), {"groups": 8}),
     ((1, 9000), 1, 20, (1500,), {"strides": [4], "pads": [700]}),
     ((1, 500), 1, 1, (7,), {"pads": [3]}),
@@ -52,10 +58,69 @@ def test_real_layers_equal_pytorchs_and_the_reference(name, size, c, o, kernel, 
     assert_array_equal(getattr(convolution_ref, name)(x, weight, bias, **attributes), expected)
     [residual] = whole_numbers(expected.shape)
     op = getattr(ol.ops, name)
-    for form in (op, op.using("triple" if name == "conv" else "default", depth=256)):
+    usual = op.using("default") if "winograd" in op.explain(x, weight, **attributes).variant else op
+    for form in (usual, op.using("triple" if name == "conv" else "default", depth=256)):
         assert_array_equal(form(x, weight, bias, **attributes), expected)
         y = form(x, weight, bias, residual, activation="leaky_relu", alpha=0.5, **attributes)
         assert_array_equal(y, np.maximum(expected + residual, (expected + residual) / 2))
+
+
+@pytest.mark.parametrize("activation", ["none", "relu", "hard_swish", "silu"])
+@pytest.mark.parametrize(("scale", "shift"), [(1.5, 0), (-0.5, 2), (0, 1), (1, -3)])
+def test_scale_and_shift_follow_the_activation(activation, scale, shift):
+    x, weight = whole_numbers((1, 9, 20, 3), (3, 3, 3, 20))
+    plain = ol.ops.conv(x, weight, activation=activation)
+    y = ol.ops.conv(x, weight, activation=activation, scale=scale, shift=shift)
+    assert_allclose(y, plain * scale + shift, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(("variant", "error"), [("winograd2", 1e-6), ("winograd4", 4e-6)])
+@pytest.mark.parametrize(
+    ("size", "c", "o", "pads"),
+    [
+        ((1, 14, 14), 256, 256, [1]),
+        ((3, 10, 37), 19, 131, [0, 2, 3, 1]),
+        ((1, 61, 50), 96, 24, [1]),
+    ],
+    ids=str,
+)
+def test_winograd_is_as_accurate_as_stated(variant, error, size, c, o, pads):
+    rng = np.random.default_rng(0)
+    x, weight, bias = (rng.standard_normal(s, np.float32) for s in ((*size, c), (3, 3, c, o), o))
+    plain = convolution_ref.conv(x.astype(np.float64), weight, bias, pads=pads)
+    residual = rng.standard_normal(plain.shape, np.float32)
+    for patches in (12, 96):
+        y = ol.ops.conv.using(variant, patches=patches)(x, weight, bias, residual, pads=pads)
+        assert_allclose(y, plain + residual, rtol=0, atol=error * np.abs(plain).max())
+
+
+@pytest.mark.parametrize("variant", ["winograd2", "winograd4"])
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
+def test_winograd_keeps_what_is_not_finite_where_the_definition_has_it(variant, odd):
+    x, weight = whole_numbers((1, 13, 11, 16), (3, 3, 16, 20))
+    x[0, 4, 5, 2] = x[0, 12, 0, 7] = weight[1, 1, 3, 17] = odd
+    with np.errstate(invalid="ignore"):
+        expected = convolution_ref.conv(x, weight, pads=[1], activation="relu")
+    y = ol.ops.conv.using(variant)(x, weight, pads=[1], activation="relu")
+    assert 0 < np.isfinite(expected).mean() < 1
+    assert_allclose(y, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("side", "channels", "more", "variant"),
+    [
+        (14, 256, {}, "winograd4"),
+        (7, 64, {}, "winograd2"),
+        (14, 512, {}, "winograd2"),
+        (5, 64, {}, "default"),
+        (14, 8, {}, "default"),
+        (14, 64, {"strides": [1, 2]}, "default"),
+        (14, 64, {"dilations": [2]}, "default"),
+    ],
+)
+def test_winograd_runs_where_it_pays(side, channels, more, variant):
+    x, weight = whole_numbers((1, side, side, channels), (3, 3, channels, channels))
+    assert ol.ops.conv.explain(x, weight, **more).variant.startswith(variant)
 
 
 @pytest.mark.parametrize(

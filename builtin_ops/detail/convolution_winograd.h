@@ -1,0 +1,276 @@
+// 3x3 convolutions with fewer multiplications, by Winograd's F(Side x Side, 3x3).
+//
+// The output is cut into patches of Side x Side pixels. Their inputs, (Side + 2)^2 pixels, and the
+// filter are transformed so that each of those places is a product of its own: patches by input
+// channels by output channels. A last transform makes the patches of the products.
+#pragma once
+
+#include "convolution.h"
+
+namespace builtin::convolution::winograd {
+
+using V = ol::Vec<float>;
+
+// Along one axis: Toom-Cook's evaluation of the filter at some points, and the transposes of that
+// evaluation (`output`) and of the interpolation (`input`).
+template <int Side>
+struct Transforms;
+
+// At 0, 1, -1 and infinity.
+template <>
+struct Transforms<2> {
+  static OL_VEC_INLINE void filter(const V (&g)[3], V (&u)[4]) {
+    u[0] = g[0], u[3] = g[2];
+    u[1] = (g[0] + g[2] + g[1]) * 0.5f, u[2] = (g[0] + g[2] - g[1]) * 0.5f;
+  }
+  static OL_VEC_INLINE void input(const V (&d)[4], V (&t)[4]) {
+    t[0] = d[0] - d[2], t[1] = d[1] + d[2], t[2] = d[2] - d[1], t[3] = d[3] - d[1];
+  }
+  static OL_VEC_INLINE void output(const V (&m)[4], V (&y)[2]) {
+    y[0] = m[0] + m[1] + m[2], y[1] = m[1] - m[2] + m[3];
+  }
+};
+
+// At 0, a, -a, b, -b and infinity. With a * b near 1 they lose less to rounding than 1 and 2 do,
+// and these have exact powers.
+template <>
+struct Transforms<4> {
+  static constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;
+
+  static OL_VEC_INLINE void filter(const V (&g)[3], V (&u)[6]) {
+    constexpr float kAtA = 1 / (2 * aa * (aa - bb)), kAtB = 1 / (2 * bb * (bb - aa));
+    const V even_a = fma(g[2], aa, g[0]), even_b = fma(g[2], bb, g[0]);
+    u[0] = g[0] * (1 / (aa * bb)), u[5] = g[2];
+    u[1] = fma(g[1], a, even_a) * kAtA, u[2] = fma(g[1], -a, even_a) * kAtA;
+    u[3] = fma(g[1], b, even_b) * kAtB, u[4] = fma(g[1], -b, even_b) * kAtB;
+  }
+  static OL_VEC_INLINE void input(const V (&d)[6], V (&t)[6]) {
+    const V even_a = fma(d[2], -bb, d[4]), odd_a = fma(d[1], -bb, d[3]);
+    const V even_b = fma(d[2], -aa, d[4]), odd_b = fma(d[1], -aa, d[3]);
+    t[0] = fma(fma(d[0], -bb, d[2]), -aa, even_a), t[5] = fma(odd_a, -aa, fma(d[3], -bb, d[5]));
+    t[1] = fma(odd_a, a, even_a), t[2] = fma(odd_a, -a, even_a);
+    t[3] = fma(odd_b, b, even_b), t[4] = fma(odd_b, -b, even_b);
+  }
+  static OL_VEC_INLINE void output(const V (&m)[6], V (&y)[4]) {
+    const V even_a = m[1] + m[2], odd_a = (m[1] - m[2]) * a;
+    const V even_b = m[3] + m[4], odd_b = (m[3] - m[4]) * b;
+    y[0] = m[0] + even_a + even_b, y[1] = odd_a + odd_b;
+    y[2] = fma(even_a, aa, even_b * bb), y[3] = fma(odd_a, aa, fma(odd_b, bb, m[5]));
+  }
+};
+
+// Transforms the columns of the square that load(row, column) gives, and then its rows. Each row of
+// the result goes to take(row, vectors).
+template <int From, int To, void (*Transform)(const V (&)[From], V (&)[To]), class Load, class Take>
+OL_VEC_INLINE void transform_square(Load load, Take take) {
+  V half[To][From];
+  BUILTIN_UNROLL for (int j = 0; j < From; ++j) {
+    V column[From], transformed[To];
+    BUILTIN_UNROLL for (int i = 0; i < From; ++i) column[i] = load(i, j);
+    Transform(column, transformed);
+    BUILTIN_UNROLL for (int i = 0; i < To; ++i) half[i][j] = transformed[i];
+  }
+  _Pragma("GCC unroll 1") for (int i = 0; i < To; ++i) {
+    V row[To];
+    Transform(half[i], row);
+    take(i, row);
+  }
+}
+
+// In an OL_PREPARE function: a packed matrix of input by output channels for each place.
+template <int Side>
+void transform_weight(ol::In<float> weight) {
+  constexpr int kSpan = Side + 2;
+  const int64_t inputs = weight.dim(2), outputs = weight.dim(3);
+  const int64_t size = gemm::packed_size<float>(inputs, outputs);
+  const gemm::Panels<float> first{ol::allocate_prepared<float>(kSpan * kSpan * size), inputs,
+                                  outputs, gemm::fitting_tile<float>(outputs).width()};
+  // The places lie a power of two apart, and so compete for one set of the cache. Hence a few rows
+  // of a panel are staged, and then written out place by place.
+  constexpr int64_t kRows = 4, kStaged = kRows * gemm::kMaxTileVectors * V::size;
+  const int threads = gemm::useful_threads<float>(8.0 * kSpan * kSpan * size);
+  gemm::share(gemm::ceil_div(inputs, kRows), threads, [&](int64_t begin, int64_t end) {
+    const ol::Scratch<float> staged(kSpan * kSpan * kStaged);
+    for (int64_t top = begin * kRows; top < end * kRows; top += kRows) {
+      const int64_t rows = gemm::least(kRows, inputs - top);
+      for (int64_t left = 0; left < outputs; left += first.width) {
+        const int64_t width = first.width_at(left);
+        for (int64_t r = 0; r < rows; ++r) {
+          for (int64_t c = 0; c < width; c += V::size) {
+            const float* const from = weight.data() + (top + r) * outputs + left + c;
+            transform_square<3, kSpan, Transforms<Side>::filter>(
+                [&](int i, int j) {
+                  return V::load(from + (i * 3 + j) * inputs * outputs, outputs - left - c);
+                },
+                [&](int i, const V(&row)[kSpan]) {
+                  float* const to = staged.data() + i * kSpan * kStaged + r * width + c;
+                  BUILTIN_UNROLL for (int j = 0; j < kSpan; ++j) row[j].store(to + j * kStaged);
+                });
+          }
+        }
+        for (int place = 0; place < kSpan * kSpan; ++place) {
+          __builtin_memcpy(first.data + place * size + left * inputs + top * width,
+                           staged.data() + place * kStaged, rows * width * sizeof(float));
+        }
+      }
+    }
+  });
+}
+
+// Patches are counted by image, row and column.
+struct Patch {
+  int64_t image, top, left;
+
+  Patch(const Pass& pass, int side, int64_t index) {
+    const int64_t across = gemm::ceil_div(pass.axes[2].out, side), row = index / across;
+    const int64_t down = gemm::ceil_div(pass.axes[1].out, side);
+    image = row / down, top = row % down * side, left = index % across * side;
+  }
+
+  // A pixel of its input, or of padding.
+  const float* input(const Pass& pass, const Operands<float>& operands, int i, int j) const {
+    const auto& [d, h, w] = pass.axes;
+    const int64_t y = top + i - h.pad_begin, x = left + j - w.pad_begin;
+    if (uint64_t(y) >= uint64_t(h.in) || uint64_t(x) >= uint64_t(w.in)) return operands.zeros;
+    return operands.x + ((image * h.in + y) * w.in + x) * pass.x_channels;
+  }
+};
+
+// Writes a patch's row in the matrix of each place. Those lie `step` apart.
+template <int Side>
+[[gnu::noinline]] void transform_input(const Pass& pass, const Operands<float>& operands,
+                                       const Patch& patch, float* rows, int64_t step) {
+  constexpr int kSpan = Side + 2;
+  const float* pixels[kSpan][kSpan];
+  for (int i = 0; i < kSpan; ++i) {
+    for (int j = 0; j < kSpan; ++j) pixels[i][j] = patch.input(pass, operands, i, j);
+  }
+  for_overlapping_lanes<float>(pass.x_channels, [&](int64_t c) {
+    // What the next patch adds to each line is one run of memory, of which this takes its part.
+    BUILTIN_UNROLL for (int i = 0; i < kSpan; ++i) {
+      prefetch_lines<(Side * sizeof(V) + 63) / 64>(pixels[i][kSpan - 1],
+                                                   (pass.x_channels + c * Side) * sizeof(float));
+    }
+    transform_square<kSpan, kSpan, Transforms<Side>::input>(
+        [&](int i, int j) { return V::load(pixels[i][j] + c); },
+        [&](int i, const V(&row)[kSpan]) {
+          float* const to = rows + i * kSpan * step + c;
+          BUILTIN_UNROLL for (int j = 0; j < kSpan; ++j) row[j].store(to + j * step);
+        });
+  });
+}
+
+// Row i of a patch by the definition, for a vector of channels from `column` on.
+[[gnu::noinline, gnu::cold]] inline void sum_directly(const Pass& pass,
+                                                      const Operands<float>& operands,
+                                                      const Patch& patch, int i, int side,
+                                                      int64_t column, V* row) {
+  const int64_t inputs = pass.x_channels, outputs = operands.y_channels;
+  for (int j = 0; j < side; ++j) {
+    V sum;
+    for (int tap = 0; tap < 9; ++tap) {
+      const float* const x = patch.input(pass, operands, i + tap / 3, j + tap % 3);
+      const float* const weight = operands.weight + tap * inputs * outputs + column;
+      for (int64_t c = 0; c < inputs; ++c) sum = fma(x[c], V::load(weight + c * outputs), sum);
+    }
+    row[j] = sum;
+  }
+}
+
+// Stores these columns of a patch, from its row in the product of each place.
+//
+// The transforms spread a NaN or an infinity over the patch, and may overflow where the definition
+// doesn't. But they never lose one, so whatever comes out finite is right, and the rest is redone.
+template <int Side>
+[[gnu::noinline]] void transform_output(const Pass& pass, const Operands<float>& operands,
+                                        const Patch& patch, const float* rows, int64_t step,
+                                        Range columns) {
+  constexpr int kSpan = Side + 2;
+  const int64_t height = gemm::least(Side, pass.axes[1].out - patch.top);
+  const int64_t width = gemm::least(Side, pass.axes[2].out - patch.left);
+  const int64_t line = pass.y_steps[1], pixel = pass.y_steps[2];
+  const gemm::Store<float> store =
+      operands.store.at(0, patch.image * pass.y_image + patch.top * line + patch.left * pixel);
+  int64_t offsets[Side];
+  for (int j = 0; j < Side; ++j) offsets[j] = gemm::least(j, width - 1) * pixel;
+  for_overlapping_lanes<float>(columns.size(), [&](int64_t c) {
+    transform_square<kSpan, Side, Transforms<Side>::output>(
+        [&](int i, int j) { return V::load(rows + (i * kSpan + j) * step + c); },
+        [&](int i, V(&row)[Side]) {
+          if (i >= height) return;
+          V total = row[0];
+          BUILTIN_UNROLL for (int j = 1; j < Side; ++j) total += row[j];
+          if (__builtin_expect(!all(total - total == 0.0f), false)) {
+            V redone[Side];
+            sum_directly(pass, operands, patch, i, Side, columns.begin + c, redone);
+            BUILTIN_UNROLL for (int j = 0; j < Side; ++j) row[j] = redone[j];
+          }
+          put_pixels(store.at(0, i * line), row, offsets, columns.begin + c,
+                     ol::AllLanes<V::size>());
+        });
+  });
+  for (int i = 0; i < height; ++i) {
+    store.finish(i * line + columns.begin, columns.size(), width, pixel);
+  }
+}
+
+// A 2-D pass with stride 1 and at least a vector of input and of output channels. A task is up to
+// the knob `patches` by a part of the output channels.
+template <int Side>
+void convolve(const Pass& pass, const Operands<float>& operands, const float* transformed) {
+  constexpr int kPlaces = (Side + 2) * (Side + 2), kLine = 16;
+  const int64_t inputs = pass.x_channels, outputs = operands.y_channels;
+  const int64_t count =
+      pass.images * gemm::ceil_div(pass.axes[1].out, Side) * gemm::ceil_div(pass.axes[2].out, Side);
+  const gemm::Tile<float>& tile = gemm::fitting_tile<float>(outputs);
+  const int threads = gemm::useful_threads<float>(double(kPlaces) * count * inputs * outputs);
+
+  // Threads that share patches transform them twice, and those that share columns fetch their
+  // weights twice. Only whole panels are shared out, and the last part has what is left over.
+  const int64_t most_patches = ol::knob("patches"), panels = gemm::most(outputs / tile.width(), 1);
+  const int64_t wanted = gemm::ceil_div(count, most_patches);
+  const gemm::Split across = gemm::Split{panels, 1, 1}.into(wanted < threads ? threads : 1);
+  const gemm::Split down =
+      gemm::Split{count, 2, 1}.into(gemm::round_up(wanted, gemm::ceil_div(threads, across.parts)));
+
+  // A place's product overwrites the input of the place before it. Odd counts of cache lines keep
+  // rows and places out of each other's sets.
+  const auto odd_lines = [](int64_t size) { return (gemm::ceil_div(size, kLine) | 1) * kLine; };
+  const int64_t stride = odd_lines(gemm::most(inputs, outputs));
+  const int64_t step = odd_lines(down.longest() * stride);
+  const int64_t size = gemm::packed_size<float>(inputs, outputs);
+  const int64_t band = gemm::round_up(gemm::ceil_div(gemm::kBlockKib * 64, inputs), tile.width());
+
+  gemm::share(across.parts * down.parts, threads, [&](int64_t begin, int64_t end) {
+    const ol::Scratch<float> buffer((kPlaces + 1) * step);
+    for (int64_t task = begin; task < end; ++task) {
+      const Range patches = down[task % down.parts], part = across[task / down.parts];
+      const Range columns{part.begin * tile.width(),
+                          part.end == panels ? outputs : part.end * tile.width()};
+      for (int64_t i = 0; i < patches.size(); ++i) {
+        transform_input<Side>(pass, operands, {pass, Side, patches.begin + i},
+                              buffer.data() + step + i * stride, step);
+      }
+      for (int place = 0; place < kPlaces; ++place) {
+        float* const product = buffer.data() + place * step;
+        for (int64_t first = columns.begin; first < columns.end; first += band) {
+          const int64_t width = gemm::least(band, gemm::round_up(columns.end - first, V::size));
+          const float* const b = transformed + place * size;
+          const float* const next = first + band < columns.end ? b + (first + band) * inputs
+                                    : place + 1 < kPlaces ? b + size + columns.begin * inputs
+                                                          : transformed + columns.begin * inputs;
+          gemm::multiply_block<float>(tile, {product + step, stride}, patches.size(), {0, inputs},
+                                      b + first * inputs, inputs, width,
+                                      {product + first - columns.begin}, stride,
+                                      gemm::look_at_b(tile, patches.size(), inputs, next, inputs));
+        }
+      }
+      for (int64_t i = 0; i < patches.size(); ++i) {
+        transform_output<Side>(pass, operands, {pass, Side, patches.begin + i},
+                               buffer.data() + i * stride, step, columns);
+      }
+    }
+  });
+}
+
+}  // namespace builtin::convolution::winograd
