@@ -21,9 +21,23 @@ failures: dict[str, str] = {}
 @functools.cache
 def installed() -> list[EntryPoint]:
     """The entry points. Finding them reads the metadata of every installed package."""
-    from importlib.metadata import entry_points
+    from importlib.metadata import distributions
 
-    return sorted(entry_points(group=GROUP), key=lambda plugin: plugin.name)
+    found: dict[str, EntryPoint] = {}
+    for package in distributions():
+        try:
+            is_plugin = GROUP in (package.read_text("entry_points.txt") or "")
+            for plugin in package.entry_points.select(group=GROUP) if is_plugin else ():
+                found.setdefault(plugin.name, plugin)  # The first on the path, as for an import.
+        except (TypeError, ValueError, OSError) as error:  # Its entry_points.txt is garbled.
+            _report(package.name, error)
+    return [found[name] for name in sorted(found)]
+
+
+def _report(name: str, error: BaseException) -> None:
+    failures[name] = f"{type(error).__name__}: {error}"
+    message = f"the Oarlock plugin {name} failed to load: {failures[name]}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _import(plugin: EntryPoint) -> None:
@@ -34,9 +48,7 @@ def _import(plugin: EntryPoint) -> None:
     try:
         plugin.load()
     except (Exception, SystemExit) as error:
-        failures[plugin.name] = f"{type(error).__name__}: {error}"
-        message = f"the Oarlock plugin {plugin.name} failed to load: {failures[plugin.name]}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        _report(plugin.name, error)
 
 
 def _names() -> list[str]:

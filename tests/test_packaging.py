@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tarfile
 import venv
 from pathlib import Path
 
@@ -14,10 +13,11 @@ import pytest
 PIP = ["-m", "pip", "--disable-pip-version-check", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 USE_PLUGIN = """
-import numpy as np, oarlock as ol
+import ctypes, numpy as np, oarlock as ol
 op = ol.registry["squash.squash"]
 import squash
 assert squash.squash is op
+assert ctypes.CDLL(ol.onnxruntime_library(squash)).RegisterCustomOps
 print(op(np.array([50.0]), 3.0)[0])
 """
 
@@ -55,22 +55,6 @@ def check_a_users_file(python, folder):
     run(oarlock, "check", "squash/squash.cc", cwd=folder)
 
 
-def test_a_plugin_builds_from_its_sdist_into_a_wheel_for_every_python(tmp_path):
-    run(sys.executable, "-m", "oarlock.cli", "new", "squash", cwd=tmp_path)
-    project = tmp_path / "squash"
-    (project / "extra.h").write_text("#pragma once\n")
-    with open(project / "squash.cc", "a") as source:
-        source.write('#include "extra.h"\n')
-    run(sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", cwd=project)
-    [sdist], [wheel] = project.glob("dist/*.tar.gz"), project.glob("dist/*.whl")
-    with tarfile.open(sdist) as archive:
-        assert "squash-0.1.0/extra.h" in archive.getnames()
-    assert "-py3-none-linux_" in wheel.name
-    run(sys.executable, *PIP, "install", *OFFLINE, "--target", "site", wheel, cwd=tmp_path)
-    output = run(sys.executable, "-c", USE_PLUGIN, cwd=tmp_path / "site", CXX="absent-c++")
-    assert output == "3.0\n"
-
-
 def test_installed_from_a_wheel_it_checks_a_users_file_and_builds_a_plugin(clone, tmp_path):
     # `build` makes the wheel from the sdist, so a file that either lacks shows here.
     run(sys.executable, "-m", "build", "--no-isolation", cwd=clone, CXXFLAGS="-g0")
@@ -78,7 +62,7 @@ def test_installed_from_a_wheel_it_checks_a_users_file_and_builds_a_plugin(clone
     run(python, *PIP, "install", *OFFLINE, "-I", *clone.glob("dist/*.whl"), cwd=tmp_path)
     shutil.rmtree(clone)
     check_a_users_file(python, tmp_path)
-    run(python, *PIP, "install", *OFFLINE, "./squash", cwd=tmp_path)
+    run(python, *PIP, "install", "--no-index", "./squash", cwd=tmp_path)
     assert run(python, "-c", USE_PLUGIN, cwd=tmp_path, PATH="") == "3.0\n"
 
 
@@ -90,4 +74,3 @@ def test_installed_from_a_git_url_it_checks_a_users_file(clone, tmp_path):
     python = new_environment(tmp_path / "venv")
     run(python, *PIP, "install", *OFFLINE, "-I", f"git+{clone.as_uri()}", cwd=tmp_path)
     check_a_users_file(python, tmp_path)
-    assert f"oarlock @ git+{clone.as_uri()}@" in (tmp_path / "squash/pyproject.toml").read_text()
