@@ -68,6 +68,7 @@ with ParallelCompile():
         package_data={
             "oarlock": ["py.typed", "include/**/*.h", "templates/*.in"],
             "oarlock.builtin_ops": ["*.cc", "detail/*.h"],
+            "oarlock.checker": ["watcher/*.cc", "watcher/*.h"],
             "oarlock.op_registry": ["*.pyi", "include/**/*.h"],
             "oarlock.runtime": ["*.pyi"],
         },

@@ -7,13 +7,16 @@ import contextlib
 import sys
 
 import oarlock as ol
-from oarlock.checker import checking
+from oarlock.builder import make_recipe
+from oarlock.checker import checking, devices
+from oarlock.checker.parts import DEVICES
+from oarlock.checker.report import Report
 from oarlock.cli.common import add_load_options, add_scheduler_option, load_options, print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "sources", metavar="FILE", nargs="+", help="C++ sources, or a built library"
+        "sources", metavar="FILE", nargs="+", help="C++ or CUDA sources, or a built library"
     )
     parser.add_argument("--op", metavar="NAME", help="check only this op")
     parser.add_argument(
@@ -28,25 +31,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="skip the two builds that find races, and the lines of stray accesses",
     )
+    parser.add_argument(
+        "--device",
+        dest="devices",
+        action="append",
+        choices=DEVICES,
+        help="check only on this one; may be repeated (default: all that the files have)",
+    )
     add_scheduler_option(parser)
     add_load_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    library = ol.load(args.sources, **load_options(args))
-    if args.op is not None and args.op not in vars(library):
-        raise ValueError(f"--op {args.op}: the ops are {', '.join(vars(library))}")
-    # What a reference prints must not mix with the report.
-    with contextlib.redirect_stdout(sys.stderr):
-        report = checking.check(
-            library if args.op is None else library[args.op],
-            seed=args.seed,
-            budget=args.budget,
-            sanitizers=args.sanitizers,
-            client=args.scheduler,
-        )
+    report = _check(args)
     if args.json:
         print_json(report.to_json())
     else:
         print(report)
-    return 0 if report.passed else 1
+    return 1 if report.failures else 2 if report.skipped else 0
+
+
+def _check(args: argparse.Namespace) -> Report:
+    try:
+        library = ol.load(args.sources, **load_options(args))
+    except ol.BuildError as error:
+        # Without nvcc, CUDA sources that are beyond the simulator don't even load.
+        if not all(source.lower().endswith(".cu") for source in args.sources):
+            raise
+        recipe = make_recipe(args.sources, **load_options(args))
+        if recipe.host_sources:
+            raise
+        return Report([], [], [], [], args.seed, [devices.why_skipped(recipe, str(error))])
+    if args.op is not None and args.op not in vars(library):
+        raise ValueError(f"--op {args.op}: the ops are {', '.join(vars(library))}")
+    # What a reference prints must not mix with the report.
+    with contextlib.redirect_stdout(sys.stderr):
+        return checking.check(
+            library if args.op is None else library[args.op],
+            seed=args.seed,
+            budget=args.budget,
+            sanitizers=args.sanitizers,
+            devices=args.devices,
+            client=args.scheduler,
+        )

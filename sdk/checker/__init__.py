@@ -4,9 +4,10 @@
 |---|---|
 | what to try | `space`, `sweep`, `values`, `draws`, `cases` |
 | running kernels, in a child process | `child`, `worker`, `builds`, `diagnosis` |
+| CUDA: its builds, and the simulated device that watches them | `devices`; `simulation`, `watcher/` |
 | what is right | `references`, `oracle`, `tolerance`, `allowances`, `differences` |
 | one input; all inputs; the smallest | `trial`; `campaign`; `shrinking` |
-| telling the user | `checking`, `report`, `wording`, `replay` |
+| telling the user | `checking`, `parts`, `report`, `wording`, `replay` |
 
 The child process imports this package, so this file imports nothing.
 """

@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 
 from oarlock import builder
 from oarlock.builder import Recipe, files
+from oarlock.checker import devices
 from oarlock.checker.child import Child, ChildError
 from oarlock.checker.worker import Code
 from oarlock.op_registry import introspection
@@ -54,15 +55,24 @@ class Build(NamedTuple):
     sanitizer: str | None = None
 
 
-def plain_code(library: Library) -> Code:
-    """The library for all its targets, as a child finds it. Builds those that are missing."""
+def plain_code(library: Library, device: str = "cpu") -> Code:
+    """The library for all of a device's targets, as a child finds it. Builds what is missing."""
     origin, name = introspection.origin_of(library), introspection.name_of(library)
     if not isinstance(origin, Recipe):
         return Code(name, built=origin if isinstance(origin, str) else None)
     builder.require_unchanged(library)
     targets = introspection.targets_of(library)
-    paths = builder.build([(origin, target) for target in targets])
-    return Code(name, tuple(zip(targets, paths, strict=True)))
+    if device == "cpu":
+        paths = builder.build([(origin, target) for target in targets])
+        return Code(name, tuple(zip(targets, paths, strict=True)))
+    # The CPU's sources declare the ops.
+    found = [(target, builder.build([(origin, target)])[0]) for target in targets[:1]]
+    path = (
+        devices.watched_build(origin)
+        if device == "cudasim"
+        else builder.build([(origin, device)])[0]
+    )
+    return Code(name, (*found, (device, path)))
 
 
 def start_child(library: Library) -> Child:
@@ -72,11 +82,13 @@ def start_child(library: Library) -> Child:
 
 
 class Builds:
-    """One library's builds. The sanitizers' are made in the background while the plain one runs."""
+    """A library's builds for one device. The sanitizers' are made while the plain one runs."""
 
-    def __init__(self, library: Library, sanitizers: bool = True, eager: bool = True) -> None:
+    def __init__(
+        self, library: Library, sanitizers: bool = True, device: str = "cpu", eager: bool = True
+    ) -> None:
         self.library = library
-        targets = introspection.targets_of(library)
+        targets = introspection.targets_of(library) if device == "cpu" else []
         self.sanitizer_targets = targets if _has_target_code(library) else targets[:1]
         """The best stands for all, unless the source tells them apart."""
         self._origin = introspection.origin_of(library)
@@ -90,7 +102,7 @@ class Builds:
             for name in SANITIZERS if sanitizers and eager else ():
                 for target in self.sanitizer_targets:
                     self._request(name, target)
-            self.plain = Build(child, plain_code(library))
+            self.plain = Build(child, plain_code(library, device))
             self._stack = stack.pop_all()
 
     def sanitized(self, name: str, target: str) -> Build | str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import random
 import time
@@ -30,6 +31,13 @@ _LINES = 1_200_000
 _LINES_EACH = 100_000, 3_000
 _MOST_RUNS = 4
 _RACE_PLANS = 40
+# For the simulator: the steps of a call on an inessential input and on an essential one, and those
+# of one call on the first input that is past a grid's limit in each dim.
+_STEPS = 3_000_000, 30_000_000
+_STEPS_PAST_A_GRID = 150_000_000
+_GRID_LIMIT = 65_535
+
+Styles = Callable[[random.Random], Iterator[Run]]
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,7 @@ class Effort:
     share: tuple[int, int] = (0, 1)
     """`(i, n)` takes every n-th plan from the i-th."""
     sanitizers: bool = True
+    device: str = "cpu"
 
 
 class Accepted(NamedTuple):
@@ -73,6 +82,8 @@ class Campaign:
         self._chunks: Counter[str] = Counter()
         self._lines = 0
         self._patient = True
+        self._past_a_grid: set[tuple[str, int]] = set()
+        self._suspected: set[str] = set()
         self._deadline = float("inf")
 
     def run(self, saved: Sequence[Evidence]) -> None:
@@ -156,10 +167,31 @@ class Campaign:
             return
         self.findings.accepted += 1
         self._lines += trial.lines
-        splits = self._try(trial, self.builds.plain, _plain_runs)
+        styles = (
+            _plain_runs if self.effort.device == "cpu" else self._device_styles(plan, essential)
+        )
+        splits = self._try(trial, self.builds.plain, styles, counted=True)
         self._accepted.append(Accepted(plan, essential, trial.elements, splits, trial.verdicts))
 
-    def _try(self, trial: Trial, build: Build, styles: Callable[..., Iterator[Run]]) -> bool:
+    def _device_styles(self, plan: Plan, essential: bool) -> Styles:
+        sizes = {
+            axis: plan.choices.get(axis, 0)
+            for axis in (*self.subject.space.dims, *self.subject.space.groups)
+        }
+        longest = {
+            axis: max(x, default=0) if isinstance(x, tuple) else x for axis, x in sizes.items()
+        }
+        past = {
+            (axis, size // (4 * _GRID_LIMIT))
+            for axis, size in longest.items()
+            if size > _GRID_LIMIT
+        }
+        if essential or past <= self._past_a_grid:
+            return functools.partial(_device_runs, _STEPS[essential])
+        self._past_a_grid |= past
+        return lambda _: iter([Run("", steps=_STEPS_PAST_A_GRID)])
+
+    def _try(self, trial: Trial, build: Build, styles: Styles, counted: bool = False) -> bool:
         """Runs every live variant of every level. Says whether some loop could be split."""
         after: tuple[str, ...] = ()
         splits = False
@@ -174,9 +206,11 @@ class Campaign:
             chunks = max((result.most_chunks for _, result in results), default=0)
             splits |= chunks > 1
             self._chunks[level.name] = max(self._chunks[level.name], chunks)
-            if build is self.builds.plain and styles is _plain_runs:
+            if counted:
                 for label, status in {(c.run.variant, r.status) for c, r in results}:
                     self.findings.tallies[level.name, label][status] += 1
+            for _, result in results:
+                self._note_suspects(level.name, result)
 
             if depth + 1 == len(self.subject.levels):
                 break
@@ -192,6 +226,13 @@ class Campaign:
                 break
             after += (sound[trial.plan.seed % len(sound)],)
         return splits
+
+    def _note_suspects(self, name: str, result: Result) -> None:
+        """A shuffle from an absent lane whose value is dropped is too common to mention."""
+        first = result.suspects.partition("\n")[0]
+        if first.startswith("thread") and name not in self._suspected:
+            self._suspected.add(name)
+            self.findings.note(f"in {name}, {first}; that input's results did not depend on it")
 
     def _harmless(self, level: int) -> list[str]:
         """The variants that can feed a gradient: wrong values do no harm if it reads none."""
@@ -234,7 +275,7 @@ class Campaign:
 
     def _sanitize(self, name: str) -> None:
         chosen = [x for i, x in enumerate(self._accepted) if x.essential or i % 3 == 0]
-        styles = _address_runs
+        styles: Styles = _address_runs
         if name == "thread":
             others = [x for x in self._accepted if x.splits and not x.essential]
             others.sort(key=lambda x: x.elements > 20_000)
@@ -257,9 +298,7 @@ class Campaign:
                     self._try_again(chosen, self.builds.plain, styles)
                 return
 
-    def _try_again(
-        self, chosen: list[Accepted], build: Build, styles: Callable[..., Iterator[Run]]
-    ) -> None:
+    def _try_again(self, chosen: list[Accepted], build: Build, styles: Styles) -> None:
         for i, accepted in enumerate(chosen):
             if self._goes_on(accepted.essential or i < 3):
                 with contextlib.suppress(Unfit, Crashed, oracle.Rejected, oracle.TooSlow):
@@ -281,6 +320,14 @@ def _plain_runs(rng: random.Random) -> Iterator[Run]:
         yield Run("", {}, chunking, threads, placement, poison)
 
 
+def _device_runs(steps: int, rng: random.Random) -> Iterator[Run]:
+    """Blocks and threads run in each direction, on tensors that are aligned and that are not."""
+    chunkings = rng.sample(["whole", "reversed"], 2)
+    poisons = rng.sample([0xFF, rng.choice([0x7B, 0xFB, 0])], 2)
+    for placement, chunking, poison in zip(("start", "shifted"), chunkings, poisons, strict=True):
+        yield Run("", {}, chunking, 1, placement, poison, steps=steps)
+
+
 def _address_runs(rng: random.Random) -> Iterator[Run]:
     yield replace(next(_plain_runs(rng)), placement="heap")
 
@@ -295,6 +342,7 @@ def _vary(
     """The styles for one variant: over its knobs' values, in place, and with outputs left out."""
     orders = {name: rng.sample(values, len(values)) for name, values in variant.knobs.items()}
     count = max(len(styles), min(_MOST_RUNS, max(map(len, orders.values()), default=0)))
+    count = 1 if styles[0].steps == _STEPS_PAST_A_GRID else count
     special = rng.randrange(max(count, 2))
     for i, style in enumerate(itertools.islice(itertools.cycle(styles), count)):
         knobs = {name: values[i % len(values)] for name, values in orders.items()}

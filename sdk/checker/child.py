@@ -133,7 +133,9 @@ class Child:
         if isinstance(reply, str):
             raise ChildError(reply)
         if not isinstance(reply, Death):
-            return list(reply)
+            if reply[-1].kind == "error" and any(run.device == "cuda" for run in request.runs):
+                self.restart()
+            return [diagnosis.with_lines(outcome, request.code) for outcome in reply]
         self._ready = False
         kind, message = diagnosis.explain(reply.status, self._read_log(), request)
         # Outcomes travel together, so those of the earlier runs have died with the worker.

@@ -10,7 +10,7 @@ import signal
 import subprocess
 
 from oarlock.builder.toolchain import INCLUDE_DIRS
-from oarlock.checker.worker import Request
+from oarlock.checker.worker import Code, Outcome, Request
 
 _SIGNAL_HINTS = {
     signal.SIGFPE: "an integer division by zero, or of the lowest value by -1",
@@ -19,6 +19,7 @@ _SIGNAL_HINTS = {
 }
 _FRAME = re.compile(r"#\d+ .*[(/]([^(/]+)\+(0x[0-9a-f]+)\)")
 _ACCESS = re.compile(r"^\s*(?:previous )?(?:atomic )?(read|write) of size (\d+)", re.I | re.M)
+_OFFSETS = re.compile(r"\{at((?: 0x[0-9a-f]+)*)\}")
 _NOT_THE_USERS = (*map(os.path.realpath, INCLUDE_DIRS), "/usr/include/", "/usr/lib/")
 
 
@@ -42,6 +43,19 @@ def explain(status: int, log: str, request: Request) -> tuple[str, str]:
         return "crash", f"it ended the process with status {code}{said}"
     hint = _SIGNAL_HINTS.get(-code)  # type: ignore[call-overload]
     return "crash", f"it crashed with {signal.Signals(-code).name}{f' ({hint})' if hint else said}"
+
+
+def with_lines(outcome: Outcome, code: Code) -> Outcome:
+    """The outcome, with a file and a line for each place that the simulator gave as offsets."""
+    path = dict(code.paths).get("cudasim")
+    if not path or not outcome.message:
+        return outcome
+
+    def place(found: re.Match[str]) -> str:
+        lines = (_line_of(path, offset) for offset in found[1].split())
+        return next((f" at {line}" for line in lines if line), "")
+
+    return outcome._replace(message=_OFFSETS.sub(place, outcome.message))
 
 
 def _race(report: str, objects: list[str]) -> str:

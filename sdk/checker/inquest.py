@@ -16,10 +16,12 @@ from oarlock.checker.child import HANG_SECONDS, ChildError
 from oarlock.checker.shrinking import shrink
 from oarlock.checker.space import Plan
 from oarlock.checker.trial import Call, Crashed, Result, Subject, Trial
+from oarlock.checker.worker import Run
 
 # Each attempt that fails costs a time limit for a hang, and a new worker for a crash.
 _ATTEMPTS = {"hang": 25, "race": 60, "gradient": 80}
 _USUAL_ATTEMPTS = 250
+_COSTLY_ATTEMPTS = 25
 _SHORT_SECONDS = 0.2
 _MEMORY_KINDS = ("crash", "out-of-bounds")
 
@@ -56,6 +58,8 @@ class Inquest:
             return again is not None and again.kind == result.kind
 
         attempts = _ATTEMPTS.get(result.kind, _USUAL_ATTEMPTS)
+        if call.run.device == "cuda" or call.run.steps > Run.steps:
+            attempts = _COSTLY_ATTEMPTS
         small_plan, small_call = shrink(self.subject, plan, call, fails, attempts)
         small = found._replace(plan=small_plan, call=small_call)
         return self.retry(small) or self._described(found, result)
@@ -103,13 +107,16 @@ class Inquest:
     def _described(self, evidence: Evidence, result: Result) -> Evidence:
         plan, call, sanitizer, *_ = evidence
         kind, (headline, *hints) = result.kind, result.message.splitlines()
-        if kind in _MEMORY_KINDS and not sanitizer and (located := self._locate(plan, call)):
+        plain = not sanitizer and call.run.device == "cpu"
+        if kind in _MEMORY_KINDS and plain and (located := self._locate(plan, call)):
             kind = located.kind
             headline = f"{headline}: {located.message}" if kind == result.kind else located.message
         elif kind in ("value", "gradient", "shape") and evidence.alone:
             trial = Trial(self.subject, plan, self.builds.plain)
             if cause := trial.depends_on_poison(self._build(sanitizer, call), call):
                 extents = [hint for hint in hints if "wrong" in hint and "times" not in hint]
+                if suspects := result.suspects.splitlines():
+                    cause = f"the result depends on undefined values ({'; '.join(suspects)})"
                 kind, headline, hints = "uninitialised", f"{cause}: {headline}", extents
         arguments = make_arguments(self.subject.space, plan)
         hints += [f"hint: {hint}" for hint in self._conditions(evidence, kind, arguments)]
@@ -131,7 +138,12 @@ class Inquest:
         if not evidence.alone:
             yield "it doesn't fail in a new process: does the kernel keep state between calls?"
             return
-        if run.chunking not in ("whole", "threads"):
+        if run.device != "cpu":
+            if run.chunking == "reversed" and kind != "race":
+                yield "it fails only when blocks and threads run from the last to the first"
+            if run.placement == "shifted":
+                yield "it fails only when a tensor is aligned to no more than its element, as x[1:] is"
+        elif run.chunking not in ("whole", "threads"):
             order = "" if run.chunking == "grain" else f" in {run.chunking} order"
             yield f"it fails only with {run.threads} threads, or with several chunks{order}"
         if run.knobs:

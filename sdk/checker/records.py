@@ -1,6 +1,6 @@
 """Failures on disk: a script for the user, and a record that the next check tries first.
 
-CACHE/failures-1/OP-DIGEST/VARIANT.json       the latest failure of each variant
+CACHE/failures-1/OP-DIGEST/DEVICE-LEVEL-VARIANT.json    the latest failure of each variant
 CACHE/failures-1/OP-DIGEST/repro_DIGEST.py
 """
 
@@ -24,6 +24,7 @@ from oarlock.checker.trial import Call
 from oarlock.checker.worker import Run
 
 FORMAT_VERSION = 1
+_SETTINGS = ("CXX", "CXXFLAGS", "CUDACXX", "OARLOCK_CUDA_ARCHS")
 
 _SCRIPT = '''\
 """Loads an op as its source is now. Exits 1 while this failure is there, and 0 once it is gone."""
@@ -76,26 +77,26 @@ def _folder(source: Source) -> str:
     return os.path.join(cache_root(), f"failures-{FORMAT_VERSION}", f"{source['op'][:80]}-{key}")
 
 
-def _paths(source: Source) -> list[str]:
-    return sorted(glob.glob(os.path.join(glob.escape(_folder(source)), "*.json")))
+def _paths(source: Source, device: str) -> list[str]:
+    return sorted(glob.glob(os.path.join(glob.escape(_folder(source)), f"{device}-*.json")))
 
 
-def load(source: Source) -> list[Evidence]:
-    """The op's saved failures. A damaged one is none."""
+def load(source: Source, device: str) -> list[Evidence]:
+    """The op's saved failures on a device. A damaged one is none."""
     found = []
-    for path in _paths(source):
+    for path in _paths(source, device):
         with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
             found.append(decode(json.loads(files.read(path) or b"")))
     return found
 
 
-def save(source: Source, failures: Iterable[Evidence]) -> None:
-    """Replaces the op's saved failures, if the cache can be written."""
+def save(source: Source, device: str, failures: Iterable[Evidence]) -> None:
+    """Replaces the op's saved failures on a device, if the cache can be written."""
     with contextlib.suppress(OSError):
-        stale = set(_paths(source))
+        stale = set(_paths(source, device))
         for evidence in failures:
             os.makedirs(_folder(source), exist_ok=True)
-            name = f"{evidence.call.level}-{evidence.call.run.variant}.json"
+            name = f"{device}-{evidence.call.level}-{evidence.call.run.variant}.json"
             path = os.path.join(_folder(source), name)
             files.write_atomically(path, json.dumps(encode(evidence)).encode())
             stale.discard(path)
@@ -105,7 +106,7 @@ def save(source: Source, failures: Iterable[Evidence]) -> None:
 
 def write_script(source: Source, failure: dict[str, Any]) -> str:
     """The path of a script that hands the failure to `replay`."""
-    settings = {name: os.environ[name] for name in ("CXX", "CXXFLAGS") if name in os.environ}
+    settings = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
     data = {**failure, "source": source, "environment": settings, "version": FORMAT_VERSION}
     text = _SCRIPT.format(failure=pprint.pformat(data, width=100, sort_dicts=False)).encode()
     name = f"repro_{files.digest(text)[:12]}.py"

@@ -6,10 +6,11 @@ import os
 import sys
 from typing import Any
 
-from oarlock.checker import calibration, checking, records, sources
+from oarlock.checker import calibration, records, sources
 from oarlock.checker.builds import Builds
 from oarlock.checker.campaign import Effort
 from oarlock.checker.inquest import Inquest
+from oarlock.checker.parts import Part, conclude, run_parts
 from oarlock.checker.references import find_reference
 from oarlock.checker.sweep import Sweep
 from oarlock.checker.trial import make_subject
@@ -37,13 +38,14 @@ def _still_fails(failure: dict[str, Any]) -> str | None:
     reference = given or find_reference(op)
     # Some failures belong to no one input, and only the whole check shows them.
     if "effort" in failure or reference is None:
-        parts = [checking.Part(op, given, Effort(**failure.get("effort", {})))]
-        report = checking.conclude(parts, list(checking.run_parts(parts)))
-        return None if report.passed else str(report)
+        parts = [Part(op, given, Effort(**failure.get("effort", {})))]
+        report = conclude(parts, list(run_parts(parts)))
+        return str(report) if report.failures else None
 
     evidence = records.decode(failure)
-    with Builds(introspection.library_of(op), eager=False) as builds:
-        subject = make_subject(op, reference)
+    device = evidence.call.run.device
+    with Builds(introspection.library_of(op), device=device, eager=False) as builds:
+        subject = make_subject(op, reference, device)
         variants = subject.levels[0].variants
         calibration.calibrate(subject, Sweep(subject.space, variants, variants, 0), builds.plain)
         found = Inquest(subject, builds).retry(evidence, patient=True)

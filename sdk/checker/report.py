@@ -52,6 +52,7 @@ class Findings:
     """Why the op itself last refused a plan."""
     notes: list[str] = field(default_factory=list)
     sanitizers: set[str] = field(default_factory=set)
+    skipped: list[str] = field(default_factory=list)
 
     def note(self, text: str) -> None:
         """Says once what the check could not do."""
@@ -75,6 +76,7 @@ class Findings:
         self.refusal = self.refusal or other.refusal
         self.notes += [note for note in other.notes if note not in self.notes]
         self.sanitizers |= other.sanitizers
+        self.skipped += other.skipped
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,13 @@ class Report:
     sanitizers: list[str]
     """Those that ran."""
     seed: int
+    skipped: list[str] = field(default_factory=list)
+    """Why some kernels could not be run at all. With any, the check has not passed."""
 
     @property
     def passed(self) -> bool:
         """Whether nothing failed, and enough was checked to say so."""
-        return not self.failures
+        return not self.failures and not self.skipped
 
     def __bool__(self) -> bool:
         return self.passed
@@ -102,7 +106,7 @@ class Report:
         return {"passed": self.passed, **asdict(self), "version": FORMAT_VERSION}
 
     def __str__(self) -> str:
-        parts = [self._table(), *self._failures(), "\n".join(f"note: {x}" for x in self.notes)]
+        parts = [self._table(), *self._failures(), "\n".join(self._remarks())]
         return "\n\n".join(filter(None, [*parts, self._verdict()]))
 
     __repr__ = __str__
@@ -111,11 +115,16 @@ class Report:
         return markup.block(
             markup.table(self._rows()) if self.coverage else "",
             *map(markup.verbatim, self._failures()),
-            *(markup.paragraph(f"note: {note}") for note in self.notes),
+            *map(markup.paragraph, self._remarks()),
             markup.paragraph(self._verdict(), strong=True),
         )
 
+    def _remarks(self) -> list[str]:
+        return [*(f"note: {x}" for x in self.notes), *(f"skipped: {x}" for x in self.skipped)]
+
     def _verdict(self) -> str:
+        if self.skipped and not self.failures:
+            return f"SKIPPED: some kernels were not checked (seed {self.seed})"
         under = f", also under {' and '.join(self.sanitizers)}" if self.sanitizers else ""
         count = len(self.failures)
         verdict = f"FAILED: {count} failure{'s' * (count > 1)}" if count else f"passed{under}"

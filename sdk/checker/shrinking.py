@@ -57,6 +57,8 @@ def _plainer_calls(subject: Subject, call: Call) -> Iterator[Call]:
         yield call._replace(run=replace(run, chunking="whole", threads=1))
         if run.chunking != "whole":
             yield call._replace(run=replace(run, chunking="grain"))
+    if run.placement == "shifted":
+        yield call._replace(run=replace(run, placement="start"))
     for setting in ("in_place", "unwanted"):
         yield call._replace(run=replace(run, **{setting: getattr(plain, setting)}))
     for knob in run.knobs:

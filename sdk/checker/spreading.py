@@ -15,7 +15,7 @@ from typing import Any
 
 from oarlock.checker import records, sources
 from oarlock.checker.campaign import Effort
-from oarlock.checker.checking import Part, run_parts
+from oarlock.checker.parts import Part, run_parts
 from oarlock.checker.references import find_reference, reference_files
 from oarlock.checker.report import Findings
 from oarlock.fleet import cluster, shipment

@@ -11,6 +11,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+from oarlock.builder.recipe import DEVICE_TARGETS
 from oarlock.checker import draws
 from oarlock.checker.cases import BATCH
 from oarlock.checker.expressions import Choices
@@ -25,6 +26,10 @@ SIZES += (127, 128, 129, 255, 256, 257, 512, 521, 1024)  # type: ignore[assignme
 LONG = 1031
 LONGER = (2053, 4099, 8209, 70001)
 """For ops whose cost is linear in the dim. The last is past 16 bits, and past the usual grains."""
+
+# For a GPU: around the largest block, and past 1,024 blocks of 256 threads, where grids are capped.
+_DEVICE_SIZES = (96, 511, 513, 1023, 1025, 2048)
+_DEVICE_LONGEST = 300_007
 
 _MEDIUM = (9, 13, 17, 19, 23, 33, 37, 48, 64, 67, 70, 131)
 _ESSENTIAL_SIZES = (0, 1, 19, 67, LONG)
@@ -86,6 +91,7 @@ class Sweep:
         """The tensors whose integers must stay small."""
         self.linear: list[str] = []
         """The axes that may be longer than LONG."""
+        self._on_device = any(variant.target in DEVICE_TARGETS for variant in variants)
         self._rng = random.Random(seed)
 
     def plans(self, scale: float) -> Iterator[tuple[Plan, bool]]:
@@ -127,12 +133,15 @@ class Sweep:
             yield from (Wish({name: value}, vary=0) for value in options[1:4])
         for axis in self.axes:
             yield from (Wish({axis: size}) for size in _ESSENTIAL_SIZES)
+            if self._on_device and axis in self.linear:
+                yield Wish({axis: LONGER[-1]})  # past a grid's y and z
         for regime in _ESSENTIAL_REGIMES:
             yield from (Wish(regime=regime, dtypes=dtypes) for dtypes in self._some_dtypes(2))
 
     def _sizes(self) -> Iterator[Wish]:
         knobs = {k for v in self.variants for values in v.knobs.values() for k in values}
         around = {size for k in knobs if 0 < k < LONG for size in (k - 1, k, k + 1, 2 * k + 1)}
+        around.update(_DEVICE_SIZES if self._on_device else ())
         each = _DTYPES_EACH if len(self.axes) <= 2 else 2 if len(self.axes) <= 4 else 1
         for axis, size in itertools.product(self.axes, sorted({*SIZES, *around})):
             for dtypes in self._some_dtypes(each) * (3 if size < 2 else 1):
@@ -151,6 +160,8 @@ class Sweep:
                 yield from (Wish({axis: size}) for size in LONGER[:-1])
                 yield from (Wish({axis: LONGER[-1]}, dtypes=d) for d in self._some_dtypes(2))
                 yield Wish({axis: LONGER[-2]}, "ties")
+                if self._on_device:
+                    yield Wish({axis: _DEVICE_LONGEST})
 
     def _tiles(self) -> Iterator[Wish]:
         pairs = list(itertools.permutations(self.axes, 2))

@@ -67,13 +67,24 @@ class Subject:
     infinities_cancel: bool = True
 
 
-def make_subject(op: Op, reference: Function) -> Subject:
-    """An op with its chain of gradients."""
+def _variants_on(op: Op, device: str) -> list[Variant]:
+    return introspection.variants_of(op, None if device == "cpu" else device)
+
+
+def has_variants(op: Op | None, device: str) -> bool:
+    """Whether the op, or one of its gradients, has anything to run on the device."""
+    return op is not None and (bool(_variants_on(op, device)) or has_variants(op.grad, device))
+
+
+def make_subject(op: Op, reference: Function, device: str = "cpu") -> Subject:
+    """An op with its chain of gradients, as far as the device has them."""
     levels: list[Level] = []
     current: Op | None = op
-    while current is not None:
+    while current is not None and has_variants(current, device):
         own = find_reference(current) if levels else reference
-        schema, variants = introspection.schema_of(current), introspection.variants_of(current)
+        schema = introspection.schema_of(current)
+        # Where only a gradient has a CUDA form, the CPU feeds it.
+        variants = _variants_on(current, device) or _variants_on(current, "cpu")[:1]
         levels.append(Level(current.__name__, schema, variants, own))
         current = current.grad
     return Subject(op, levels, Space(levels[0].schema, reference))
@@ -95,6 +106,8 @@ class Result(NamedTuple):
     kind: str = ""
     message: str = ""
     most_chunks: int = 0
+    suspects: str = ""
+    """A line for each undefined value that the simulator saw used."""
 
 
 Verdicts = dict[tuple[int, int], Result]
@@ -172,7 +185,7 @@ class Trial:
         return [self._judge(build, *pair) for pair in zip(calls, outcomes, strict=False)]
 
     def _judge(self, build: Build, call: Call, outcome: Outcome) -> Result:
-        if outcome.kind == "refused":
+        if outcome.kind in ("refused", "too-large"):
             return Result("skipped")
         if outcome.kind == "error" and self.judge.answer.signals & {"divide", "invalid", "cast"}:
             return Result("skipped")  # numpy warned of what the kernel refuses
@@ -188,7 +201,9 @@ class Trial:
             self.verdicts[key] = self._verdict(call, outcome.results)
         if self.verdicts[key].status == "passed" and not call.run.unwanted:
             self._shaped[call.level] = outcome.results
-        return self.verdicts[key]._replace(most_chunks=outcome.most_chunks)
+        return self.verdicts[key]._replace(
+            most_chunks=outcome.most_chunks, suspects=outcome.message
+        )
 
     def _verdict(self, call: Call, results: Arguments) -> Result:
         level = self.subject.levels[call.level]
@@ -309,7 +324,9 @@ class Trial:
     def depends_on_poison(self, build: Build, call: Call) -> str | None:
         """A sentence, if the results depend on what was in memory before the call."""
         name, arguments = self.subject.levels[call.level].name, self._arguments_of(call.after)
-        runs = [replace(call.run, poison=poison) for poison in (0xFF, 0x7B, 0x3F, 0xFF)]
+        runs = [
+            replace(call.run, poison=poison) for poison in (0xFF, 0x7B, 0x3F, call.run.poison, 0xFF)
+        ]
         outcomes = build.child.run(build.code, name, arguments or {}, runs)
         if len(outcomes) < len(runs) or any(outcome.kind != "returned" for outcome in outcomes):
             return None

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import math
 import mmap
 import os
 import resource
@@ -22,8 +23,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from oarlock.checker.arrays import Arguments, Array, fingerprint, flatten, transform
-from oarlock.op_registry import _native, introspection
+from oarlock.checker import simulation
+from oarlock.checker.arrays import Arguments, Array, fingerprint, flatten, name_of, transform
+from oarlock.op_registry import _native, cuda, introspection
 from oarlock.op_registry.errors import Error, KernelError
 from oarlock.op_registry.library import Library, open_library
 from oarlock.op_registry.op import Op
@@ -31,6 +33,7 @@ from oarlock.op_registry.op import Op
 # A hang is measured in CPU time, which load doesn't stretch. A deadlock uses none, so the clock
 # also ends a call, after this many times as long.
 _CLOCK_FACTOR = 10
+_DEVICE_TARGETS = ("cuda", "cudasim")
 
 
 class Code(NamedTuple):
@@ -52,12 +55,21 @@ class Run:
     chunking: str = "whole"
     threads: int = 1
     placement: str = "end"
+    """The probe's, or "shifted": as "start", but with some tensors one element further on."""
     poison: int = 0xFF
     """The byte that fills outputs and scratch. This one makes NaN and -1."""
     in_place: bool = False
     """Whether `reuses` outputs lie over their inputs."""
     unwanted: tuple[str, ...] = ()
     """The `saved` and `| None` outputs that are left out."""
+    steps: int = 100_000_000
+    """About how many accesses and switches the simulator makes, before it gives a call up."""
+
+    @property
+    def device(self) -> str:
+        """ "cpu", "cuda" or "cudasim"."""
+        target = self.variant.partition("@")[2]
+        return target if target in _DEVICE_TARGETS else "cpu"
 
 
 class Request(NamedTuple):
@@ -76,10 +88,12 @@ class Outcome(NamedTuple):
     """How a call ended."""
 
     kind: str
-    """"returned", "refused" for arguments that the variant doesn't take, or a kind of failure."""
+    """"returned", "refused" for arguments that the variant doesn't take, "too-large" for those
+    that the simulator gives up on, or a kind of failure."""
     results: Arguments = {}  # noqa: RUF012 - never changed
     """The outputs and the `mut` inputs."""
     message: str = ""
+    """If it returned, the undefined values that the simulator saw used."""
     most_chunks: int = 0
 
 
@@ -140,6 +154,8 @@ def _answer(op: Op, request: Request, started: ctypes.c_int) -> list[Outcome]:
         outcome = call(op, request, shapes, run)
         shared = distinct.setdefault(fingerprint(outcome.results), outcome.results)
         outcomes.append(outcome._replace(results=shared))
+        if outcome.kind == "error" and run.device == "cuda":
+            break  # After a fault, a card fails every call of this process.
     return outcomes or [Outcome("returned", shapes)]
 
 
@@ -164,10 +180,17 @@ def call(op: Op, request: Request, shapes: dict[str, Any], run: Run) -> Outcome:
     schema = _schema(op)
     given = flatten(request.arguments)
     seed = zlib.crc32(repr([x.shape for x in given.values()]).encode())
-    probe = _native.Probe(run.chunking, run.placement, run.poison, seed)
+    shifted = run.placement == "shifted"
+    probe = _native.Probe(run.chunking, "start" if shifted else run.placement, run.poison, seed)
+
+    def place(label: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        if shifted and zlib.crc32(label.encode(), seed) % 3:
+            whole: Array = probe.place(label, (math.prod(shape) + 1,), dtype)
+            return whole[1:].reshape(shape)
+        return probe.place(label, shape, dtype)
 
     def copy(label: str, array: Array) -> Array:
-        placed: Array = probe.place(label, array.shape, array.dtype)
+        placed = place(label, array.shape, array.dtype)
         placed[...] = array
         return placed
 
@@ -181,22 +204,47 @@ def call(op: Op, request: Request, shapes: dict[str, Any], run: Run) -> Outcome:
         elif spec is None or param.view:
             continue
         elif param.is_list:
-            outputs[param.name] = [
-                probe.place(f"{param.name}[{i}]", *x) for i, x in enumerate(spec)
-            ]
+            outputs[param.name] = [place(f"{param.name}[{i}]", *x) for i, x in enumerate(spec)]
         else:
-            outputs[param.name] = own = probe.place(param.name, *spec)
+            outputs[param.name] = own = place(param.name, *spec)
             over = arguments.get(param.reuses) if run.in_place else None
             if over is not None and (over.shape, over.dtype) == (own.shape, own.dtype):
                 outputs[param.name] = over
                 writable.add(param.reuses)
 
+    simulated = None
+    if run.device == "cudasim" and request.code.paths:
+        simulated = simulation.device_of(dict(request.code.paths)["cudasim"])
+        simulated.begin(run.steps, request.seconds, run.poison, run.chunking == "reversed")
+        on_host = {param.name for param in schema.inputs if param.host}
+        tensors = flatten({k: x for k, x in (arguments | outputs).items() if k not in on_host})
+        simulated.watch(tensors, [x for x in tensors if name_of(x) in {*writable, *outputs}])
+    with _time_limit(request.seconds):
+        outcome = _invoke(op, run, arguments, outputs, probe)
+    if simulated:
+        kind, message, suspects = simulated.end()
+        if kind:
+            return Outcome(kind, message="\nhint: ".join([message, *suspects.splitlines()]))
+        outcome = outcome._replace(message=outcome.message or suspects)
+    if outcome.kind != "returned":
+        return outcome
+
+    if damage := probe.damage():
+        return Outcome("out-of-bounds", message=f"it wrote {damage}")
+    for label, array in flatten(arguments).items():
+        if name_of(label) not in writable and array.tobytes() != given[label].tobytes():
+            return Outcome("input-changed", message=_describe_change(label, given[label], array))
+    results = outcome.results | {x.name: arguments[x.name] for x in schema.inputs if x.mut}
+    copies = transform(results, lambda _, x: x.copy())
+    return outcome._replace(results=copies, most_chunks=probe.most_chunks)
+
+
+def _invoke(
+    op: Op, run: Run, arguments: Arguments, outputs: Arguments, probe: _native.Probe
+) -> Outcome:
     try:
-        with _time_limit(request.seconds):
-            pinned = op.using(run.variant, **run.knobs)
-            results = introspection.run(
-                pinned, arguments, outputs, threads=run.threads, services=probe
-            )
+        pinned = op.using(run.variant, **run.knobs)
+        results = introspection.run(pinned, arguments, outputs, threads=run.threads, services=probe)
     except KernelError as error:
         return Outcome("error", message=str(error))
     except Exception as error:
@@ -204,14 +252,7 @@ def call(op: Op, request: Request, shapes: dict[str, Any], run: Run) -> Outcome:
         if isinstance(error, TypeError | ValueError) and not _came_from_python(error):
             return Outcome("refused", message=str(error))
         return Outcome("error", message=f"{type(error).__name__}: {error}")
-
-    if damage := probe.damage():
-        return Outcome("out-of-bounds", message=f"it wrote {damage}")
-    for label, array in flatten(arguments).items():
-        if label.partition("[")[0] not in writable and array.tobytes() != given[label].tobytes():
-            return Outcome("input-changed", message=_describe_change(label, given[label], array))
-    results.update({param.name: arguments[param.name] for param in schema.inputs if param.mut})
-    return Outcome("returned", transform(results, lambda _, x: x.copy()), "", probe.most_chunks)
+    return Outcome("returned", results)
 
 
 def _came_from_python(error: Exception) -> bool:
@@ -234,7 +275,12 @@ def _open(code: Code) -> Library:
 
         return open_built(code.built, code.name)
     paths = dict(code.paths)
-    return open_library(code.name, list(paths), paths.__getitem__, fingerprint="")
+    if "cuda" in paths:
+        cuda.to_device(np.zeros(1))  # Starting the card takes seconds, which are no kernel's hang.
+    declares = next((target for target in _DEVICE_TARGETS if target in paths), "")
+    return open_library(
+        code.name, list(paths), paths.__getitem__, fingerprint="", declares=declares
+    )
 
 
 def main() -> NoReturn:

@@ -14,8 +14,9 @@ import pytest
 
 import oarlock as ol
 from oarlock.builder import make_recipe, prebuilt
-from oarlock.checker import builds, checking, worker
+from oarlock.checker import builds, worker
 from oarlock.checker.child import Child
+from oarlock.checker.parts import conclude, run_parts, split
 from oarlock.checker.worker import Code, Run
 
 QUICK = {"budget": 0.5, "sanitizers": False}
@@ -240,9 +241,9 @@ def test_a_second_derivative_is_checked_without_float64(factor, passes, corpus):
 
 def test_parts_survive_pickling_and_add_up_to_the_whole(corpus):
     library = ol.load(corpus.right("midpoint"))
-    parts = checking.split(library, sanitizers=False, shares=3)
-    findings = [next(checking.run_parts([pickle.loads(pickle.dumps(part))])) for part in parts]
-    merged = checking.conclude(parts, pickle.loads(pickle.dumps(findings)))
+    parts = split(library, sanitizers=False, shares=3)
+    findings = [next(run_parts([pickle.loads(pickle.dumps(part))])) for part in parts]
+    merged = conclude(parts, pickle.loads(pickle.dumps(findings)))
     assert merged == ol.check(library, sanitizers=False)
 
 
