@@ -61,3 +61,7 @@ void hard_swish(ol::In<T> x, ol::Out<T> y) {
 }
 // `x * clip(x / 6 + 1 / 2, 0, 1)`. ONNX: HardSwish.
 OL_OP(hard_swish, "(x: T[...]) -> (y: reuses(x) T[...])", FLOATS(hard_swish));
+
+#ifndef OL_INFERENCE_ONLY
+#include "gradients/activation.h"
+#endif

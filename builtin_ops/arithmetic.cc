@@ -95,3 +95,7 @@ OL_OP(elementwise,
 OL_SHAPE(elementwise, elementwise_shape);
 
 }  // namespace builtin
+
+#ifndef OL_INFERENCE_ONLY
+#include "gradients/arithmetic.h"
+#endif

@@ -254,8 +254,7 @@ double scale_for(ol::Optional<double> scale, int64_t depth) {
   return scale.value_or(1 / __builtin_sqrt(gemm::most(depth, 1)));
 }
 
-void attention_shape(ol::Shape q, ol::Shape k, ol::Shape v, ol::Shape mask, bool,
-                     ol::Optional<double>, ol::OutShape y) {
+ol::Dims attention_dims(ol::Shape q, ol::Shape k, ol::Shape v, ol::Shape mask) {
   ol::Dims dims = batch_of(q);
   OL_CHECK(gemm::broadcast_into(dims, batch_of(k)) && gemm::broadcast_into(dims, batch_of(v)),
            "q, k and v have shapes ", q, ", ", k, " and ", v,
@@ -264,7 +263,12 @@ void attention_shape(ol::Shape q, ol::Shape k, ol::Shape v, ol::Shape mask, bool
   dims.push_back(k.dim(-2));
   check_mask(mask, dims);
   dims[-1] = v.dim(-1);
-  y.set(dims);
+  return dims;
+}
+
+void attention_shape(ol::Shape q, ol::Shape k, ol::Shape v, ol::Shape mask, bool,
+                     ol::Optional<double>, ol::OutShape y) {
+  y.set(attention_dims(q, k, v, mask));
 }
 
 template <class T, class M>
@@ -340,3 +344,7 @@ OL_OP(self_attention,
       self_attention<double, bool>);
 OL_SHAPE(self_attention, self_attention_shape);
 OL_KNOB(self_attention, keys, 512, 256, 128);
+
+#ifndef OL_INFERENCE_ONLY
+#include "gradients/attention.h"
+#endif

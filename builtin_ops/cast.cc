@@ -62,3 +62,7 @@ void cast(ol::In<ol::Any> x, ol::DType to, ol::Out<ol::Any> y) {
 OL_OP(cast, "(x: T[...], to: dtype[U]) -> (y: U[...])", cast);
 
 }  // namespace builtin
+
+#ifndef OL_INFERENCE_ONLY
+#include "gradients/cast.h"
+#endif

@@ -14,6 +14,7 @@ LIBRARY = "oarlock"
 
 _LITERAL = r'"(?:[^"\\\n]|\\.)*"'
 _DECLARATION = re.compile(rf"^((?://.*\n)*)OL_OP\(\s*(\w+),((?:\s*{_LITERAL})+)", re.MULTILINE)
+_GRADIENT = re.compile(rf"^OL_GRAD\(\s*(\w+),((?:\s*{_LITERAL})+)", re.MULTILINE)
 _CUDA_FORM = re.compile(r"^OL_CUDA\(\s*(\w+),", re.MULTILINE)
 
 
@@ -32,10 +33,21 @@ def entries() -> dict[str, Entry]:
     found = {}
     for source in sorted(FOLDER.glob("*.cc")):
         for comment, name, literals in _DECLARATION.findall(source.read_text(encoding="utf-8")):
-            schema = "".join(map(json.loads, re.findall(_LITERAL, literals)))
             doc = " ".join(line.removeprefix("//").strip() for line in comment.splitlines())
-            found[name] = Entry(name, source.stem, schema, doc)
+            found[name] = Entry(name, source.stem, _joined(literals), doc)
     return found
+
+
+@functools.cache
+def gradients() -> dict[str, str]:
+    """The string of each `OL_GRAD`, by its op's name. Most stand in `gradients/FAMILY.h`."""
+    sources = [*FOLDER.glob("*.cc"), *FOLDER.glob("gradients/*.h")]
+    found = (x for source in sources for x in _GRADIENT.findall(source.read_text(encoding="utf-8")))
+    return {name: _joined(literals) for name, literals in found}
+
+
+def _joined(literals: str) -> str:
+    return "".join(map(json.loads, re.findall(_LITERAL, literals)))
 
 
 @functools.cache

@@ -215,3 +215,7 @@ OL_VARIANT_KNOB(conv_transpose, default, block_kib, gemm::kBlockKib, gemm::kBloc
 
 OL_VARIANT_IF(conv_transpose, depthwise, "o == 1, c == groups", conv_transpose<float, by_channel>,
               conv_transpose<double, by_channel>);
+
+#ifndef OL_INFERENCE_ONLY
+#include "gradients/convolution.h"
+#endif

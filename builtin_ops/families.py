@@ -55,7 +55,7 @@ def load(names: Iterable[str]) -> list[Op]:
 
 
 def build_for_device(names: Iterable[str], target: str) -> None:
-    """Builds together the CUDA forms that these built-ins have, which would else come one by one."""
+    """Builds together the CUDA forms of these built-ins, which would else come one by one."""
     entries = (catalog.entries()[name] for name in names if name in catalog.cuda_forms())
     build(sorted({entry.family for entry in entries}), [target])
 
@@ -63,5 +63,6 @@ def build_for_device(names: Iterable[str], target: str) -> None:
 def provide(name: str) -> None:
     """Registers the op that has this name in the registry, if it is a built-in."""
     library, _, bare = name.partition(".")
-    if library == catalog.LIBRARY and bare in catalog.entries():
-        load([bare])
+    forward = bare.removesuffix("_grad")
+    if library == catalog.LIBRARY and forward in catalog.entries():
+        load([forward])

@@ -102,3 +102,7 @@ OL_OP(where,
       where);
 
 }  // namespace builtin
+
+#ifndef OL_INFERENCE_ONLY
+#include "gradients/logic.h"
+#endif

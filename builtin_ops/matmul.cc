@@ -32,9 +32,8 @@ struct Operand {
   int64_t stride() const { return depth_is_last ? depth : outer; }
 };
 
-void matmul_shape(ol::Shape a, ol::Shape b, ol::Shape bias, ol::Shape residual, bool transpose_a,
-                  bool transpose_b, ol::Str, ol::Optional<double>, ol::Optional<double>,
-                  ol::OutShape y) {
+ol::Dims product_dims(ol::Shape a, ol::Shape b, ol::Shape bias, ol::Shape residual,
+                      bool transpose_a, bool transpose_b) {
   const Operand left(a, !transpose_a), right(b, transpose_b);
   OL_CHECK(left.depth == right.depth, "a has shape ", a, " and b has shape ", b, ", expected the ",
            left.depth, left.depth_is_last ? " columns" : " rows", " of a to match the ",
@@ -47,7 +46,13 @@ void matmul_shape(ol::Shape a, ol::Shape b, ol::Shape bias, ol::Shape residual, 
   OL_CHECK(!bias || bias.size() == right.outer, "bias has shape ", bias, ", expected (",
            right.outer, ",), a value for each column of the product");
   gemm::check_residual(residual, dims);
-  y.set(dims);
+  return dims;
+}
+
+void matmul_shape(ol::Shape a, ol::Shape b, ol::Shape bias, ol::Shape residual, bool transpose_a,
+                  bool transpose_b, ol::Str, ol::Optional<double>, ol::Optional<double>,
+                  ol::OutShape y) {
+  y.set(product_dims(a, b, bias, residual, transpose_a, transpose_b));
 }
 
 // The variants differ in their Method.
@@ -126,4 +131,8 @@ OL_PREPARE(matmul, packed, "(b, transpose_b)", pack_b);
 
 #ifdef BUILTIN_OPENBLAS
 OL_VARIANT(matmul, openblas, matmul<float, gemm::multiply_by_openblas>);
+#endif
+
+#ifndef OL_INFERENCE_ONLY
+#include "gradients/matmul.h"
 #endif

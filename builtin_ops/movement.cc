@@ -15,12 +15,22 @@ using Ints = ol::In<int64_t>;
 // Far above any model's, and low enough that asking for more fails at once.
 constexpr int64_t kMaxParts = 1 << 16;
 
-void gather_shape(ol::Shape x, ol::Shape indices, int64_t axis, ol::OutShape y) {
+ol::Dims gathered_dims(ol::Shape x, ol::Shape indices, int64_t axis) {
   const int at = axis_index(axis, x.rank());
   ol::Dims dims(x.dims(), x.dims() + at);
   for (int64_t dim : ol::Dims(indices)) dims.push_back(dim);
   for (int i = at + 1; i < x.rank(); ++i) dims.push_back(x.dim(i));
-  y.set(dims);
+  return dims;
+}
+
+void gather_shape(ol::Shape x, ol::Shape indices, int64_t axis, ol::OutShape y) {
+  y.set(gathered_dims(x, indices, axis));
+}
+
+int64_t checked_index(int64_t index, int64_t n, int64_t axis) {
+  OL_CHECK(index >= -n && index < n, "index ", index, " is out of range for axis ", axis,
+           ", which has size ", n);
+  return index < 0 ? index + n : index;
 }
 
 // Every index is checked, and turned into an offset in bytes, before anything is written.
@@ -29,12 +39,7 @@ void gather(Any x, ol::In<I> indices, int64_t axis, AnyOut y) {
   const int at = axis_index(axis, x.rank());
   const int64_t n = x.dim(at), count = indices.size(), bytes = bytes_after(x, at);
   ol::Scratch<int64_t> offsets(count);
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t index = indices[i];
-    OL_CHECK(index >= -n && index < n, "index ", index, " is out of range for axis ", at,
-             ", which has size ", n);
-    offsets[i] = (index < 0 ? index + n : index) * bytes;
-  }
+  for (int64_t i = 0; i < count; ++i) offsets[i] = checked_index(indices[i], n, at) * bytes;
   const int64_t units = dims_product(x, 0, at) * count;
   ol::parallel_for(units, 1 + kCopyChunkBytes / bytes, [&](int64_t begin, int64_t end) {
     with_unit(bytes, [&](auto unit) {
@@ -101,17 +106,22 @@ void copy_rows(Byte* to, const Byte* from, CopyLoop rows, int64_t width) {
   copy_strided(to, from, nest);
 }
 
-void concat_shape(ol::List<ol::Shape> xs, int64_t axis, ol::OutShape y) {
+template <class Part>
+ol::Dims joined_dims(const char* name, ol::List<Part> xs, int64_t axis) {
   const int at = axis_index(axis, xs[0].rank());
   ol::Dims dims = xs[0];
   for (int64_t i = 1; i < xs.size(); ++i) {
     bool fits = xs[i].rank() == dims.rank();
     for (int d = 0; fits && d < dims.rank(); ++d) fits = d == at || xs[i].dim(d) == dims[d];
-    OL_CHECK(fits, "xs[", i, "] has shape ", xs[i], ", expected ", xs[0],
-             " from xs[0] on every axis but ", at);
+    OL_CHECK(fits, name, "[", i, "] has shape ", ol::Shape(xs[i]), ", expected ", ol::Shape(xs[0]),
+             " from ", name, "[0] on every axis but ", at);
     OL_CHECK(!__builtin_add_overflow(dims[at], xs[i].dim(at), &dims[at]), "y is too large");
   }
-  y.set(dims);
+  return dims;
+}
+
+void concat_shape(ol::List<ol::Shape> xs, int64_t axis, ol::OutShape y) {
+  y.set(joined_dims("xs", xs, axis));
 }
 
 void concat(ol::List<Any> xs, int64_t axis, AnyOut y) {
@@ -294,3 +304,7 @@ OL_SHAPE(tile, tile_shape);
 OL_OP(broadcast_to, "(x: T[?], shape: host i64[r], multidirectional: bool = False) -> (y: T[?])",
       broadcast_to);
 OL_SHAPE(broadcast_to, broadcast_to_shape);
+
+#ifndef OL_INFERENCE_ONLY
+#include "gradients/movement.h"
+#endif

@@ -107,3 +107,7 @@ OL_OP(batch_norm,
 OL_SHAPE(batch_norm, batch_norm_shape);
 
 }  // namespace builtin
+
+#ifndef OL_INFERENCE_ONLY
+#include "gradients/normalization.h"
+#endif

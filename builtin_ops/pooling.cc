@@ -323,3 +323,7 @@ OL_OP(adaptive_max_pool, "(x: T[?], sizes: list[int] = [1]) -> (y: T[?])",
       adaptive_pool<Max, float>, adaptive_pool<Max, double>, adaptive_pool<Max, int8_t>,
       adaptive_pool<Max, uint8_t>);
 OL_SHAPE(adaptive_max_pool, adaptive_shape);
+
+#ifndef OL_INFERENCE_ONLY
+#include "gradients/pooling.h"
+#endif

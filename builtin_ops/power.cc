@@ -57,3 +57,7 @@ OL_OP(power, "(a: T[...a], b: U[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)]
       EXPONENTS(float), EXPONENTS(double), EXPONENTS(int32_t), EXPONENTS(int64_t));
 
 }  // namespace builtin
+
+#ifndef OL_INFERENCE_ONLY
+#include "gradients/power.h"
+#endif

@@ -134,3 +134,7 @@ OL_OP(log_softmax,
       softmax<float, true>, softmax<double, true>);
 
 }  // namespace builtin
+
+#ifndef OL_INFERENCE_ONLY
+#include "gradients/softmax.h"
+#endif

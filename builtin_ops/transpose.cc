@@ -31,3 +31,7 @@ OL_OP(transpose, "(x: T[?], perm: list[int] | None = None) -> (y: T[?])", permut
 OL_SHAPE(transpose, transpose_shape);
 OL_KNOB(transpose, block_rows, 16, 64, 256);
 OL_KNOB(transpose, block_columns, 256, 64, 1024);
+
+#ifndef OL_INFERENCE_ONLY
+#include "gradients/transpose.h"
+#endif

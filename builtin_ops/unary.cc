@@ -82,3 +82,7 @@ void isnan(ol::In<T> x, ol::Out<bool> y) {
 OL_OP(isnan, "(x: T[...]) -> (y: bool[...])", FLOATS(isnan));
 
 }  // namespace builtin
+
+#ifndef OL_INFERENCE_ONLY
+#include "gradients/unary.h"
+#endif

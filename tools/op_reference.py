@@ -45,6 +45,14 @@ def signature(entry: catalog.Entry) -> str:
     return "\n".join(["```text", *lines, "```"])
 
 
+def description(entry: catalog.Entry) -> str:
+    """The comment, and the inputs that the op has a gradient by."""
+    yielded = catalog.gradients().get(entry.name, "").partition("->")[2]
+    inputs = re.findall(r"grad_(\w+)", yielded) or re.findall(r"view\((\w+)\)", entry.schema)
+    names = ", ".join(f"`{name}`" for name in inputs)
+    return f"{entry.doc} Gradient by {names}." if inputs else entry.doc
+
+
 def render() -> str:
     """The whole page."""
     entries = catalog.entries().values()
@@ -56,7 +64,7 @@ def render() -> str:
     for family, ops in members.items():
         blocks += [f"## The {family} family", paragraph(introduction(family))]
         for entry in ops:
-            blocks += [f"### {entry.name}", signature(entry), paragraph(entry.doc)]
+            blocks += [f"### {entry.name}", signature(entry), paragraph(description(entry))]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

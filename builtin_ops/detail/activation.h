@@ -82,6 +82,8 @@ class Activation {
     OL_CHECK(false, "there is no activation '", name, "'");
   }
 
+  T alpha() const { return alpha_; }
+  T beta() const { return beta_; }
   bool is_none() const { return kind_ == kNone && !is_affine(); }
 
   // Whether `apply_cheap` serves: a micro-kernel can afford that on each of its accumulators.

@@ -131,4 +131,25 @@ inline void reduce_axis(const Folder& folder, const void* input, Around split, v
   });
 }
 
+// Each pass folds one run of neighbouring axes: the largest, so that little is left for the next.
+inline void reduce_runs(const Folder& folder, const void* x, ol::Dims dims, uint64_t mask, void* y,
+                        int64_t results) {
+  int64_t size = 1;
+  for (int64_t dim : dims) size *= dim;
+  Around best{1, 1, size};
+  int best_first = 0, best_end = 0;
+  int64_t outer = 1;
+  for (int first = 0; first < dims.rank(); outer *= dims[first++]) {
+    int end = first;
+    int64_t n = 1;
+    while (end < dims.rank() && (mask >> end & 1 || dims[end] == 1)) n *= dims[end++];
+    if (n > best.n) best = {outer, n, size / outer / n}, best_first = first, best_end = end;
+  }
+  if (size / best.n == results) return reduce_axis(folder, x, best, y);
+  const ol::Scratch<char> rest(size / best.n * folder.itemsize);
+  reduce_axis(folder, x, best, rest.data());
+  for (int axis = best_first; axis < best_end; ++axis) dims[axis] = 1;
+  reduce_runs(folder, rest.data(), dims, mask, y, results);
+}
+
 }  // namespace builtin

@@ -25,4 +25,7 @@ def test_an_op_passes_the_full_check_with_sanitizers(name):
 @pytest.mark.parametrize("family", catalog.families())
 def test_the_catalog_reads_from_the_text_what_the_built_library_declares(family):
     read = {e.name: e.schema for e in catalog.entries().values() if e.family == family}
-    assert read == {op.__name__: op.schema for op in families.open_family(family)}
+    library = families.open_family(family)
+    gradients = {op.grad.__name__ for op in library if op.grad}
+    assert gradients == {f"{name}_grad" for name in read if name in catalog.gradients()}
+    assert read == {op.__name__: op.schema for op in library if op.__name__ not in gradients}

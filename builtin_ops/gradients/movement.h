@@ -1,0 +1,117 @@
+// The gradients of the movement family. They follow the functions of movement.cc.
+#pragma once
+
+#include "unbroadcast.h"
+
+namespace {
+
+// An index that stands twice gets the sum. Threads share out columns, so they never meet.
+template <class T, class I>
+void gather_grad(ol::In<I> indices, ol::In<T> grad_y, int64_t axis, ol::Out<T> grad_x) {
+  check_shape("grad_y", grad_y, gathered_dims(grad_x, indices, axis));
+  const Around x = around(grad_x, axis);
+  const int64_t count = indices.size();
+  const ol::Scratch<int64_t> places(count);
+  for (int64_t i = 0; i < count; ++i) places[i] = checked_index(indices[i], x.n, axis);
+  set_to_zero(grad_x);
+  for_column_tiles({x.outer, count, x.inner}, 256, kLightGrain,
+                   [&](int64_t outer, int64_t column, int64_t width) {
+                     for (int64_t i = 0; i < count; ++i) {
+                       const T* from = &grad_y[(outer * count + i) * x.inner + column];
+                       T* to = &grad_x[(outer * x.n + places[i]) * x.inner + column];
+                       for (int64_t j = 0; j < width; ++j) to[j] += from[j];
+                     }
+                   });
+}
+
+void slice_grad(Ints starts, Ints ends, Ints axes, Ints steps, Any grad_y, AnyOut grad_x) {
+  const Selection chosen = select(grad_x, starts, ends, axes, steps);
+  check_shape("grad_y", grad_y, chosen.counts);
+  set_to_zero(grad_x);
+  if (!grad_y.size()) return;
+  const int64_t itemsize = grad_x.itemsize();
+  const ol::Dims from = dense_strides(grad_y, itemsize), to = dense_strides(grad_x, itemsize);
+  CopyNest nest(itemsize);
+  int64_t offset = 0;
+  for (int i = 0; i < grad_x.rank(); ++i) {
+    offset += chosen.firsts[i] * to[i];
+    nest.add({grad_y.dim(i), chosen.steps[i] * to[i], from[i]});
+  }
+  copy_strided(grad_x.data() + offset, grad_y.data(), nest);
+}
+
+void concat_grad(Any grad_y, int64_t axis, ol::List<AnyOut> grad_xs) {
+  check_shape("grad_y", grad_y, joined_dims("xs", grad_xs, axis));
+  split(grad_y, {}, axis, {}, grad_xs);
+}
+
+void split_grad(ol::List<Any> grad_ys, int64_t axis, AnyOut grad_x) {
+  OL_CHECK(grad_ys.size(), "grad_ys is empty, expected a gradient for each part");
+  check_shape("x", grad_x, joined_dims("grad_ys", grad_ys, axis));
+  concat(grad_ys, axis, grad_x);
+}
+
+// The index in x that index i of y has its value from, along an axis, or -1 for the constant.
+int64_t padded_from(const Padding& padding, int axis, int64_t i, ol::Str mode) {
+  const int64_t n = padding.kept[axis];
+  i -= padding.before[axis];
+  if (i < 0 || i >= n) {
+    if (mode == "constant") return -1;
+    const int64_t period = mode == "wrap" ? n : 2 * (n - 1);
+    i = mode == "edge" || n == 1 ? clamped(i, 0, n - 1) : (i % period + period) % period;
+    if (i >= n) i = period - i;
+  }
+  return padding.cropped[axis] + i;
+}
+
+// Adds the part of grad_y from `axis` on. `sources` has the offsets in x for each of these axes.
+template <class T>
+void add_padded(const T* grad_y, ol::Shape y, int axis, const int64_t* sources, T* grad_x) {
+  const int64_t n = y.dim(axis), inner = dims_product(y, axis + 1, y.rank());
+  for (int64_t i = 0; i < n; ++i, grad_y += inner) {
+    if (sources[i] < 0) continue;
+    if (axis + 1 == y.rank()) {
+      grad_x[sources[i]] += *grad_y;
+    } else {
+      add_padded(grad_y, y, axis + 1, sources + n, grad_x + sources[i]);
+    }
+  }
+}
+
+template <class T>
+void pad_grad(Ints pads, ol::Str mode, Ints axes, ol::In<T> grad_y, ol::Out<T> grad_x) {
+  const Padding padding = padding_of(grad_x, pads, mode, axes);
+  check_shape("grad_y", grad_y, padding.dims);
+  if (grad_x.rank() == 0) return void(grad_x[0] = grad_y[0]);
+  set_to_zero(grad_x);
+  if (!grad_y.size()) return;
+  int64_t count = 0;
+  for (int64_t dim : padding.dims) count += dim;
+  const ol::Scratch<int64_t> sources(count);
+  const ol::Dims strides = dense_strides(grad_x, 1);
+  int64_t* next = sources.data();
+  for (int axis = 0; axis < grad_x.rank(); ++axis) {
+    for (int64_t i = 0; i < padding.dims[axis]; ++i) {
+      *next++ = padded_from(padding, axis, i, mode) * strides[axis];
+    }
+  }
+  add_padded(grad_y.data(), grad_y, 0, sources.data(), grad_x.data());
+}
+
+template <class T>
+void broadcast_to_grad(ol::In<T> grad_y, ol::Out<T> grad_x) {
+  ol::Dims dims = grad_y;
+  OL_CHECK(gemm::broadcast_into(dims, grad_x) && gemm::same_dims(dims, grad_y), "grad_y has shape ",
+           ol::Shape(grad_y), ", expected one that x ", ol::Shape(grad_x), " broadcasts to");
+  sum_to(grad_y.data(), dims, grad_x.data(), grad_x);
+}
+
+}  // namespace
+
+OL_GRAD(gather, "(indices, grad_y, axis) -> (grad_x)", gather_grad<float, int64_t>,
+        gather_grad<float, int32_t>, gather_grad<double, int64_t>, gather_grad<double, int32_t>);
+OL_GRAD(slice, "(starts, ends, axes, steps, grad_y) -> (grad_x)", slice_grad);
+OL_GRAD(concat, "(grad_y, axis) -> (grad_xs)", concat_grad);
+OL_GRAD(split, "(grad_ys, axis) -> (grad_x)", split_grad);
+OL_GRAD(pad, "(pads, mode, axes, grad_y) -> (grad_x)", FLOATS(pad_grad));
+OL_GRAD(broadcast_to, "(grad_y) -> (grad_x)", FLOATS(broadcast_to_grad));
