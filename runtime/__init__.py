@@ -1,7 +1,7 @@
 """Graphs of ops: load or trace one, save it, and run it."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from oarlock.op_registry.registry import registry
 from oarlock.runtime.graph import Graph, ModelError, Node, Spec
@@ -11,6 +11,10 @@ from oarlock.runtime.passes import add_rewrite_rule
 from oarlock.runtime.predictor import Predictor
 from oarlock.runtime.tracing import trace
 
+if TYPE_CHECKING:
+    from oarlock.runtime import nn
+    from oarlock.runtime.gradients import grad, value_and_grad
+
 __all__ = [
     "Graph",
     "ModelError",
@@ -19,15 +23,26 @@ __all__ = [
     "Spec",
     "add_import_rule",
     "add_rewrite_rule",
+    "grad",
     "load",
+    "nn",
     "onnx_backend",
     "registry",
     "trace",
+    "value_and_grad",
 ]
 
+# Serving a model needs none of these, and onnx is an optional extra. Each has its module's name.
+_LAZY = {
+    "grad": "gradients",
+    "nn": "nn",
+    "onnx_backend": "onnx_backend",
+    "value_and_grad": "gradients",
+}
 
-def __getattr__(name: str) -> ModuleType:
-    """The backend is imported on first use, since onnx is an optional extra."""
-    if name != "onnx_backend":
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f"{__name__}.{name}")
+    module = importlib.import_module(f"{__name__}.{_LAZY[name]}")
+    return module if _LAZY[name] == name else getattr(module, name)

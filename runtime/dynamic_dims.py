@@ -35,12 +35,7 @@ def settle_dims(graph: Graph, read_axes: dict[str, set[int]]) -> Graph:
     lowered = lower(replace(graph, inputs=[replace(spec, shape=None) for spec in graph.inputs]))
     example = _sizes(graph.inputs)
     known = _plan(lowered, graph, example) or example
-    read = [(name, axis) for name, axes in read_axes.items() for axis in axes]
-    if any(known.get(dim) is None for dim in read):
-        raise TypeError(
-            "trace: the function reads a size that depends on data, which a graph cannot keep as "
-            "a number: use ol.ops.shape"
-        )
+    read = _known_dims(read_axes, known)
 
     @functools.cache
     def plans(group: Group) -> list[Sizes]:
@@ -61,6 +56,24 @@ def settle_dims(graph: Graph, read_axes: dict[str, set[int]]) -> Graph:
     graph.inputs = [_opened(spec, dynamic) for spec in graph.inputs]
     graph.outputs = [_opened(spec, dynamic) for spec in graph.outputs]
     return graph
+
+
+def require_fixed_sizes(graph: Graph, read_axes: dict[str, set[int]]) -> None:
+    """For a graph that runs at its examples' shapes alone: only data could change these sizes."""
+    if read_axes:
+        _known_dims(
+            read_axes, _sizes([*graph.inputs, *lower(graph).describe(graph.inputs).values()])
+        )
+
+
+def _known_dims(read_axes: dict[str, set[int]], known: Sizes) -> list[Dim]:
+    read = [(name, axis) for name, axes in read_axes.items() for axis in axes]
+    if any(known.get(dim) is None for dim in read):
+        raise TypeError(
+            "trace: the function reads a size that depends on data, which a graph cannot keep as "
+            "a number: use ol.ops.shape"
+        )
+    return read
 
 
 def _groups(dim: Dim, example: Sizes) -> list[Group]:

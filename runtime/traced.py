@@ -78,8 +78,14 @@ class Traced:
             "use ol.ops, or make an op of the code with ol.define"
         )
 
-    __array__ = __bool__ = __float__ = __index__ = __getitem__ = __setitem__ = __iter__ = _refuse
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "trace: Python's control flow cannot depend on a traced value, or the graph would hold "
+            "one branch for all data: only ops can read it, such as ol.ops.where"
+        )
+
+    __array__ = __float__ = __index__ = __getitem__ = __setitem__ = __iter__ = _refuse
+    __eq__ = __ne__ = _refuse
     __hash__ = object.__hash__
     __array_priority__ = 100  # numpy's operators then leave `array + traced` to this class
 
@@ -88,9 +94,18 @@ class Traced:
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
 
     def __neg__(self) -> Any:
         return registry["oarlock.negative"](self)
+
+    def __pos__(self) -> Traced:
+        return self
+
+    def __abs__(self) -> Any:
+        return registry["oarlock.abs"](self)
 
 
 def _reading_all(name: str) -> Callable[..., Any]:

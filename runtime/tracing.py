@@ -26,19 +26,17 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     parameters. Any other array that an op is given becomes a constant. The function returns a
     value, a tuple of them, or a dict that names them.
     """
-    recording = Recording()
     try:
         bound = inspect.signature(function).bind(*args, **kwargs)
     except TypeError as error:
         raise TypeError(f"trace: {error}") from None
-    for name, example in bound.arguments.items():
-        bound.arguments[name] = recording.stand_in(name, example)
-    if not recording.inputs:
-        raise TypeError("trace: expected at least one array among the arguments")
-    try:
-        return recording.finish(_named(function(*bound.args, **bound.kwargs)))
-    finally:
-        recording.is_open = False
+    with Recording() as recording:
+        for name, example in bound.arguments.items():
+            bound.arguments[name] = recording.stand_in(name, example)
+        if not recording.inputs:
+            raise TypeError("trace: expected at least one array among the arguments")
+        graph = recording.finish(_named(function(*bound.args, **bound.kwargs)))
+    return settle_dims(graph, recording.read_axes)
 
 
 class Recording:
@@ -47,8 +45,18 @@ class Recording:
     def __init__(self) -> None:
         self.is_open = True
         self.inputs: dict[str, Traced] = {}
+        self.read_axes: dict[str, set[int]] = {}
+        """At the end: the sizes that the function has read, by their values' names."""
         self._constants: dict[int, list[Traced]] = {}
         self._calls: list[tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]] = []
+
+    def __enter__(self) -> Recording:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Lets go of the examples now: the values' references to this make cycles."""
+        self.is_open = False
+        self.inputs, self._constants, self._calls = {}, {}, []
 
     def stand_in(self, name: str, example: Any) -> Any:
         """The argument, with a traced value for each of its arrays."""
@@ -99,7 +107,7 @@ class Recording:
         return values[0] if len(values) == 1 else values or None
 
     def finish(self, results: dict[str, Any]) -> Graph:
-        """The graph that gives these results."""
+        """The graph that gives these results, for the examples' shapes."""
         outputs = {name: self._output(name, result) for name, result in results.items()}
         taken = {*self.inputs, *outputs}
         counts: Counter[str] = Counter()
@@ -124,7 +132,8 @@ class Recording:
             graph.nodes.append(Node(op, _names(inputs), attributes, _names(written), node))
         graph.inputs = [_spec(value) for value in self.inputs.values()]
         graph.outputs = [_spec(value) for value in outputs.values()]
-        return settle_dims(graph, {x.name: x.read_axes for x in values if x.read_axes})
+        self.read_axes = {x.name: x.read_axes for x in values if x.read_axes}
+        return graph
 
     def _output(self, name: str, result: Any) -> Traced:
         if not isinstance(result, Traced) and not _is_tensor(result):

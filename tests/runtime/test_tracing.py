@@ -103,7 +103,7 @@ def stale(x):
         (lambda x: ops().flip.using("default")(x), "pinned"),
         (stale, "a later load has replaced"),
         (np.exp, "only ops can read"),
-        (lambda x: x if x > 0 else -x, "only ops can read"),
+        (lambda x: x if x > 0 else -x, "control flow"),
         (lambda x: x[0], "only ops can read"),
         (lambda x: ops().scale(x, len(ops().positives(x))), "depends on data"),
         (lambda x: None, "output is None"),
