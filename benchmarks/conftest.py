@@ -146,3 +146,11 @@ def pytest_terminal_summary(terminalreporter):
     if _RATIOS:
         terminalreporter.section("beside the peers")
         terminalreporter.write_line("\n".join([*_RATIOS, *_speed_summary()]))
+
+
+@pytest.fixture
+def workers_apart():
+    """For a race of its own with PyTorch. The pool's size is restored afterwards."""
+    before = ol.get_num_threads()
+    yield _workers_apart
+    ol.set_num_threads(before)

@@ -1,0 +1,67 @@
+"""`nn.value_and_grad`: a function that uses a module, made pure so that it can be traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from oarlock.runtime import gradients
+from oarlock.runtime.nn.module import Contents, Module
+
+
+def value_and_grad(
+    model: Module, function: Callable[..., Any], *, has_aux: bool = False, **options: Any
+) -> Callable[..., tuple[Any, dict[str, Any]]]:
+    """As `rt.value_and_grad`, with its options, but by the parameters of `model`.
+
+    `function` takes a batch, calls the model, and gives the loss. The gradients come by the
+    parameters' names. Buffers that the call assigns are updated, and a change of the model's mode
+    or of another attribute makes a new trace.
+    """
+    Contents(model)
+
+    def pure(
+        parameters: dict[str, Any], state: dict[str, Any], args: Any, kwargs: Any, _: _Settings
+    ) -> tuple[Any, Any]:
+        contents, stand_ins = Contents(model), parameters | state
+        contents.assign(stand_ins)
+        try:
+            result = function(*args, **kwargs)
+            updates = contents.reassigned(stand_ins)
+        finally:
+            contents.assign(contents.arrays)
+        if changed := sorted(updates.keys() & parameters.keys()):
+            raise TypeError(
+                f"grad: the call assigns the parameter {changed[0]}: name it in buffers"
+            )
+        if has_aux and not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError("grad: with has_aux, the function must return (loss, aux)")
+        loss, aux = result if has_aux else (result, None)
+        return loss, (aux, updates)
+
+    differentiated = gradients.value_and_grad(pure, has_aux=True, **options)
+
+    def step(*args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        contents = Contents(model)
+        if not (parameters := contents.parameters):
+            raise ValueError("grad: the model has no parameters, or all of them are frozen")
+        state = {name: x for name, x in contents.arrays.items() if name not in parameters}
+        settings = _Settings(contents.settings)
+        (loss, (aux, updates)), grads = differentiated(parameters, state, args, kwargs, settings)
+        contents.assign(updates)
+        return (loss, aux) if has_aux else loss, grads
+
+    return step
+
+
+class _Settings:
+    """Values that count in the signature as one."""
+
+    def __init__(self, values: list[Any]) -> None:
+        self._values = tuple(values)
+
+    def __hash__(self) -> int:
+        return hash(self._values)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Settings) and self._values == other._values
