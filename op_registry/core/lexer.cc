@@ -29,8 +29,8 @@ bool is_space(char c) { return c == ' ' || c == '\t' || c == '\n' || c == '\r'; 
 bool starts_character(char byte) { return (byte & 0xC0) != 0x80; }  // in UTF-8
 
 using std::from_chars;
-#ifdef __ANDROID__
-// The NDK's libc++ reads only integers. Bionic's decimal point is the same in every locale.
+#ifndef __cpp_lib_to_chars
+// Android's libc++ reads only integers. The decimal point there is the same in every locale.
 std::from_chars_result from_chars(const char* first, const char*, double& value) {
   char* end = nullptr;
   errno = 0;

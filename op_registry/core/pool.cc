@@ -198,12 +198,12 @@ const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
   default_threads = 0;
 });
 
-// Never destroyed: its workers outlive main.
-Pool& pool() {
+// Never destroyed: its workers outlive main. Null if there is no memory for it.
+Pool* pool() {
   Pool* existing = current_pool;
-  if (existing) return *existing;
-  auto fresh = std::make_unique<Pool>();
-  return current_pool.compare_exchange_strong(existing, fresh.get()) ? *fresh.release() : *existing;
+  if (existing) return existing;
+  std::unique_ptr<Pool> fresh(new (std::nothrow) Pool());
+  return current_pool.compare_exchange_strong(existing, fresh.get()) ? fresh.release() : existing;
 }
 
 int threads_from_environment() {
@@ -239,10 +239,11 @@ void set_num_threads(int64_t threads) {
 }
 
 void run_in_pool(int64_t n, int64_t grain, int threads, RangeTask task, void* state) {
-  if (threads <= 1 || n <= grain) return task(state, 0, n);
+  Pool* const workers = threads > 1 && n > grain ? pool() : nullptr;
+  if (!workers) return task(state, 0, n);
   threads = std::min(threads, kMaxThreads);
   Job job(n, grain, threads, task, state);
-  pool().run(job, threads);
+  workers->run(job, threads);
 }
 
 }  // namespace oarlock::core
