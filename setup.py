@@ -1,5 +1,7 @@
 """Maps the floors' folders into the `oarlock` package, and builds the native core."""
 
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy
@@ -61,6 +63,12 @@ class build_in_order(build_ext):
         super().build_extensions()
 
 
+# For the version.txt of an export.
+if Path(".git").exists() and shutil.which("git"):
+    describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    if commit := subprocess.run(describe, capture_output=True).stdout:
+        Path("runtime/exporting/commit.txt").write_bytes(commit)
+
 with ParallelCompile():
     setup(
         packages=packages,
@@ -69,8 +77,9 @@ with ParallelCompile():
             "oarlock": ["py.typed", "include/**/*.h", "templates/*.in"],
             "oarlock.builtin_ops": ["*.cc", "detail/*.h", "gradients/*.h"],
             "oarlock.checker": ["watcher/*.cc", "watcher/*.h"],
-            "oarlock.op_registry": ["*.pyi", "include/**/*.h"],
-            "oarlock.runtime": ["*.pyi"],
+            "oarlock.op_registry": ["*.pyi", "include/**/*.h", "core/*.*"],
+            "oarlock.runtime": ["*.pyi", "include/**/*.h", "core/*.*", "capi/*.*", "bench/*.*"],
+            "oarlock.runtime.exporting": ["*.h", "commit.txt", "templates/*.in"],
         },
         include_package_data=False,
         ext_modules=[*extensions, onnx_runtime_host],

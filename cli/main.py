@@ -24,6 +24,7 @@ COMMANDS = {
     "tune": "find and record the fastest right variant, knobs and threads",
     "bench": "time each variant beside the numpy reference, or a whole model",
     "run": "run a model, profile it, or compare it with and without the passes",
+    "export": "write a C library that runs a model, for this machine or an ARM device",
     "doctor": "show the CPU, compilers, GPU and cache, and try a build",
 }
 

@@ -16,11 +16,14 @@ BELOW = {
     "sdk/include": ["op_registry/include"],
     "sdk/adapters/ort": ["op_registry/include", "op_registry/core"],
     "builtin_ops": ["sdk/include"],
-    "examples": ["sdk/include"],
+    "examples": ["sdk/include", "runtime/include"],
     "runtime/core": ["op_registry/include", "op_registry/core"],
+    "runtime/include": [],
+    "runtime/capi": ["op_registry/include", "op_registry/core", "runtime/core", "runtime/include"],
+    "runtime/bench": ["op_registry/core", "sdk/include", "runtime"],
     "runtime/binding": ["op_registry", "runtime/core"],
 }
-SEARCHED = ["", "op_registry", "op_registry/include", "sdk/include", "runtime"]
+SEARCHED = ["", "op_registry", "op_registry/include", "sdk/include", "runtime", "runtime/include"]
 
 
 def includes(folder):

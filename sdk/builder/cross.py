@@ -25,7 +25,6 @@ class Platform(NamedTuple):
     targets: tuple[str, ...] = ("baseline",)
     """Its CPU targets, best first."""
     flags: tuple[str, ...] = ()
-    gcc_flags: tuple[str, ...] = ()
 
     @property
     def is_android(self) -> bool:
@@ -36,21 +35,12 @@ class Platform(NamedTuple):
         return self.machine == MACHINE and not self.is_android
 
 
-_ARMV7 = ("-march=armv7-a", "-mfpu=neon-vfpv4")
-# 32-bit NEON flushes subnormals to zero, so gcc keeps floats out of it without the first of these.
-# The next four take back the other liberties that it implies. The last quiets a note about gcc 7.
-_GCC_ARMV7 = (
-    "-funsafe-math-optimizations",
-    "-fno-associative-math",
-    "-fno-reciprocal-math",
-    "-fsigned-zeros",
-    "-ftrapping-math",
-    "-Wno-psabi",
-)
+# The last quiets a note about an ABI change in gcc 7.
+_ARMV7 = ("-march=armv7-a", "-mfpu=neon-vfpv4", "-Wno-psabi")
 PLATFORMS = (
     Platform("x86_64-linux-gnu", "x86_64", ("avx512", "avx2", "baseline")),
     Platform("aarch64-linux-gnu", "aarch64"),
-    Platform("arm-linux-gnueabihf", "arm", flags=_ARMV7, gcc_flags=_GCC_ARMV7),
+    Platform("arm-linux-gnueabihf", "arm", flags=_ARMV7),
     Platform(f"aarch64-linux-android{OLDEST_ANDROID}", "aarch64"),
     Platform(f"armv7a-linux-androideabi{OLDEST_ANDROID}", "arm", flags=_ARMV7),
 )
@@ -89,12 +79,9 @@ def toolchain_for(platform: Platform) -> Toolchain:
     compiler_command(toolchain)
     if not platform.is_host:
         toolchain = toolchain._replace(compile_flags=(), link_flags=(), environment={})
-    own = platform.flags
-    if platform.gcc_flags and "clang" not in _ask(toolchain, "--version"):
-        own += platform.gcc_flags
     return toolchain._replace(
         machine=platform.machine,
-        compile_flags=(*own, *toolchain.compile_flags, *_flags(f"CXXFLAGS_{suffix}")),
+        compile_flags=(*platform.flags, *toolchain.compile_flags, *_flags(f"CXXFLAGS_{suffix}")),
         link_flags=(*toolchain.link_flags, *_flags(f"LDFLAGS_{suffix}")),
     )
 

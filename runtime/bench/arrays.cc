@@ -1,0 +1,138 @@
+#include "runtime/bench/arrays.h"
+
+#include <oarlock/detail/half.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+
+#include "runtime/bench/files.h"
+#include "runtime/capi/bytes.h"
+#include "runtime/capi/model_file.h"
+#include "runtime/capi/status.h"
+
+namespace oarlock::bench {
+namespace {
+
+// The layout is that of numpy.lib.format. The codes are in the order of DType.
+constexpr std::string_view kMagic = "\x93NUMPY";
+constexpr std::string_view kCodes[] = {"f2", "V2", "f4", "f8", "i1", "u1", "i2", "i4", "i8", "b1"};
+static_assert(std::size(kCodes) == core::kDTypeCount);
+constexpr size_t kHeaderAlignment = 64;
+
+template <class Visit>
+auto with_float_type(DType dtype, Visit visit) {
+  if (dtype == DType::kF16) return visit(f16{});
+  if (dtype == DType::kBF16) return visit(bf16{});
+  return dtype == DType::kF32 ? visit(float{}) : visit(double{});
+}
+
+// What follows a key of the header, which is a dict as Python prints it.
+std::string_view after_key(std::string_view header, std::string_view key) {
+  const size_t colon = header.find(':', header.find(key));
+  return header.substr(std::min(header.find_first_not_of(": '\"", colon), header.size()));
+}
+
+std::optional<std::vector<int64_t>> parse_tuple(std::string_view text) {
+  if (text.substr(0, 1) != "(") return std::nullopt;
+  std::vector<int64_t> dims;
+  for (size_t at = 1; (at = text.find_first_not_of(", ", at)) != text.npos;) {
+    if (text[at] == ')') return dims;
+    const auto parsed =
+        std::from_chars(text.data() + at, text.data() + text.size(), dims.emplace_back());
+    if (parsed.ec != std::errc()) break;
+    at = parsed.ptr - text.data();
+  }
+  return std::nullopt;
+}
+
+void from_column_major(HostArray& array) {
+  const std::vector<char> stored = array.data;
+  const size_t size = core::itemsize(array.dtype), count = stored.size() / size;
+  for (size_t from = 0; from < count; ++from) {
+    size_t to = 0, rest = from;
+    for (const int64_t dim : array.shape) to = to * dim + rest % dim, rest /= dim;
+    std::memcpy(&array.data[to * size], &stored[from * size], size);
+  }
+}
+
+}  // namespace
+
+HostArray read_npy(const std::string& path) {
+  const capi::Bytes file = capi::map_file(path);
+  const auto require = [&](bool holds, const char* problem) {
+    if (!holds) capi::refuse(OARLOCK_ERROR_FILE, path, problem);
+  };
+  std::string_view rest = file.view;
+  require(rest.size() >= 12 && rest.substr(0, kMagic.size()) == kMagic, " is not a .npy file");
+  const size_t length_bytes = rest[kMagic.size()] == 1 ? 2 : 4;
+  uint32_t length = 0;
+  rest.copy(reinterpret_cast<char*>(&length), length_bytes, kMagic.size() + 2);
+  rest.remove_prefix(kMagic.size() + 2 + length_bytes);
+  require(length <= rest.size(), " is cut short");
+  const std::string_view header = rest.substr(0, length), descr = after_key(header, "descr");
+  rest.remove_prefix(length);
+
+  const auto shape = parse_tuple(after_key(header, "shape"));
+  require(shape && descr.size() > 3, " has a damaged header");
+  const auto code = std::find(std::begin(kCodes), std::end(kCodes),
+                              descr.substr(1, descr.find_first_of("'\"") - 1));
+  require(code != std::end(kCodes), " has a dtype that no op takes");
+  const auto dtype = static_cast<DType>(code - kCodes);
+  const int64_t bytes = capi::bytes_of(dtype, capi::dims_of(*shape));
+  require(bytes >= 0 && static_cast<uint64_t>(bytes) <= rest.size(), " is cut short");
+
+  HostArray array{dtype, *shape, {rest.begin(), rest.begin() + bytes}};
+  const size_t size = core::itemsize(dtype);
+  for (size_t at = 0; descr[0] == '>' && at < array.data.size(); at += size) {
+    std::reverse(&array.data[at], &array.data[at] + size);
+  }
+  if (after_key(header, "fortran_order").substr(0, 4) == "True") from_column_major(array);
+  return array;
+}
+
+void write_npy(const std::string& path, const runtime::Array& array) {
+  const core::Dims shape = capi::dims_of(array.shape);
+  const auto bytes = static_cast<size_t>(capi::bytes_of(array.dtype, shape));
+  const bool widens = array.dtype == DType::kBF16;
+  std::string header =
+      core::concat("{'descr': '<", kCodes[static_cast<int>(widens ? DType::kF32 : array.dtype)],
+                   "', 'fortran_order': False, 'shape': ", core::format_shape(shape), ", }");
+  std::string text = core::concat(kMagic, std::string_view("\1\0\0\0", 4));
+  header.append(-(text.size() + header.size() + 1) % kHeaderAlignment, ' ') += '\n';
+  const auto length = static_cast<uint16_t>(header.size());
+  std::memcpy(&text[text.size() - sizeof length], &length, sizeof length);
+  text += header;
+  const char* data = static_cast<const char*>(array.data);
+  if (!widens) text.append(data, bytes);
+  // A bfloat16 is the high half of its float32.
+  for (size_t at = 0; widens && at < bytes; at += 2) text.append(2, '\0').append(data + at, 2);
+  replace_file(path, text);
+}
+
+HostArray made_up(DType dtype, std::vector<int64_t> shape) {
+  const int64_t bytes = capi::bytes_of(dtype, capi::dims_of(shape));
+  if (bytes < 0 || bytes > PTRDIFF_MAX) throw std::bad_alloc();
+  HostArray array{dtype, std::move(shape), std::vector<char>(bytes)};
+  if (!core::is_float(dtype)) return array;
+  unsigned short state[3] = {1, 2, 3};
+  with_float_type(dtype, [&](auto element) {
+    for (size_t at = 0; at < array.data.size(); at += sizeof element) {
+      // Box and Muller's transform.
+      const double radius = std::sqrt(-2 * std::log(1 - erand48(state)));
+      element = decltype(element)(static_cast<float>(radius * std::cos(2 * M_PI * erand48(state))));
+      std::memcpy(&array.data[at], &element, sizeof element);
+    }
+  });
+  return array;
+}
+
+double float_at(DType dtype, const void* data, size_t index) {
+  return with_float_type(dtype, [&](auto element) -> double {
+    return static_cast<const decltype(element)*>(data)[index];
+  });
+}
+
+}  // namespace oarlock::bench

@@ -1,0 +1,29 @@
+// Arrays that own their data: from and to .npy files, or made up.
+#pragma once
+
+#include <string>
+
+#include "runtime/core/graph.h"
+
+namespace oarlock::bench {
+
+using core::DType;
+
+struct HostArray {
+  DType dtype = DType::kAny;
+  std::vector<int64_t> shape;
+  std::vector<char> data;
+};
+
+// In either byte order and either memory order.
+HostArray read_npy(const std::string& path);
+// bfloat16, which the format lacks, is written as float32.
+void write_npy(const std::string& path, const runtime::Array& array);
+
+// Seeded normal floats, or zeros, which any index may be.
+HostArray made_up(DType dtype, std::vector<int64_t> shape);
+
+// An element of an array of floats.
+double float_at(DType dtype, const void* data, size_t index);
+
+}  // namespace oarlock::bench

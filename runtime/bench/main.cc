@@ -1,0 +1,218 @@
+// oarlock-bench. It times a model through the C API, as a user's program would run it.
+#include <oarlock/predictor.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <set>
+
+#include "runtime/bench/arrays.h"
+#include "runtime/bench/files.h"
+#include "runtime/bench/options.h"
+#include "runtime/bench/report.h"
+#include "runtime/bench/rig.h"
+#include "runtime/capi/model.h"
+#include "runtime/capi/status.h"
+
+namespace oarlock::bench {
+namespace {
+
+using runtime::Clock;
+
+constexpr int kFailedCheck = 1, kBadInput = 2;
+constexpr double kWarmUpShare = 0.1;
+constexpr size_t kMostProfiledRuns = 100;
+
+template <class... Parts>
+[[noreturn]] void bad_usage(Parts... parts) {
+  capi::refuse(OARLOCK_ERROR_ARGUMENT, parts...);
+}
+
+void require_known_names(const std::vector<oarlock_spec>& specs, const Options& options) {
+  std::set<std::string> names;
+  for (const oarlock_spec& spec : specs) names.insert(spec.name);
+  const auto require = [&](const char* option, const auto& given) {
+    for (const auto& [name, _] : given) {
+      if (!names.count(name)) bad_usage(option, ": there is no ", name, " in ", core::join(names));
+    }
+  };
+  require("--input", options.inputs);
+  for (const oarlock_spec& spec : specs) {
+    names.insert(spec.dim_names, spec.dim_names + std::max(spec.rank, 0));
+  }
+  names.erase("");
+  require("--shape", options.shapes);
+}
+
+using Sizes = std::map<std::string, std::vector<int64_t>>;
+
+HostArray make_up_input(const oarlock_spec& spec, const Sizes& sizes) {
+  const auto whole = sizes.find(spec.name);
+  if (!spec.type || (spec.rank < 0 && whole == sizes.end())) {
+    bad_usage("the model leaves ", spec.name, " open: pass --input ", spec.name, "=FILE.npy");
+  }
+  if (whole != sizes.end()) return made_up(capi::dtype_of(spec.type), whole->second);
+  std::vector<int64_t> shape(spec.shape, spec.shape + spec.rank);
+  for (int i = 0; i < spec.rank; ++i) {
+    if (shape[i] >= 0) continue;
+    const auto named = sizes.find(spec.dim_names[i]);
+    shape[i] = named == sizes.end() ? 1 : named->second[0];
+    if (i && named == sizes.end()) {
+      std::fprintf(stderr, "note: %s gets 1 for %s; see --shape\n", spec.name,
+                   *spec.dim_names[i] ? spec.dim_names[i] : "?");
+    }
+  }
+  return made_up(capi::dtype_of(spec.type), shape);
+}
+
+// A file's sizes hold for the dims of those names in the other inputs.
+std::vector<HostArray> make_inputs(const std::vector<oarlock_spec>& specs, const Options& options) {
+  require_known_names(specs, options);
+  std::vector<HostArray> inputs(specs.size());
+  Sizes sizes = options.shapes;
+  for (size_t i = 0; i < specs.size(); ++i) {
+    const auto file = options.inputs.find(specs[i].name);
+    if (file == options.inputs.end()) continue;
+    const std::vector<int64_t>& shape = (inputs[i] = read_npy(file->second)).shape;
+    for (int dim = 0; dim < std::min<int>(specs[i].rank, shape.size()); ++dim) {
+      if (*specs[i].dim_names[dim]) sizes.insert({specs[i].dim_names[dim], {shape[dim]}});
+    }
+  }
+  for (size_t i = 0; i < specs.size(); ++i) {
+    if (inputs[i].dtype == DType::kAny) inputs[i] = make_up_input(specs[i], sizes);
+  }
+  return inputs;
+}
+
+void follow_tuning(const Options& options) {
+  if (!options.tuning.empty()) return check(oarlock_load_tuning(options.tuning.c_str()));
+  const std::string warning = core::refresh_tuning();
+  if (!warning.empty()) std::fprintf(stderr, "warning: %s\n", warning.c_str());
+}
+
+void tune(const Options& options, std::vector<HostArray>& inputs, Report& report) {
+  const std::string file = options.tuning.empty() ? core::tuning_path() : options.tuning;
+  if (file.empty()) bad_usage("OARLOCK_TUNING is off, so --tune needs --tuning FILE");
+  save_records(file, {});  // A file that cannot be written shows before the search.
+  std::vector<runtime::Array> feeds;
+  for (HostArray& input : inputs) feeds.push_back({input.dtype, input.shape, input.data.data()});
+  tune_model(options.model, feeds, options.budget, [&](const TunedCall& call) {
+    if (call.record) save_records(file, {{call.key, *call.record}});
+    if (!options.json) print_tuned(call);
+    report.tuned.push_back(call);
+  });
+  report.tuning_file = file;
+  check(oarlock_load_tuning(file.c_str()));
+}
+
+// Gives the outputs of the first run, which counts as a warm-up unless it is all that fits.
+Outputs time_runs(const Predictor& predictor, const std::vector<Array>& feeds,
+                  const Options& options, Report& report) {
+  const Clock::time_point start = Clock::now();
+  Outputs outputs = predictor.run(feeds, options.timeout);
+  report.first_run_seconds = seconds_since(start);
+  if (options.warmup ? !*options.warmup
+                     : !options.runs && seconds_since(start) >= options.seconds) {
+    report.seconds.push_back(report.first_run_seconds);
+  } else {
+    for (int64_t done = 1; options.warmup ? done < *options.warmup
+                                          : seconds_since(start) < kWarmUpShare * options.seconds;
+         ++done) {
+      predictor.run(feeds, options.timeout);
+    }
+  }
+  const Clock::time_point timed = report.seconds.empty() ? Clock::now() : start;
+  while (options.runs ? report.seconds.size() < static_cast<size_t>(*options.runs)
+                      : report.seconds.empty() || seconds_since(timed) < options.seconds) {
+    const Clock::time_point before = Clock::now();
+    predictor.run(feeds, options.timeout);
+    report.seconds.push_back(seconds_since(before));
+  }
+  return outputs;
+}
+
+// In runs of their own, so that the latency is that of plain ones.
+std::vector<NodeTime> profile(const Predictor& predictor, const std::vector<Array>& feeds,
+                              size_t runs) {
+  using Times = std::map<int, NodeTime>;
+  Times times;
+  oarlock_run_options options{sizeof options, 0, nullptr, &times};
+  options.profile = [](void* state, const oarlock_event* event) {
+    NodeTime& time = (*static_cast<Times*>(state))[event->index];
+    time = {event->node, event->op, event->variant, time.seconds + event->seconds};
+  };
+  for (size_t run = 0; run < runs; ++run) predictor.run(feeds, options);
+  std::vector<NodeTime> rows;
+  for (const auto& [_, time] : times) rows.emplace_back(time).seconds /= runs;
+  return rows;
+}
+
+NamedShape describe(const Array& array) {
+  return {array.name(), oarlock_type_name(array.type()), array.shape()};
+}
+
+void save(const std::string& folder, const Outputs& outputs) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Array& x = outputs[i];
+    write_npy(core::concat(folder, "/", i, ".npy"),
+              {capi::dtype_of(x.type()), x.shape(), const_cast<void*>(x.raw())});
+  }
+}
+
+int run(const Options& options) {
+  Report report;
+  report.model = options.model;
+  const char* target = nullptr;
+  check(oarlock_cpu_target(&target));
+  report.target = target;
+  if (options.threads) check(oarlock_set_num_threads(static_cast<int32_t>(*options.threads)));
+  check(oarlock_get_num_threads(&report.threads));
+  for (const std::string& path : options.ops) check(oarlock_load_ops(path.c_str(), nullptr));
+  if (!options.tune) follow_tuning(options);
+
+  const Clock::time_point start = Clock::now();
+  const Predictor predictor(options.model);
+  report.load_seconds = seconds_since(start);
+  const std::vector<oarlock_spec> specs = predictor.inputs();
+  std::vector<HostArray> inputs = make_inputs(specs, options);
+  std::vector<Array> feeds;
+  for (const HostArray& x : inputs) {
+    feeds.emplace_back(capi::type_of(x.dtype), x.data.data(), x.data.size(), x.shape,
+                       specs[feeds.size()].name);
+    report.inputs.push_back(describe(feeds.back()));
+  }
+  make_folder(options.save);
+  if (options.tune) tune(options, inputs, report);
+
+  const Outputs outputs = time_runs(predictor, feeds, options, report);
+  for (const Array& output : outputs) report.outputs.push_back(describe(output));
+  if (!options.save.empty()) save(options.save, outputs);
+  if (options.profile) {
+    report.profile = profile(predictor, feeds, std::min(report.seconds.size(), kMostProfiledRuns));
+  }
+  if (rusage used; !getrusage(RUSAGE_SELF, &used)) {
+    report.peak_memory_bytes = int64_t{used.ru_maxrss} * 1024;
+  }
+  options.json ? print_json(report) : print_text(report);
+  const auto has_record = [](const TunedCall& call) { return call.record.has_value(); };
+  return std::all_of(report.tuned.begin(), report.tuned.end(), has_record) ? 0 : kFailedCheck;
+}
+
+}  // namespace
+}  // namespace oarlock::bench
+
+int main(int argc, char** argv) {
+  using namespace oarlock::bench;
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  try {
+    const Options options = parse_options(words);
+    if (options.help) std::fputs(usage().c_str(), stdout);
+    if (options.version) std::printf("oarlock-bench %s\n", oarlock_version());
+    return options.help || options.version ? 0 : run(options);
+  } catch (...) {
+    oarlock::capi::report_exception();
+  }
+  std::fprintf(stderr, "oarlock-bench: %s\n", oarlock_last_error());
+  if (std::count(words.begin(), words.end(), "--json")) print_json_error(oarlock_last_error());
+  return kBadInput;
+}

@@ -1,0 +1,24 @@
+// The contents of a file, wherever they are kept.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace oarlock::capi {
+
+struct Bytes {
+  std::string_view view;
+  std::shared_ptr<void> owner;  // null for the caller's memory
+  bool mapped = false;
+};
+
+// Read-only. Refuses with OARLOCK_ERROR_FILE what is not a regular file that can be read.
+Bytes map_file(const std::string& path);
+// Aligned to a cache line.
+Bytes copy_bytes(std::string_view view);
+
+// Refuses with what errno says about the path.
+[[noreturn]] void refuse_file(const std::string& path);
+
+}  // namespace oarlock::capi

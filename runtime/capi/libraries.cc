@@ -1,0 +1,206 @@
+#include "runtime/capi/libraries.h"
+
+#include <dirent.h>
+#include <link.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "core/cpu.h"
+#include "core/registry.h"
+#include "runtime/capi/bytes.h"
+#include "runtime/capi/json.h"
+#include "runtime/capi/linked.h"
+#include "runtime/capi/status.h"
+
+namespace oarlock::capi {
+namespace {
+
+constexpr std::string_view kManifestSuffix = ".oarlock.json";
+constexpr int kManifestVersion = 1;
+
+bool ends_with(std::string_view text, std::string_view suffix) {
+  return text.size() >= suffix.size() && text.substr(text.size() - suffix.size()) == suffix;
+}
+
+// The targets that run here, best first, of those that a map has as keys.
+template <class Map>
+std::vector<std::string> runnable(const Map& built) {
+  std::vector<std::string> targets;
+  for (const std::string& target : core::cpu_targets()) {
+    if (built.count(target)) targets.push_back(target);
+  }
+  return targets;
+}
+
+std::vector<core::Definition> open_linked(const LinkedOps& ops) {
+  static std::mutex mutex;
+  static auto& next_of = *new std::map<const LinkedOps*, const Constructor*>;
+  {
+    const std::lock_guard lock(mutex);
+    // After one has thrown, the next attempt goes on from there.
+    const Constructor*& next = next_of.emplace(&ops, ops.constructors_begin).first->second;
+    for (; next != ops.constructors_end; ++next) (*next)();
+  }
+  oarlock_library library{};
+  library.struct_size = sizeof library;
+  library.abi_version = OARLOCK_ABI_VERSION;
+  library.records_begin = ops.records_begin;
+  library.records_end = ops.records_end;
+  return core::read_definitions(library, ops.target);
+}
+
+struct Built {
+  std::string name, fingerprint;
+  std::map<std::string, std::string> paths;  // by target
+};
+
+std::string manifest_in(const std::string& folder, DIR& entries) {
+  std::vector<std::string> names;
+  while (const dirent* entry = readdir(&entries)) {
+    if (ends_with(entry->d_name, kManifestSuffix)) names.push_back(entry->d_name);
+  }
+  if (names.size() != 1) {
+    refuse(OARLOCK_ERROR_LIBRARY, folder, " has ", names.size(), " files named *", kManifestSuffix,
+           ", and a built library has one");
+  }
+  return concat(folder, "/", names[0]);
+}
+
+Built read_manifest(const std::string& path) {
+  try {
+    const Json manifest = parse_json(map_file(path).view, "it");
+    if (const int64_t version = manifest.field("version", Json::kInt).integer;
+        version != kManifestVersion) {
+      refuse(OARLOCK_ERROR_LIBRARY, path, " has format version ", version,
+             ", and this library reads version ", kManifestVersion);
+    }
+    Built built{manifest.field("name", Json::kString).text,
+                manifest.field("fingerprint", Json::kString).text,
+                {}};
+    const std::string folder = path.substr(0, path.rfind('/') + 1);
+    for (const Json& file : manifest.field("targets", Json::kObject).items) {
+      built.paths[file.key] = folder + file.as(Json::kString, file.key).text;
+    }
+    return built;
+  } catch (const Malformed& error) {
+    refuse(OARLOCK_ERROR_LIBRARY, path, " is damaged: ", error.what());
+  }
+}
+
+// FNV-1a, with its 64-bit constants.
+std::string digest(std::string_view bytes) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const unsigned char byte : bytes) hash = (hash ^ byte) * 0x100000001b3;
+  return concat(hash);
+}
+
+// The best target that one of its sources was compiled for, by the notes that op.h leaves.
+std::string needed_target(std::string_view bytes) {
+  using namespace std::string_view_literals;
+  for (const std::string& target : core::all_targets()) {
+    if (bytes.find(concat("\1\0\0\0oarlock\0"sv, target, "\0"sv)) != bytes.npos) return target;
+  }
+  return "baseline";
+}
+
+Built read_shared_object(const std::string& path) {
+  const Bytes bytes = map_file(path);
+  const std::string target = needed_target(bytes.view);
+  std::string name = path.substr(path.rfind('/') + 1);
+  name = name.substr(0, name.rfind(".so"));
+  if (ends_with(name, "." + target)) name.resize(name.size() - target.size() - 1);
+  return {name, digest(bytes.view), {{target, path}}};
+}
+
+// The dynamic loader would crash on a file that is cut short. Its section headers come last.
+void require_whole(const std::string& path, std::string_view bytes) {
+  ElfW(Ehdr) header{};
+  bytes.copy(reinterpret_cast<char*>(&header), sizeof header);
+  if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) ||
+      header.e_ident[EI_CLASS] != (sizeof(void*) == 8 ? ELFCLASS64 : ELFCLASS32)) {
+    refuse(OARLOCK_ERROR_LIBRARY, path, " is not a shared object for this platform");
+  }
+  if (bytes.size() < sizeof header || header.e_shoff > bytes.size() ||
+      size_t{header.e_shnum} * header.e_shentsize > bytes.size() - header.e_shoff) {
+    refuse(OARLOCK_ERROR_LIBRARY, path, " is truncated");
+  }
+}
+
+// dlopen answers a spelling that it has seen with the code that it opened then.
+std::string fresh_spelling(const std::string& path, std::string_view bytes) {
+  static std::mutex mutex;
+  static auto& digests_of = *new std::map<std::string, std::vector<std::string>>;
+  const std::lock_guard lock(mutex);
+  std::vector<std::string>& digests = digests_of[path];
+  const std::string now = digest(bytes);
+  const size_t version = std::find(digests.begin(), digests.end(), now) - digests.begin();
+  if (version == digests.size()) digests.push_back(now);
+  std::string spelling = path;
+  for (size_t i = 0; i <= version; ++i) spelling.insert(path.rfind('/') + 1, "./");
+  return spelling;
+}
+
+std::vector<core::Definition> open_file(const std::string& path, const std::string& target) {
+  const Bytes bytes = map_file(path);
+  require_whole(path, bytes.view);
+  return core::open_shared_object(fresh_spelling(path, bytes.view), target);
+}
+
+// Such a program has no loader, and a library would bring a second copy of the C runtime into it.
+bool is_fully_static() {
+  const auto inspect_program = [](dl_phdr_info* program, size_t, void*) {
+    const auto is_loader = [](const ElfW(Phdr) & segment) { return segment.p_type == PT_INTERP; };
+    const auto* first = program->dlpi_phdr;
+    return std::any_of(first, first + program->dlpi_phnum, is_loader) ? 1 : 2;
+  };
+  return dl_iterate_phdr(inspect_program, nullptr) == 2;
+}
+
+}  // namespace
+
+void register_linked_libraries() {
+  static std::mutex mutex;
+  static const LinkedOps* next = kLinkedOps;
+  const std::lock_guard lock(mutex);
+  while (next->name) {
+    std::map<std::string, const LinkedOps*> by_target;
+    const LinkedOps* end = next;
+    for (; end->name && !std::strcmp(end->unit, next->unit); ++end) by_target[end->target] = end;
+    const auto source = [by_target](const std::string& x) { return open_linked(*by_target.at(x)); };
+    core::register_library(std::make_shared<core::Library>(
+        core::Library::Identity{next->name, next->unit, next->fingerprint}, runnable(by_target),
+        source));
+    next = end;
+  }
+}
+
+void load_library(const std::string& path, const std::optional<std::string>& name) {
+  if (is_fully_static()) {
+    refuse(OARLOCK_ERROR_LIBRARY, "a fully static program cannot load ", path,
+           ": link it in, with `oarlock export --ops`");
+  }
+  register_linked_libraries();  // first, so that the latest load wins
+  const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir(path.c_str()), closedir);
+  if (!folder && errno != ENOTDIR) refuse_file(path);
+  const Built built = folder                             ? read_manifest(manifest_in(path, *folder))
+                      : ends_with(path, kManifestSuffix) ? read_manifest(path)
+                                                         : read_shared_object(path);
+  const std::vector<std::string> targets = runnable(built.paths);
+  if (targets.empty()) {
+    refuse(OARLOCK_ERROR_LIBRARY, path, " was built for ",
+           core::join(built.paths, [](const auto& item) { return item.first; }),
+           ", and this process runs only ", core::join(core::cpu_targets()));
+  }
+  const std::string chosen = name.value_or(built.name);
+  const auto library = std::make_shared<core::Library>(
+      core::Library::Identity{chosen, chosen, built.fingerprint}, targets,
+      [paths = built.paths](const std::string& x) { return open_file(paths.at(x), x); });
+  // Now, and not when a tuning record first asks: the files may be others by then.
+  for (size_t target = 1; target < targets.size(); ++target) library->on_target(0, target);
+  core::register_library(library);
+}
+
+}  // namespace oarlock::capi

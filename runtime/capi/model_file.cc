@@ -1,0 +1,103 @@
+#include "runtime/capi/model_file.h"
+
+#include <algorithm>
+
+#include "runtime/capi/status.h"
+
+namespace oarlock::capi {
+namespace {
+
+using core::DType;
+
+constexpr std::string_view kFormatVersion = "1";
+constexpr std::string_view kMetadata = "__metadata__";
+constexpr size_t kLengthBytes = 8;
+constexpr uint64_t kMostHeaderBytes = 100'000'000;  // the limit of the safetensors library
+
+using Extent = std::pair<int64_t, int64_t>;
+
+std::vector<int64_t> integers(const Json& owner, std::string_view name) {
+  std::vector<int64_t> values;
+  for (const Json& item : owner.field(name, Json::kList).items) {
+    values.push_back(item.as(Json::kInt, name).integer);
+  }
+  return values;
+}
+
+runtime::Array read_tensor(const Json& fields, std::string_view data, std::vector<Extent>& used) {
+  std::string stored = fields.field("dtype", Json::kString).text;
+  for (char& c : stored) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  runtime::Array array{core::find_dtype(stored), integers(fields, "shape")};
+  const std::vector<int64_t> span = integers(fields, "data_offsets");
+  if (array.dtype == DType::kAny || array.shape.size() > OARLOCK_MAX_RANK || span.size() != 2 ||
+      span[0] < 0 || span[1] < span[0] ||
+      bytes_of(array.dtype, dims_of(array.shape)) != span[1] - span[0]) {
+    throw Malformed(concat("the tensor ", fields.key, " has no valid dtype, shape and offsets"));
+  }
+  if (static_cast<uint64_t>(span[1]) > data.size()) {
+    refuse(OARLOCK_ERROR_MODEL, "it is cut short: the tensor ", fields.key,
+           " ends past its last byte");
+  }
+  used.emplace_back(span[0], span[1]);
+  array.data = const_cast<char*>(data.data() + span[0]);
+  return array;
+}
+
+bool tile(std::vector<Extent> extents, int64_t size) {
+  std::sort(extents.begin(), extents.end());
+  int64_t end = 0;
+  for (const Extent& extent : extents) {
+    if (extent.first != end) return false;
+    end = extent.second;
+  }
+  return end == size;
+}
+
+}  // namespace
+
+DType dtype_named(std::string_view name) {
+  for (const core::DTypeInfo& known : core::kDTypes) {
+    if (known.numpy_name == name) return core::find_dtype(known.name);
+  }
+  return core::find_dtype(name);
+}
+
+int64_t bytes_of(DType dtype, core::Dims shape) {
+  int64_t bytes = core::itemsize(dtype);
+  for (const int64_t dim : shape) {
+    if (dim < 0 || __builtin_mul_overflow(bytes, dim ? dim : 1, &bytes)) return -1;
+  }
+  return std::count(shape.begin(), shape.end(), 0) ? 0 : bytes;
+}
+
+ModelFile read_model_file(std::string_view bytes) {
+  uint64_t length = 0;  // every platform is little-endian
+  bytes.copy(reinterpret_cast<char*>(&length), kLengthBytes);
+  if (length > kMostHeaderBytes || kLengthBytes + length > bytes.size()) {
+    refuse(OARLOCK_ERROR_MODEL, "it is cut short, or no .oarlock file: its ", bytes.size(),
+           " bytes hold no header of ", length, ". `oarlock export` converts other formats");
+  }
+  const Json header = parse_json(bytes.substr(kLengthBytes, length), "the header");
+  const Json& version = header[kMetadata]["oarlock.version"];
+  if (version.kind == Json::kNull) {
+    refuse(OARLOCK_ERROR_MODEL, "it is a safetensors file without an Oarlock graph");
+  }
+  if (version.as(Json::kString, "the version").text != kFormatVersion) {
+    refuse(OARLOCK_ERROR_MODEL, "it has format version ", version.text.substr(0, 20),
+           ", but this library reads ", kFormatVersion, ": export with a later Oarlock");
+  }
+  const Json& graph = header[kMetadata].field("oarlock.graph", Json::kString);
+  ModelFile file{parse_json(graph.text, "the graph"), {}};
+
+  const std::string_view data = bytes.substr(kLengthBytes + length);
+  std::vector<Extent> used;
+  for (const Json& fields : header.items) {
+    if (fields.key != kMetadata) file.tensors[fields.key] = read_tensor(fields, data, used);
+  }
+  if (!tile(std::move(used), data.size())) {
+    throw Malformed("its tensors overlap, or leave bytes over");
+  }
+  return file;
+}
+
+}  // namespace oarlock::capi

@@ -1,0 +1,155 @@
+"""Writes an export's folder."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import os
+import shlex
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from string import Template
+from typing import NamedTuple
+
+from oarlock import __version__
+from oarlock.builder import compilation, cross
+from oarlock.builder.toolchain import INCLUDE_DIRS
+from oarlock.op_registry.library import Library
+from oarlock.runtime.exporting import linking, sources
+from oarlock.runtime.loading import naming
+from oarlock.runtime.predictor import Model, Predictor
+
+FORMAT_VERSION = 1
+_FIRST_LINE = "oarlock-export: "
+_HERE = Path(__file__).parent
+_TEMPLATES = {
+    "oarlock.pc": "lib/pkgconfig",
+    "oarlockConfig.cmake": "lib/cmake/oarlock",
+    "oarlockConfigVersion.cmake": "lib/cmake/oarlock",
+}
+
+
+class Exported(NamedTuple):
+    """What version.txt says."""
+
+    version: str
+    commit: str
+    platform: str
+    compiler: str
+    targets: list[str]
+    ops: list[str]
+
+
+def export(
+    model: Model,
+    out: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    libraries: Iterable[Library] = (),
+    optimize: bool = True,
+) -> Exported:
+    """Writes the folder `out`, which is new, empty or an earlier export. A failure leaves it alone.
+
+    The library gets the built-in families and the op libraries that the model calls, and
+    `libraries` too. `target` is a triple of builder/cross.py.
+    """
+    platform = cross.find_platform(target)
+    toolchain = cross.toolchain_for(platform)
+    compiler = compilation.probe(toolchain)
+    with _staging(Path(out).resolve()) as folder, linking.linker_for(platform, toolchain) as linker:
+        libraries = list(libraries)
+        graph = Predictor(model, optimize=optimize).graph
+        with naming(model) if isinstance(model, str | os.PathLike) else contextlib.nullcontext():
+            linked = sources.op_libraries((node.op for node in graph.nodes), libraries)
+        [bench] = linker.compile(linked, [sources.bench_recipe()])
+        for name in ("bin", *_TEMPLATES.values()):
+            (folder / name).mkdir(parents=True, exist_ok=True)
+        linker.static_library(folder / "lib/liboarlock.a")
+        linker.shared_library(folder / "lib/liboarlock.so")
+        linker.program(bench, folder / "bin/oarlock-bench")
+        graph.save(folder / "model.oarlock")
+        exported = Exported(
+            __version__,
+            _commit(),
+            platform.triple,
+            f"{compiler.family} {compiler.version}",
+            list(platform.targets),
+            sorted(op for library in linked for op in library.ops),
+        )
+        _write_headers(folder / "include")
+        _write_descriptions(folder, exported, [*linker.op_link_flags, *linker.system_libraries()])
+    return exported
+
+
+@contextlib.contextmanager
+def _staging(out: Path) -> Iterator[Path]:
+    """An empty folder, whose files then become those of `out`."""
+    exists = out.exists()
+    if exists and any(out.iterdir()) and not _is_export(out):
+        raise ValueError(f"{out} is neither empty nor an earlier export; pick another folder")
+    # One that exists stays itself: it may be a mount, a shell's folder, or hold the user's files.
+    nearest = next(path for path in (out, *out.parents) if path.exists())
+    aside = nearest / f".oarlock-{os.urandom(8).hex()}.part"
+    try:
+        aside.mkdir()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(out)) from None
+    try:
+        yield aside
+        if not exists:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            aside.rename(out)
+            return
+        for path in sorted(path for path in aside.rglob("*") if path.is_file()):
+            placed = out / path.relative_to(aside)
+            placed.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(placed)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def _is_export(folder: Path) -> bool:
+    described = folder / "version.txt"
+    if described.is_file():
+        return described.read_bytes().startswith(_FIRST_LINE.encode())
+    return all(path.match(".oarlock-*.part") for path in folder.iterdir())  # One that was killed.
+
+
+def _commit() -> str:
+    """What setup.py recorded when Oarlock was installed."""
+    recorded = _HERE / "commit.txt"
+    return recorded.read_text().strip() if recorded.exists() else "unknown"
+
+
+def _write_headers(include: Path) -> None:
+    """The op headers too, with which a device's own compiler can build a library to load."""
+    for root in map(Path, (sources.RUNTIME / "include", *INCLUDE_DIRS)):
+        for header in root.rglob("*.h"):
+            name = header.relative_to(root)
+            if "cuda" not in str(name):
+                (include / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(header, include / name)
+
+
+def _write_descriptions(folder: Path, exported: Exported, link_flags: list[str]) -> None:
+    values = {
+        "version": exported.version,
+        "link_words": shlex.join(link_flags),
+        "link_list": ";".join(link_flags),
+    }
+    for name, place in _TEMPLATES.items():
+        template = _Template((_HERE / "templates" / f"{name}.in").read_text())
+        (folder / place / name).write_bytes(os.fsencode(template.substitute(values)))
+    lines = [f"{_FIRST_LINE}{FORMAT_VERSION}"]
+    for key, value in exported._asdict().items():
+        lines.append(f"{key}: {value if isinstance(value, str) else ' '.join(value)}")
+    (folder / "version.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    licence = importlib.metadata.distribution("nlohmann-json").read_text("licenses/LICENSE")
+    (folder / "NOTICE.txt").write_text(
+        f"The libraries contain nlohmann/json:\n\n{licence}", "utf-8"
+    )
+
+
+class _Template(Template):
+    delimiter = "@"  # CMake and pkg-config have their own use for $.

@@ -1,0 +1,110 @@
+"""oarlock-bench."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import oarlock as ol
+from oarlock import runtime as rt
+from oarlock.op_registry import _native
+
+
+@pytest.fixture
+def bench(folder):
+    return [folder / "bin/oarlock-bench", folder / "model.oarlock"]
+
+
+def test_by_default_it_runs_for_a_second_on_made_up_inputs(shell, bench):
+    report = shell.report(*bench, "--shape", "rows=5", "--threads=1")
+    assert [x["shape"] for x in report["inputs"]] == [[5, 4], [4]]
+    assert (report["threads"], report["target"]) == (1, _native.cpu_targets()[0])
+    latency = report["latency_seconds"]
+    assert latency["min"] <= latency["p50"] <= latency["p90"] <= latency["p99"] <= latency["max"]
+    assert 0.3 < latency["mean"] * report["runs"] < 30
+
+
+@pytest.mark.parametrize(
+    ("options", "runs"),
+    [("--seconds 0", 1), ("--runs 7", 7), ("--runs 3 --warmup 0", 3), ("--runs 3 --warmup 5", 3)],
+)
+def test_it_runs_as_often_as_asked_and_at_least_once(shell, bench, options, runs):
+    assert shell.report(*bench, *options.split())["runs"] == runs
+
+
+def test_the_profile_names_ops_nodes_and_variants(shell, bench):
+    printed = shell(*bench, "--runs", "2", "--profile").stdout
+    assert "%  oarlock.softmax\n" in printed
+    assert f"(export_ops.weigh, default@{_native.cpu_targets()[0]})" in printed
+    assert len(shell.report(*bench, "--runs", "2", "--profile")["profile"]) == 5
+
+
+def test_npy_files_of_every_dtype_and_layout_pass_through(shell, bench, tmp_path):
+    base = np.arange(24).reshape(2, 3, 4)
+    arrays = [base.astype(x) for x in ("f2", "f4", "f8", "i1", "u1", "i2", "i4", "i8", "?", ">f4")]
+    arrays += [base.astype(ml_dtypes.bfloat16), base.T, base[:0], base[0, 0], np.float32(3)]
+    specs = [rt.Spec(f"é/{i}") for i in range(len(arrays))]
+    rt.Graph(specs, specs).save(tmp_path / "same.oarlock")
+    options = ["--save", tmp_path / "new/out", "--runs", 1]
+    for i, array in enumerate(arrays):
+        np.save(tmp_path / f"a={i}.npy", array)
+        options += ["--input", f"é/{i}={tmp_path}/a={i}.npy"]
+    shell(bench[0], tmp_path / "same.oarlock", *options)
+    for i, array in enumerate(arrays):
+        saved = np.load(tmp_path / f"new/out/{i}.npy")
+        assert saved.dtype.name == array.dtype.name.replace("bfloat16", "float32")
+        np.testing.assert_array_equal(saved, array.astype(saved.dtype), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ("--fast", "got '--fast', expected one of the options"),
+        ("--threads", "expected --threads N"),
+        ("--threads 0", "--threads: got '0'"),
+        ("--seconds nan", "--seconds: got 'nan'"),
+        ("--input z=x.npy", "there is no z in shift, x"),
+        ("--shape cols=3", "there is no cols"),
+        ("--input x=absent.npy", "absent.npy: No such file"),
+        ("--input x=short.npy", "short.npy is cut short"),
+        ("--input x=text.npy", "text.npy has a dtype that no op takes"),
+        ("--input x=x.npy", "x has dtype float64, expected float32"),
+        ("--shape x=2x5", "x has shape (2, 5), expected (rows, 4)"),
+        ("--shape x=2000000000x2000000000x2000000000", "out of memory"),
+        ("--save x.npy/out", "Not a directory"),
+        ("--tune --tuning text.npy", "name another with --tuning"),
+    ],
+)
+def test_bad_usage_is_a_message_and_status_2(shell, bench, tmp_path, options, text):
+    np.save(tmp_path / "x.npy", np.ones((2, 4)))
+    np.save(tmp_path / "text.npy", np.array(["a"]))
+    (tmp_path / "short.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:-1])
+    done = shell(*bench, "--json", *options.split(), status=2, cwd=tmp_path)
+    assert text in done.stderr
+    assert text in json.loads(done.stdout)["error"]
+
+
+def test_tuning_skips_wrong_variants_and_writes_what_python_follows(
+    shell, bench, ops, tmp_path, tuning_file
+):
+    x = np.ones((3, 4), np.float32)
+    model = tmp_path / "slow.oarlock"
+    rt.trace(lambda x: ol.ops.softmax(ops.twice(ops.twice(x))), x).save(model)
+    tuning_file.write_text("# oarlock tuning 1\n# mine\n")
+    options = ["--tune", "--budget=60", "--runs=1", "--profile", "--shape=x=3x4"]
+    report = shell.report(bench[0], model, *options)
+    tuned = {call["op"]: call for call in report["tuned"]}
+    assert len(tuned) == len(report["tuned"]) == 2
+    failures = [
+        x.partition("@")[0] + x[x.index(":") :] for x in tuned["export_ops.twice"]["failures"]
+    ]
+    assert failures == [
+        *("all_but_one: wrong", "overrunning: wrong"),
+        *("crashing: crash", "hanging: hang", "refusing: error"),
+    ]
+    assert report["profile"][0]["variant"] == "by_knob@baseline"
+    assert "# mine\n" in tuning_file.read_text()
+    choice = ops.twice.explain(x)
+    assert (choice.variant, choice.knobs) == ("by_knob@baseline", {"delay": 0})
+    assert ol.ops.softmax.explain(x).reason.startswith("tuned")
