@@ -75,7 +75,7 @@ with ParallelCompile():
         package_dir=FLOORS,
         package_data={
             "oarlock": ["py.typed", "include/**/*.h", "templates/*.in"],
-            "oarlock.builtin_ops": ["*.cc", "detail/*.h", "gradients/*.h"],
+            "oarlock.builtin_ops": ["*.cc", "*.cu", "detail/*.h", "gradients/*.h"],
             "oarlock.checker": ["watcher/*.cc", "watcher/*.h"],
             "oarlock.op_registry": ["*.pyi", "include/**/*.h", "core/*.*"],
             "oarlock.runtime": ["*.pyi", "include/**/*.h", "core/*.*", "capi/*.*", "bench/*.*"],

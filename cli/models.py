@@ -18,6 +18,7 @@ from oarlock.runtime import inspection
 from oarlock.runtime.graph import Array
 from oarlock.runtime.loading import READERS
 from oarlock.tuner import inputs
+from oarlock.tuner.candidates import NodeUse
 from oarlock.tuner.sizes import Sizes
 
 
@@ -66,10 +67,10 @@ def load_ops(args: argparse.Namespace) -> None:
         ol.load(source, **load_options(args))
 
 
-def open_predictor(path: str, args: argparse.Namespace) -> rt.Predictor:
+def open_predictor(path: str, args: argparse.Namespace, device: str = "cpu") -> rt.Predictor:
     """The model, after its op libraries."""
     load_ops(args)
-    return rt.Predictor(path, optimize=args.optimize)
+    return rt.Predictor(path, device=device, optimize=args.optimize)
 
 
 def read_feeds(args: argparse.Namespace) -> dict[str, Array]:
@@ -102,7 +103,7 @@ def made_up_feeds(predictor: rt.Predictor, args: argparse.Namespace) -> list[dic
     return cases
 
 
-def node_calls(args: argparse.Namespace) -> Iterator[tuple[ol.Op, Arguments]]:
+def node_calls(args: argparse.Namespace) -> Iterator[tuple[ol.Op, Arguments, NodeUse]]:
     """The model's calls, one for each key of the tuning file."""
     predictor = open_predictor(args.sources[0], args)
     ops = {node.op for node in predictor.graph.nodes}
@@ -111,11 +112,11 @@ def node_calls(args: argparse.Namespace) -> Iterator[tuple[ol.Op, Arguments]]:
         raise ValueError(f"--op {args.op[0]}: the model's ops are {', '.join(sorted(ops))}")
     seen = set()
     for feeds in made_up_feeds(predictor, args):
-        for op, given in inspection.node_calls(predictor.graph, feeds):
+        for op, given, use in inspection.node_calls(predictor.graph, feeds):
             key = inputs.key_of(op, given, ol.get_num_threads())
             if op.name in chosen and key not in seen:
                 seen.add(key)
-                yield op, inputs.copy_arguments(op, (), given)
+                yield op, inputs.copy_arguments(op, (), given), use
 
 
 def _made_up(spec: rt.Spec, sizes: Sizes) -> Array:

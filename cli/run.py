@@ -40,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--profile", action="store_true", help="show the time of each node")
     parser.add_argument("--trace", metavar="FILE", help="write those times as a Chrome trace")
     parser.add_argument("--html", metavar="FILE", help="draw the graph with those times")
-    models.add_model_options(parser)
+    models.add_model_options(parser).add_argument(
+        "--device", default="cpu", help="cpu, cuda, cuda:N, or cudasim for the simulator"
+    )
     add_load_options(parser)
 
 
@@ -53,14 +55,14 @@ def run(args: argparse.Namespace) -> int:
     report: dict[str, Any] = {"model": args.model, "version": FORMAT_VERSION}
     # What an op prints must not mix with the report.
     with contextlib.redirect_stdout(sys.stderr):
-        predictor = models.open_predictor(args.model, args)
+        predictor = models.open_predictor(args.model, args, args.device)
         outputs, graph = predictor.run(feeds, args.timeout), predictor.graph
         report["outputs"] = [_output_json(*item) for item in outputs.items()]
         texts = [_output_text(*item) for item in outputs.items()]
         if args.save:
             _save(args.save, outputs)
         if args.profile or args.trace or args.html:
-            profile = timing.profile_of(graph, feeds)
+            profile = timing.profile_of(graph, feeds, args.device)
             if args.profile:
                 report["profile"] = [row._asdict() for row in profile.rows]
                 texts.append(str(profile))
@@ -70,7 +72,8 @@ def run(args: argparse.Namespace) -> int:
                 write_page(args.html, drawing.render(args.model, graph, profile))
         difference = None
         if args.compare:
-            compared, difference = inspection.first_difference(rt.load(args.model), graph, feeds)
+            plain = rt.load(args.model)
+            compared, difference = inspection.first_difference(plain, graph, feeds, args.device)
             report["compare"] = {
                 "passed": not difference,
                 "values": compared,

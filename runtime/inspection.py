@@ -13,6 +13,7 @@ from oarlock.op_registry.registry import registry
 from oarlock.runtime.graph import Array, Graph, Spec
 from oarlock.runtime.predictor import Feeds, Predictor
 from oarlock.runtime.validation import node_name
+from oarlock.tuner.candidates import NodeUse
 
 TOLERANCE = 1e-3
 """Of a value's largest magnitude. For a 16-bit float it is four roundings, which is more."""
@@ -42,17 +43,21 @@ class Difference:
         )
 
 
-def values_of(graph: Graph, feeds: Feeds, names: Iterable[str]) -> dict[str, Array]:
+def values_of(
+    graph: Graph, feeds: Feeds, names: Iterable[str], device: str = "cpu"
+) -> dict[str, Array]:
     """Runs the graph as it is, and gives these of its values."""
     exposed = replace(graph, outputs=[Spec(name) for name in dict.fromkeys(names)])
-    return Predictor(exposed, optimize=False).run(feeds)
+    return Predictor(exposed, device=device, optimize=False).run(feeds)
 
 
-def first_difference(plain: Graph, optimized: Graph, feeds: Feeds) -> tuple[int, Difference | None]:
+def first_difference(
+    plain: Graph, optimized: Graph, feeds: Feeds, device: str = "cpu"
+) -> tuple[int, Difference | None]:
     """How many values both graphs have, and the first of them that differs."""
     before, after = _writers(plain), _writers(optimized)
     shared = [name for name in before if name in after or name in optimized.constants]
-    expected, got = values_of(plain, feeds, shared), values_of(optimized, feeds, shared)
+    expected, got = (values_of(graph, feeds, shared, device) for graph in (plain, optimized))
     for name in shared:
         if message := _disagreement(got[name], expected[name]):
             node, op = after.get(name) or (None, None)
@@ -60,20 +65,28 @@ def first_difference(plain: Graph, optimized: Graph, feeds: Feeds) -> tuple[int,
     return len(shared), None
 
 
-def node_calls(graph: Graph, feeds: Feeds) -> Iterator[tuple[Op, dict[str, Any]]]:
-    """The op and the arguments of each node that a run calls a kernel for, slowest first."""
+def node_calls(graph: Graph, feeds: Feeds) -> Iterator[tuple[Op, dict[str, Any], NodeUse]]:
+    """Each node that a run calls a kernel for, with its arguments, slowest first."""
     predictor = Predictor(graph, optimize=False, profile=True)
+    predictor.warm_up(feeds)
     predictor.run(feeds)
-    rows = sorted(predictor.profile().rows, key=lambda row: -row.seconds)
-    nodes = [graph.nodes[row.node] for row in rows if not _only_views(registry[row.op])]
+    rows = [row for row in predictor.profile().rows if not _only_views(registry[row.op])]
+    rows.sort(key=lambda row: -row.seconds)
+    nodes = [graph.nodes[row.node] for row in rows]
     computed = (name for node in nodes for name in node.reads() if name not in graph.constants)
     values = graph.constants | values_of(graph, feeds, computed)
-    for node in nodes:
+    for node, row in zip(nodes, rows, strict=True):
         tensors = {
             param: values[names] if isinstance(names, str) else [values[name] for name in names]
             for param, names in node.inputs.items()
         }
-        yield registry[node.op], tensors | node.attributes
+        varying = frozenset(
+            param
+            for param, names in node.inputs.items()
+            if not graph.constants.keys() >= ({names} if isinstance(names, str) else {*names})
+        )
+        use = NodeUse(varying, row.variant.partition("@")[0])
+        yield registry[node.op], tensors | node.attributes, use
 
 
 def _only_views(op: Op) -> bool:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from oarlock.op_registry.errors import KernelError
+from oarlock.runtime import devices
 from oarlock.runtime._executor import Executor
 from oarlock.runtime.graph import Array, Graph, ModelError, Spec
+from oarlock.runtime.graph_cache import optimized
 from oarlock.runtime.loading import load, naming
-from oarlock.runtime.lowering import ANY_THREADS, build_families, lower
-from oarlock.runtime.passes import builtins_that_may_appear, optimize
-from oarlock.runtime.profiling import Profile, Recorder
-from oarlock.runtime.validation import validate
+from oarlock.runtime.lowering import ANY_THREADS, CPU, lower
+from oarlock.runtime.profiling import Event, Profile, Recorder
 
 Feeds = Mapping[str, Any]
 Model = Graph | str | os.PathLike[str]
@@ -26,6 +27,7 @@ class _Version(NamedTuple):
 
     graph: Graph
     executor: Executor
+    run: Callable[[list[Any], float | None, list[Event] | None], list[Any]]
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     recorder: Recorder | None
@@ -34,7 +36,8 @@ class _Version(NamedTuple):
 class Predictor:
     """Runs a graph, or the model at a path. Any number of threads may share one.
 
-    `threads` caps its share of the process's pool. `optimize=False` runs the graph as it is, and
+    `threads` caps its share of the process's pool. `device` is `"cpu"`, `"cuda"`, `"cuda:1"` and so
+    on, or `"cudasim"` for the simulator. `optimize=False` runs the graph as it is, and
     `profile=True` times every node. It keeps the op code that it was made with, and reads the
     graph's constants where they are, so they must not change.
     """
@@ -51,8 +54,7 @@ class Predictor:
             raise TypeError(f"Predictor: threads is {threads!r}, expected an int or None")
         if threads is not None and threads < 1:
             raise ValueError(f"Predictor: threads is {threads}, expected at least 1")
-        if device != "cpu":
-            raise ValueError(f"Predictor: device is {device!r}, but graphs run on 'cpu' alone")
+        self._device = devices.parse(device)
         self._threads = min(int(threads or ANY_THREADS), ANY_THREADS)
         self._optimize, self._profile = optimize, profile
         self._version = self._open(model)
@@ -75,6 +77,7 @@ class Predictor:
     def run(self, feeds: Feeds, timeout: float | None = None) -> dict[str, Array]:
         """The outputs by name, in the graph's order, as new arrays.
 
+        If a feed is a tensor on the predictor's card, they are tensors of its kind there.
         Once `timeout` seconds have passed, no further node starts, and TimeoutError is raised.
         """
         version = self._version
@@ -82,10 +85,10 @@ class Predictor:
             _check_timeout(timeout)
         arrays = _in_order(version, feeds)
         if version.recorder is None:
-            results = version.executor.run(arrays, timeout, None)
+            results = version.run(arrays, timeout, None)
         else:
             with version.recorder.recording() as events:
-                results = version.executor.run(arrays, timeout, events)
+                results = version.run(arrays, timeout, events)
         return dict(zip(version.output_names, results, strict=False))
 
     def warm_up(self, *feeds: Feeds) -> None:
@@ -127,25 +130,24 @@ class Predictor:
             return self._make_version(model)
 
     def _make_version(self, model: Model) -> _Version:
-        # No name holds the graph meanwhile, so that the passes can free the weights they replace.
-        graph = optimize(_read(model, True)) if self._optimize else _read(model, False)
+        if self._optimize:
+            graph = optimized(model, devices.lacking(self._device))
+        else:
+            graph = model if isinstance(model, Graph) else load(model)
         graph = Graph([*graph.inputs], [*graph.outputs], [*graph.nodes], {**graph.constants})
+        executor = lower(graph, self._threads, self._device).executor
+        if self._device == CPU:
+            devices.require_cpu_kernels(graph)
+        names = tuple(spec.name for spec in graph.inputs)
+        on_card = functools.partial(devices.run_on_card, executor, self._device.card, names)
         return _Version(
             graph,
-            lower(graph, self._threads).executor,
-            tuple(spec.name for spec in graph.inputs),
+            executor,
+            on_card if self._device.kind == "cuda" else executor.run,
+            names,
             tuple(spec.name for spec in graph.outputs),
             Recorder(graph) if self._profile else None,
         )
-
-
-def _read(model: Model, for_passes: bool) -> Graph:
-    if isinstance(model, Graph):
-        validate(model)
-    graph = model if isinstance(model, Graph) else load(model)
-    # Else the passes would build them one by one, as they fold constants.
-    build_families(graph, builtins_that_may_appear(graph) if for_passes else ())
-    return graph
 
 
 def _zeros(inputs: Iterable[Spec]) -> dict[str, Array]:
@@ -162,7 +164,7 @@ def _zeros(inputs: Iterable[Spec]) -> dict[str, Array]:
 def _warm_up(version: _Version, examples: Iterable[Feeds]) -> None:
     for feeds in examples:
         try:
-            version.executor.run(_in_order(version, feeds), None, None)
+            version.run(_in_order(version, feeds), None, None)
         except (ValueError, KernelError) as error:
             error.add_note("This was a warm-up run.")
             raise

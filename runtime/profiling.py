@@ -88,7 +88,9 @@ class Profile:
             times = duration(row.seconds), f"{row.seconds / (total or 1):.1%}"
             cells.append([row.name, row.op, row.variant, *times, row.outputs])
         nodes, runs = count(len(self.rows), "node"), count(self.runs, "run")
-        return cells, f"{duration(total)} in {nodes}, as the mean of {runs}"
+        simulated = any(row.variant.endswith("@cudasim") for row in self.rows)
+        note = "; these are the simulator's times, and say nothing of a card's" if simulated else ""
+        return cells, f"{duration(total)} in {nodes}, as the mean of {runs}{note}"
 
 
 class Recorder:

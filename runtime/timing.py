@@ -82,9 +82,9 @@ def measure(predictor: Predictor, feeds: dict[str, Array], seconds: float, calle
     )
 
 
-def profile_of(graph: Graph, feeds: dict[str, Array]) -> Profile:
+def profile_of(graph: Graph, feeds: dict[str, Array], device: str = "cpu") -> Profile:
     """The profile of some warm runs of the graph as it is."""
-    predictor = Predictor(graph, optimize=False, profile=True)
+    predictor = Predictor(graph, device=device, optimize=False, profile=True)
     predictor.warm_up(feeds)
     end = time.perf_counter() + _PROFILED_SECONDS
     for _ in range(_MOST_PROFILED_RUNS):

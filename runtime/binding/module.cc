@@ -132,7 +132,20 @@ Dims dims_of(const Array& array) {
   return {array.shape.data(), static_cast<int64_t>(array.shape.size())};
 }
 
+py::tuple shape_of(const Array& array) {
+  py::tuple shape(array.shape.size());
+  for (size_t i = 0; i < array.shape.size(); ++i) shape[i] = array.shape[i];
+  return shape;
+}
+
+// An array, or on the device (dtype, shape, address, owner).
 py::object to_python(Result& result) {
+  if (result.array.side == kDevice) {
+    const py::capsule owner(new DeviceBuffer(std::move(result.device_buffer)),
+                            [](void* buffer) { delete static_cast<DeviceBuffer*>(buffer); });
+    return py::make_tuple(info(result.array.dtype).name, shape_of(result.array),
+                          reinterpret_cast<uintptr_t>(result.array.data), owner);
+  }
   const py::capsule owner(result.buffer.get(), [](void* data) { Free()(data); });
   void* data = result.buffer.release();
   return bridge->view_of(data, result.array.dtype, dims_of(result.array), nullptr, true, owner);
@@ -142,11 +155,9 @@ py::object to_python(Result& result) {
 py::list to_python(const std::vector<Array>& arrays) {
   py::list items;
   for (const Array& array : arrays) {
-    py::tuple shape(array.shape.size());
-    for (size_t i = 0; i < array.shape.size(); ++i) shape[i] = array.shape[i];
     items.append(array.dtype == DType::kAny
                      ? py::object(py::none())
-                     : py::object(py::make_tuple(info(array.dtype).name, shape)));
+                     : py::object(py::make_tuple(info(array.dtype).name, shape_of(array))));
   }
   return items;
 }
@@ -159,17 +170,29 @@ py::tuple to_python(const Event& event) {
                         nanoseconds(event.end), to_python(event.outputs));
 }
 
+// (dtype, shape, address)
+Array to_resident(py::handle description) {
+  const auto fields = description.cast<py::tuple>();
+  void* data = reinterpret_cast<void*>(fields[2].cast<uintptr_t>());
+  return {to_dtype(fields[0]), to_vector<int64_t>(fields[1]), data, kDevice};
+}
+
+// `resident` is None, or else describes by their indices the feeds that are on the device, and
+// ready on its default stream. The results then stay there.
 py::list run(Model& model, const py::list& feeds, const py::object& timeout,
-             const py::object& profile) {
+             const py::object& profile, const py::object& resident) {
   const std::vector<Input>& inputs = model.executor->graph().inputs;
   std::vector<py::object> held;
   std::vector<Array> arrays;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    arrays.push_back(
-        to_array(held.emplace_back(feeds[i]), "the input ", inputs[i].name, inputs[i].dtype));
+    py::object& feed = held.emplace_back(feeds[i]);
+    arrays.push_back(!resident.is_none() && resident.contains(i)
+                         ? to_resident(resident[py::int_(i)])
+                         : to_array(feed, "the input ", inputs[i].name, inputs[i].dtype));
   }
   std::vector<Event> events;
   RunOptions options;
+  if (!resident.is_none()) options.stream = nullptr;
   if (!profile.is_none()) options.events = &events;
   if (!timeout.is_none()) {
     constexpr double kCentury = 3e9;  // and the clock cannot count three
@@ -217,7 +240,7 @@ PYBIND11_MODULE(_executor, module) {
   py::register_local_exception_translator(translate);
   py::class_<Model>(module, "Executor")
       .def(py::init(&make_model))
-      .def("run", run)
+      .def("run", run, py::arg(), py::arg(), py::arg(), py::arg() = py::none())
       .def("describe", describe)
       .def("cached_plans", [](Model& model) { return model.executor->cached_plans(); })
       .def("device_copies", [](Model& model) { return model.executor->device_copies(); });

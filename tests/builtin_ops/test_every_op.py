@@ -11,14 +11,15 @@ SECONDS_PER_OP = 0.5
 @pytest.mark.parametrize("family", catalog.families())
 def test_a_family_passes_a_brief_check_on_every_target(family):
     library = families.open_family(family)
-    report = ol.check(library, budget=SECONDS_PER_OP * len(library), sanitizers=False)
+    budget = SECONDS_PER_OP * len(library)
+    report = ol.check(library, budget=budget, sanitizers=False, devices="cpu")
     assert report.passed, str(report)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", catalog.entries())
 def test_an_op_passes_the_full_check_with_sanitizers(name):
-    report = ol.check(getattr(ol.ops, name))
+    report = ol.check(getattr(ol.ops, name), devices="cpu")
     assert report.passed, str(report)
 
 

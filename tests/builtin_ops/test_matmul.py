@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock as ol
 from oarlock.builtin_ops import matmul_build, matmul_ref
+from oarlock.op_registry.introspection import variants_of
 
 # (batch, m, n, k): several blocks and tasks, ragged tiles, and each side of each path's bounds.
 SIZES = [
@@ -43,9 +44,10 @@ def whole_numbers(*shapes, dtype=np.float32):
 
 def forms(op):
     """Each variant on the best target, with its first knobs and with its smallest blocks."""
-    target = op.variants[0].partition("@")[2]
+    labels = [variant.label for variant in variants_of(op)]
+    target = labels[0].partition("@")[2]
     small = 256 if target == "avx512" else 128
-    for variant in [v for v in op.variants if v.endswith(target)]:
+    for variant in [v for v in labels if v.endswith(target)]:
         yield op.using(variant)
         if not variant.startswith("openblas"):
             yield op.using(variant, depth=256, block_kib=small)

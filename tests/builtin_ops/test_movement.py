@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oarlock as ol
+from oarlock.op_registry.introspection import variants_of
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
@@ -15,10 +16,10 @@ def random(*shape, dtype=np.float32):
 
 
 def test_runs_of_every_length_are_copied_whole():
-    for variant in ol.ops.slice.variants:
+    for variant in variants_of(ol.ops.slice):
         for n in [*range(1, 140), 1023, 1024, 1025, 40_000]:
             x = random(3, n + 2, dtype=np.uint8)
-            assert_array_equal(ol.ops.slice.using(variant)(x, [1], [-1], [1]), x[:, 1:-1])
+            assert_array_equal(ol.ops.slice.using(variant.label)(x, [1], [-1], [1]), x[:, 1:-1])
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.float16, np.float32, np.int64])

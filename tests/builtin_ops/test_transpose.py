@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
+from oarlock.op_registry.introspection import variants_of
 
 DTYPES = [np.uint8, np.float16, np.float32, np.int64]
 
@@ -24,8 +25,8 @@ def assert_transposes(op, x, perm=None):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_pair_of_sides_around_a_tile_and_a_block(dtype):
     sides = [*range(1, 19), 31, 33, 127, 129, 200]
-    for variant in ol.ops.transpose.variants:
-        op = ol.ops.transpose.using(variant)
+    for variant in variants_of(ol.ops.transpose):
+        op = ol.ops.transpose.using(variant.label)
         for shape in itertools.product(sides, sides):
             assert_transposes(op, numbered(shape, dtype))
 

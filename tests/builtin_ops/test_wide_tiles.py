@@ -11,5 +11,5 @@ from oarlock.builtin_ops import catalog
 def test_64_byte_vectors_pass_the_checker(family):
     flags = ["-DOL_VEC_BYTES=64", "-Wno-psabi", "-O1"]
     library = ol.load(catalog.FOLDER / f"{family}.cc", name=f"wide_{family}", flags=flags)
-    report = ol.check(library, budget=10, sanitizers=False)
+    report = ol.check(library, budget=10, sanitizers=False, devices="cpu")
     assert report.passed, report

@@ -12,6 +12,7 @@ import oarlock as ol
 from oarlock import runtime as rt
 
 SOURCE = Path(__file__).with_name("graph_ops.cc")
+UNARY = ["scale", "flip", "flat"]
 
 
 @functools.cache
@@ -46,6 +47,36 @@ def chain(op, length):
     """From `x` to `y` through so many nodes."""
     names = ["x", *(f"v{i}" for i in range(1, length)), "y"]
     return [node(op, names[i + 1], x=names[i]) for i in range(length)]
+
+
+def random_graph(rng):
+    """Views, in-place ops, constants, planned nodes and data-dependent shapes, wired at random."""
+    groups = [["x"], ["w"]]  # Values of one group have one length.
+    nodes = []
+    for i in range(rng.randint(1, 25)):
+        group, y = rng.choice(groups), f"v{i}"
+        a, b = rng.choice(group[-3:]), rng.choice(group)
+        op = rng.choice([*UNARY * 2, *["add"] * 4, "weigh", "positives", "ramp", "halves"])
+        if op in UNARY:
+            nodes.append(node(op, y, x=a, **({"k": -1.5} if op == "scale" else {})))
+        elif op in ("add", "weigh"):
+            nodes.append(
+                node(op, y, **({"a": a, "b": b} if op == "add" else {"x": a, "weight": b}))
+            )
+        elif op == "halves":
+            nodes.append(node(op, {"first": y, "second": f"s{i}"}, x=a))
+            groups.append(group := [f"s{i}"])
+        elif op == "positives":
+            nodes.append(node(op, y, x=a))
+            groups.append(group := [])
+        else:
+            counter = rng.choice(["measure", "count_positives"])
+            nodes += [node(counter, f"n{i}", x=a), node(op, y, length=f"n{i}")]
+            if counter == "count_positives":
+                groups.append(group := [])
+        group.append(y)
+    names = [name for group in groups for name in group]
+    return graph(nodes, rng.sample(names, rng.randint(1, 3)), w=ramp(6))
 
 
 def in_new_process(code, env=None):

@@ -6,44 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from graphs import chain, graph, in_new_process, node, ops, plain, ramp
+from graphs import chain, graph, in_new_process, node, ops, plain, ramp, random_graph
 
 import oarlock as ol
 from oarlock import runtime as rt
 from oarlock.op_registry import _native
 from oarlock.tuner import records
-
-UNARY = ["scale", "flip", "flat"]
-
-
-def random_graph(rng):
-    """Views, in-place ops, constants, planned nodes and data-dependent shapes, wired at random."""
-    groups = [["x"], ["w"]]  # Values of one group have one length.
-    nodes = []
-    for i in range(rng.randint(1, 25)):
-        group, y = rng.choice(groups), f"v{i}"
-        a, b = rng.choice(group[-3:]), rng.choice(group)
-        op = rng.choice([*UNARY * 2, *["add"] * 4, "weigh", "positives", "ramp", "halves"])
-        if op in UNARY:
-            nodes.append(node(op, y, x=a, **({"k": -1.5} if op == "scale" else {})))
-        elif op in ("add", "weigh"):
-            nodes.append(
-                node(op, y, **({"a": a, "b": b} if op == "add" else {"x": a, "weight": b}))
-            )
-        elif op == "halves":
-            nodes.append(node(op, {"first": y, "second": f"s{i}"}, x=a))
-            groups.append(group := [f"s{i}"])
-        elif op == "positives":
-            nodes.append(node(op, y, x=a))
-            groups.append(group := [])
-        else:
-            counter = rng.choice(["measure", "count_positives"])
-            nodes += [node(counter, f"n{i}", x=a), node(op, y, length=f"n{i}")]
-            if counter == "count_positives":
-                groups.append(group := [])
-        group.append(y)
-    names = [name for group in groups for name in group]
-    return graph(nodes, rng.sample(names, rng.randint(1, 3)), w=ramp(6))
 
 
 def eagerly(model, x):

@@ -88,7 +88,7 @@ def test_a_node_that_fails_on_constants_is_the_models_fault():
 
 @pytest.mark.parametrize(
     ("options", "error"),
-    [({"device": "cuda"}, ValueError), ({"threads": 0}, ValueError), ({"threads": 1.5}, TypeError)],
+    [({"device": "tpu"}, ValueError), ({"threads": 0}, ValueError), ({"threads": 1.5}, TypeError)],
 )
 def test_bad_options_are_named(options, error):
     with pytest.raises(error, match=next(iter(options))):

@@ -1,0 +1,15 @@
+// Powers on CUDA, for float32.
+#include "detail/cuda_elementwise.h"
+
+namespace builtin::cuda {
+
+struct Raise {
+  // Models square whole tensors, in variances.
+  __device__ float operator()(float a, float b) const { return b == 2 ? a * a : powf(a, b); }
+};
+
+void power(ol::In<float> a, ol::In<float> b, ol::Out<float> y) { map(a, b, y, Raise()); }
+OL_CUDA(power, power);
+BLOCK_KNOB(power);
+
+}  // namespace builtin::cuda
