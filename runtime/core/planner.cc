@@ -39,9 +39,6 @@ class Planner {
  private:
   void add_on_host(int index, Action action) {
     Call call(program_.graph.nodes[index].op.definition());
-    if (action == kStep && !program_.forms[kHost][index]) {
-      call.refuse(Fault::kValue, "it has only a CUDA form, so the predictor needs device='cuda'");
-    }
     infer(index, call);
     if (action == kCompute) compute(index, call);
     if (action == kStep) add_step(index, call, choose(index, call));
