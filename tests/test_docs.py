@@ -5,6 +5,7 @@ whose first line is a comment holding only a file name is written to that file. 
 stand alone, such as one that needs a cluster or a model, is fenced as `py`, and is only compiled.
 """
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -38,6 +39,9 @@ def script_of(page):
 
 @pytest.mark.parametrize("page", [*filter(script_of, PAGES)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
+    for framework in re.findall(r"^import (jax|paddle|torch)$", script_of(page), re.MULTILINE):
+        if not importlib.util.find_spec(framework):
+            pytest.skip(f"{framework} is not installed")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "page.py").write_text(script_of(page), encoding="utf-8")
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)

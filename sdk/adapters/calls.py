@@ -62,7 +62,9 @@ def bind(op: Op, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any])
         if param.name not in given and not param.has_default:
             raise TypeError(f"{op.__name__}: {param.name} is missing, expected {param.text}")
         value = given.get(param.name, param.default)
-        arguments[param.name] = list(value) if param.is_list and isinstance(value, tuple) else value
+        arguments[param.name] = (
+            list(value) if param.is_list and isinstance(value, list | tuple) else value
+        )
     return arguments
 
 

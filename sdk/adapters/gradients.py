@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from oarlock.adapters.shapes import Spec, Values
@@ -29,11 +29,14 @@ class Gradient:
     def keep(self, values: Mapping[str, Any], describe: Callable[[Any], Spec]) -> Values:
         """The gradient op's arguments, out of the forward's arguments and outputs.
 
-        Each `grad_<output>` is None, for the backward pass to fill in.
+        Each `grad_<output>` is None or an empty list, for `arguments` to fill in.
         """
         kept: Values = {}
         for name, (role, of) in self._picks.items():
-            value = None if role == "grad_output" else values[of]
+            value = values[of]
+            if role == "grad_output":
+                kept[name] = [] if isinstance(value, list) else None
+                continue
             if value is None or role in ("input", "output") or of in self._shapes:
                 kept[name] = value
                 continue
@@ -43,6 +46,14 @@ class Gradient:
             else:
                 kept[name] = [s.shape for s in specs] if isinstance(value, list) else specs[0].shape
         return kept
+
+    def arguments(self, kept: Values, upstream: Iterable[tuple[str, Any]]) -> Values:
+        """What was kept, with the gradient of each output tensor, given by its output's name."""
+        arguments = dict(kept)
+        for output, grad in upstream:
+            name = self.takes[output]
+            arguments[name] = grad if kept[name] is None else [*arguments[name], grad]
+        return arguments
 
     def wanted(self, needed: Collection[str]) -> tuple[bool, ...]:
         """Whether to compute each of the gradient op's outputs, when these inputs need theirs."""

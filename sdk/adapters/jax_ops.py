@@ -12,7 +12,7 @@ import numpy as np
 
 from oarlock.adapters import calls, shapes
 from oarlock.adapters.gradients import Gradient
-from oarlock.adapters.shapes import Spec, Values, each, leaves, refill
+from oarlock.adapters.shapes import Slot, Spec, Values, each, leaves, refill, split
 from oarlock.op_registry import _native, dtypes
 from oarlock.op_registry.introspection import schema_of
 from oarlock.op_registry.op import Op
@@ -82,7 +82,7 @@ class _Adapter:
 
     def plan(self, arguments: Values, wanted: Sequence[bool]) -> _Call:
         """Checks a call whose arrays are Specs."""
-        outputs = shapes.infer(self.op, arguments)
+        outputs = shapes.infer(self.op, self.schema, arguments)
         results = {
             name: x if on else None for (name, x), on in zip(outputs.items(), wanted, strict=True)
         }
@@ -193,7 +193,7 @@ class _Recorded:
     needed: list[str]
     """The inputs that are being differentiated."""
     kept: Values
-    """The gradient op's arguments, with Specs for their arrays."""
+    """The gradient op's arguments, without their arrays."""
 
 
 def _forward(call: _Call, *primals: Any) -> tuple[list[Any], Any]:
@@ -206,28 +206,26 @@ def _forward(call: _Call, *primals: Any) -> tuple[list[Any], Any]:
     results = refill(saving.results, Spec, _differentiable(saving, *arrays))
     kept = adapter.gradient.keep(refill(call.arguments, Spec, arrays) | results, _describe)
     returned = {name: results[name] for name, spec in call.results.items() if spec is not None}
-    recorded = _Recorded(needed, each(_describe, kept, jax.Array))
-    residuals = [array for _, array in leaves(kept, jax.Array)]
-    return [array for _, array in leaves(returned, jax.Array)], (recorded, residuals)
+    kept, residuals = split(kept, jax.Array)
+    return [array for _, array in leaves(returned, jax.Array)], (_Recorded(needed, kept), residuals)
 
 
 def _backward(call: _Call, saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
     (recorded, residuals), gradient = saved, call.adapter.gradient
     inputs, zero = leaves(call.arguments, Spec), jax.custom_derivatives.SymbolicZero
-    grads, reached = [], False
-    for (name, spec), cotangent in zip(leaves(call.results, Spec), cotangents, strict=True):
-        if isinstance(cotangent, zero) or spec.dtype not in dtypes.FLOATS:
-            grads.append(jax.numpy.zeros(spec.shape, dtypes.to_numpy(spec.dtype)))
+    upstream, reached = [], False
+    for (name, spec), grad in zip(leaves(call.results, Spec), cotangents, strict=True):
+        if isinstance(grad, zero) or spec.dtype not in dtypes.FLOATS:
+            grad = jax.numpy.zeros(spec.shape, dtypes.to_numpy(spec.dtype))
         elif obstacle := gradient.obstacle(name, recorded.needed):
             raise NotImplementedError(obstacle)
         else:
-            grads.append(cotangent)
             reached = True
+        if name in gradient.takes:
+            upstream.append((name, grad))
     if not reached or call.adapter.backward is None:
         return (None,) * len(inputs)
-    upstream = refill(call.results, Spec, grads)
-    arguments = refill(recorded.kept, Spec, residuals)
-    arguments |= {name: upstream[output] for output, name in gradient.takes.items()}
+    arguments = gradient.arguments(refill(recorded.kept, Slot, residuals), upstream)
     results = call.adapter.backward.call(arguments, gradient.wanted(recorded.needed))
     return gradient.spread(results, [name for name, _ in inputs], recorded.needed)
 

@@ -10,7 +10,7 @@ import paddle
 
 from oarlock.adapters import calls
 from oarlock.adapters.gradients import Gradient
-from oarlock.adapters.shapes import Spec, Values, each, leaves, refill
+from oarlock.adapters.shapes import Spec, Values, each, leaves
 from oarlock.op_registry import dtypes, foreign, introspection
 from oarlock.op_registry.op import Op
 
@@ -42,8 +42,7 @@ class _Adapter:
     def call(self, arguments: Values, wanted: Sequence[bool]) -> Values:
         """The outputs, recorded for the backward pass if some input needs a gradient."""
         arguments = each(lambda dtype: _SCHEMA_NAMES.get(dtype, dtype), arguments, paddle.dtype)
-        tensors = leaves(arguments, paddle.Tensor)
-        needed = [name for name, x in tensors if not x.stop_gradient and x.is_floating_point()]
+        needed = [name for name, x in leaves(arguments, paddle.Tensor) if _needs_gradient(x)]
         if not needed or not paddle.is_grad_enabled():
             return self.run(arguments, wanted)
         for name in needed:
@@ -58,10 +57,18 @@ class _Adapter:
         views = [output for output in self.schema.outputs if output.view]
         if views and self.backward is None:
             return {p.name: arguments[p.view or ""].reshape(outputs[p.name].shape) for p in views}
-        if any(x.is_floating_point() for _, x in leaves(outputs, paddle.Tensor)):
-            # Paddle marks the very tensors that `forward` returns.
-            _Node.apply((self, arguments, outputs, needed), *(x for _, x in tensors))
+        self.record(arguments, outputs)
         return outputs
+
+    def record(self, arguments: Values, outputs: Values) -> None:
+        """Links the outputs of a call that has been made to its inputs."""
+        if not any(x.is_floating_point() for _, x in leaves(outputs, paddle.Tensor)):
+            return
+        tensors = [x for _, x in leaves(arguments, paddle.Tensor) if _needs_gradient(x)]
+        # paddle.grad refuses a PyLayer's gradient for an input that it wasn't asked about, but of
+        # a list it looks at the first alone. So the first is one that depends on all the others.
+        anchors = [_Anchor.apply(*tensors)] if len(tensors) > 1 else []
+        _Node.apply((self, arguments, outputs), anchors + tensors)
 
     def run(self, arguments: Values, wanted: Sequence[bool]) -> Values:
         """The outputs, unseen by autograd."""
@@ -76,6 +83,10 @@ class _Adapter:
         return each(lambda array: foreign.convert(array, paddle.empty([0])), outputs, np.ndarray)
 
 
+def _needs_gradient(tensor: Any) -> bool:
+    return not tensor.stop_gradient and bool(tensor.is_floating_point())
+
+
 def _detach(tensor: Any) -> Any:
     return tensor if tensor.stop_gradient else tensor.detach()
 
@@ -86,45 +97,59 @@ def _describe(tensor: Any) -> Spec:
     return Spec(np.shape(tensor), dtypes.from_numpy(np.asarray(tensor).dtype))
 
 
-class _Node(paddle.autograd.PyLayer):  # type: ignore[misc]
-    """Records a call that has been made."""
+class _Anchor(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """A tensor that depends on all of these, and adds nothing to their gradients."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[_Adapter, Values, Values, list[str]], *tensors: Any) -> Any:
-        ctx.adapter, arguments, outputs, ctx.needed = call
-        ctx.inputs = [(name, not x.stop_gradient) for name, x in leaves(arguments, paddle.Tensor)]
-        kept = ctx.adapter.gradient.keep(arguments | outputs, _describe)
-        saved = leaves(kept, paddle.Tensor)
-        ctx.save_for_backward(*(x for _, x in saved))
-        ctx.versions = [(name, x.inplace_version) for name, x in saved]
-        ctx.kept = each(_describe, kept, paddle.Tensor)
-        ctx.outputs = each(_describe, outputs, paddle.Tensor)
+    def forward(ctx: Any, *tensors: Any) -> Any:
+        ctx.count = len(tensors)
+        return paddle.zeros([])
+
+    @staticmethod
+    def backward(ctx: Any, _: Any) -> Any:
+        return (None,) * ctx.count
+
+
+class _Node(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """An op's node in the autograd graph. Paddle marks the very tensors that `forward` returns."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[_Adapter, Values, Values], _: Any) -> Any:
+        ctx.adapter, arguments, outputs = call
+        ctx.inputs = [(name, _needs_gradient(x)) for name, x in leaves(arguments, paddle.Tensor)]
+        ctx.outputs = [(name, _describe(x)) for name, x in leaves(outputs, paddle.Tensor)]
+        # An output itself would hold this node, which would hold it, and neither would be freed.
+        aliases = each(paddle.Tensor.detach, outputs, paddle.Tensor)
+        ctx.kept = ctx.adapter.gradient.keep(arguments | aliases, _describe)
+        ctx.call = (arguments, aliases) if ctx.kept.keys() & outputs.keys() else None
+        ctx.versions = [x.inplace_version for _, x in leaves(ctx.kept, paddle.Tensor)]
         ctx.set_materialize_grads(False)
         return tuple(x for _, x in leaves(outputs, paddle.Tensor) if x.is_floating_point())
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         adapter, gradient = ctx.adapter, ctx.adapter.gradient
-        saved = ctx.saved_tensor() if ctx.versions else ()
-        for (name, version), tensor in zip(ctx.versions, saved, strict=True):
-            if tensor.inplace_version != version:
+        needed = [name for name, on in ctx.inputs if on]
+        if all(grad is None for grad in grads):
+            return [None] * (len(needed) + (len(needed) > 1))
+        for (name, x), version in zip(leaves(ctx.kept, paddle.Tensor), ctx.versions, strict=True):
+            if x.inplace_version != version:
                 raise RuntimeError(
                     f"{adapter.op.__name__}: its gradient needs {name}, which has since been "
                     "changed in place"
                 )
+        if ctx.call and paddle.is_grad_enabled():  # A second derivative passes through outputs too.
+            adapter.record(*ctx.call)
         remaining, upstream = iter(grads), []
-        for name, spec in leaves(ctx.outputs, Spec):
+        for name, spec in ctx.outputs:
             grad = next(remaining) if spec.dtype in dtypes.FLOATS else None
-            if grad is not None and (obstacle := gradient.obstacle(name, ctx.needed)):
+            if grad is not None and (obstacle := gradient.obstacle(name, needed)):
                 raise NotImplementedError(obstacle)
-            if grad is None and name in gradient.takes:
-                grad = paddle.zeros(spec.shape, dtypes.NUMPY_NAMES[spec.dtype])
-            upstream.append(grad)
-        if all(grad is None for grad in grads):
-            return (None,) * len(ctx.inputs)
-        by_output = refill(ctx.outputs, Spec, upstream)
-        arguments = refill(ctx.kept, Spec, saved)
-        arguments |= {name: by_output[output] for output, name in gradient.takes.items()}
-        results = adapter.backward.call(arguments, gradient.wanted(ctx.needed))
-        found = gradient.spread(results, [name for name, _ in ctx.inputs], ctx.needed)
-        return tuple(x if on else None for x, (_, on) in zip(found, ctx.inputs, strict=True))
+            if name in gradient.takes:
+                dtype = dtypes.NUMPY_NAMES[spec.dtype]
+                upstream.append((name, paddle.zeros(spec.shape, dtype) if grad is None else grad))
+        arguments = gradient.arguments(ctx.kept, upstream)
+        results = adapter.backward.call(arguments, gradient.wanted(needed))
+        found = gradient.spread(results, [name for name, _ in ctx.inputs], needed)
+        wanted = [x for x, (_, on) in zip(found, ctx.inputs, strict=True) if on]
+        return [paddle.zeros([])] * (len(wanted) > 1) + wanted

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,32 +28,46 @@ class Spec:
     dtype: str
 
 
+class Slot:
+    """Where a tensor was taken out."""
+
+
 def each(function: Callable[[Any], Any], values: Mapping[str, Any], kind: Any) -> Values:
     """The values, with the function applied to those of one type, in lists too."""
-    return {
-        name: [function(item) if isinstance(item, kind) else item for item in value]
-        if isinstance(value, list)
-        else function(value)
-        if isinstance(value, kind)
-        else value
-        for name, value in values.items()
-    }
+    mapped = {}
+    for name, value in values.items():
+        if type(value) is list:
+            mapped[name] = [function(item) if isinstance(item, kind) else item for item in value]
+        else:
+            mapped[name] = function(value) if isinstance(value, kind) else value
+    return mapped
 
 
 def leaves(values: Mapping[str, Any], kind: Any) -> list[tuple[str, Any]]:
     """What `each` would visit, in its order, each with its parameter's name."""
-    return [
-        (name, item)
-        for name, value in values.items()
-        for item in (value if isinstance(value, list) else [value])
-        if isinstance(item, kind)
-    ]
+    found = []
+    for name, value in values.items():
+        if type(value) is list:
+            found += [(name, item) for item in value if isinstance(item, kind)]
+        elif isinstance(value, kind):
+            found.append((name, value))
+    return found
 
 
-def refill(values: Mapping[str, Any], kind: Any, items: Any) -> Values:
+def refill(values: Mapping[str, Any], kind: Any, items: Iterable[Any]) -> Values:
     """The values, with these items in place of their `leaves`."""
-    remaining = iter(items)
-    return each(lambda _: next(remaining), values, kind)
+    return each(functools.partial(next, iter(items)), values, kind)
+
+
+def split(values: Mapping[str, Any], kind: Any) -> tuple[Values, list[Any]]:
+    """The values with Slots in place of their leaves, and those leaves."""
+    taken: list[Any] = []
+
+    def take(item: Any) -> Slot:
+        taken.append(item)
+        return Slot()
+
+    return each(take, values, kind), taken
 
 
 def has_shape_function(schema: Schema) -> bool:
@@ -61,13 +75,18 @@ def has_shape_function(schema: Schema) -> bool:
     return any(output.dims is None and output.source is None for output in schema.outputs)
 
 
-def infer(op: Op, arguments: Mapping[str, Any]) -> Values:
+def infer(op: Op, schema: Schema, arguments: Mapping[str, Any]) -> Values:
     """Checks a call whose tensors are Specs or numpy arrays, and gives a Spec for each output."""
 
     def stand_in(spec: Spec) -> Any:
         return np.broadcast_to(np.ones((), dtypes.to_numpy(spec.dtype)), spec.shape)
 
-    outputs = introspection.infer(op, each(stand_in, arguments, Spec))
+    def writable(spec: Spec) -> Any:
+        return np.empty(spec.shape, dtypes.to_numpy(spec.dtype))  # Its pages are never touched.
+
+    changed = {param.name: arguments[param.name] for param in schema.inputs if param.mut}
+    stand_ins = each(stand_in, arguments, Spec) | each(writable, changed, Spec)
+    outputs = introspection.infer(op, stand_ins)
     return each(lambda pair: Spec(pair[0], dtypes.from_numpy(pair[1])), outputs, tuple)
 
 
@@ -143,7 +162,10 @@ class Symbols:
         if value is None or param.kind not in ("tensor", "shape"):
             return []
         items = value if param.is_list else [value]
-        return [tuple(item if param.kind == "shape" else item.shape) for item in items]
+        if param.kind == "shape":
+            return [tuple(item) for item in items]
+        # A `host` vector may be a list of ints.
+        return [(len(item),) if isinstance(item, list) else item.shape for item in items]
 
     def _bind(self, dims: tuple[Expr, ...], shape: Shape) -> None:
         groups = [dim.op for dim in dims if dim.op in ("group", "broadcast")]
@@ -170,8 +192,8 @@ class Symbols:
             case "len":
                 return len(self._arguments[expr.value])
             case "rank":
-                value = self._arguments[expr.value]
-                return len(getattr(value, "shape", value))
+                [param] = [param for param in self._schema.inputs if param.name == expr.value]
+                return len(self._shapes(param)[0])
             case "neg":
                 return -args[0]
         return functools.reduce(self._folds[expr.op], args)

@@ -167,9 +167,9 @@ def _infer(request: Request) -> Values:
         return _ask_shape_function(request, arguments)
     symbols = _symbols(arguments)
     if not symbols:
-        return shapes.infer(op, arguments)
+        return shapes.infer(op, schema, arguments)
     if all(symbol.node.has_hint() for symbol in symbols):  # For the errors that a call would raise.
-        shapes.infer(op, _replace_symbols(lambda symbol: symbol.node.hint, arguments))
+        shapes.infer(op, schema, _replace_symbols(lambda symbol: symbol.node.hint, arguments))
     evaluator = shapes.Symbols(schema, arguments, _ALGEBRA)
     return {output.name: evaluator.output(output) for output in schema.outputs}
 
@@ -191,19 +191,22 @@ def _ask_shape_function(request: Request, arguments: Values) -> Values:
             else:
                 arguments[param.name] = array
     symbols = _symbols(arguments)
-    unknown += ["a size that depends on data" for x in symbols if not x.node.has_hint()]
-    if not unknown and not (symbols and torch.compiler.is_exporting()):
-        return shapes.infer(op, _replace_symbols(int, arguments))
+    unknown += ["a size or a host value" for x in symbols if not x.node.has_hint()]
+    # Only a fake kernel has a context, and a view that is PyTorch's own has no such kernel.
+    context = torch.library.get_ctx()
+    if not unknown and not (symbols and context and torch.compiler.is_exporting()):
+        return shapes.infer(op, schema, _replace_symbols(int, arguments))
+    refusal = f"{op.__name__}: its shape function needs data that is unknown while tracing"
+    if context is None:
+        raise TypeError(f"{refusal}: {unknown[0]}")
     example = _replace_symbols(lambda x: x.node.hint if x.node.has_hint() else 1, arguments)
     try:
-        specs = shapes.infer(op, example)
+        specs = shapes.infer(op, schema, example)
     except ValueError as error:
         if not unknown:
             raise
-        raise TypeError(
-            f"{op.__name__}: its shape function needs {unknown[0]}, which is unknown while tracing"
-        ) from error
-    evaluator, context = shapes.Symbols(schema, arguments, _ALGEBRA), torch.library.get_ctx()
+        raise TypeError(f"{refusal}: {unknown[0]}") from error
+    evaluator = shapes.Symbols(schema, arguments, _ALGEBRA)
 
     def unfixed(spec: Spec) -> Spec:
         return Spec(tuple(context.new_dynamic_size() for _ in spec.shape), spec.dtype)

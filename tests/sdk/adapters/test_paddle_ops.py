@@ -1,0 +1,127 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import oarlock as ol
+
+paddle = pytest.importorskip("paddle")
+
+
+def tensor(array, grad=False):
+    array = np.asarray(array)
+    if array.dtype == ml_dtypes.bfloat16:
+        return tensor(array.astype(np.float32)).astype("bfloat16")
+    return paddle.to_tensor(array, place=paddle.CPUPlace(), stop_gradient=not grad)
+
+
+def array_of(x):
+    return x.numpy().view(ml_dtypes.bfloat16) if x.dtype == paddle.bfloat16 else x.numpy()
+
+
+def test_a_call_gives_what_the_direct_one_does(case):
+    returned = ol.to_paddle(case.op)(*case.given(map(tensor, case.arrays())))
+    case.assert_gives(map(array_of, case.flatten(returned)))
+
+
+def test_backward_matches_differences(differentiable):
+    inputs = [tensor(x, grad=True) for x in differentiable.arrays()]
+    returned = ol.to_paddle(differentiable.op)(*differentiable.given(inputs))
+    (differentiable.flatten(returned)[0] * tensor(differentiable.weights())).sum().backward()
+    differentiable.assert_gradients([x.grad.numpy() for x in inputs])
+
+
+def test_paddle_grad_may_ask_about_one_input_of_several(differentiable):
+    for index, expected in enumerate(differentiable.gradients()):
+        inputs = [tensor(x, grad=True) for x in differentiable.arrays()]
+        returned = ol.to_paddle(differentiable.op)(*differentiable.given(x * 1 for x in inputs))
+        loss = (differentiable.flatten(returned)[0] * tensor(differentiable.weights())).sum()
+        np.testing.assert_allclose(paddle.grad(loss, inputs[index])[0].numpy(), expected, atol=1e-7)
+
+
+def test_it_trains_inside_a_layer(ops):
+    norm = ol.to_paddle(ops.rms_norm)
+
+    class Norm(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.weight = self.create_parameter([4])
+
+        def forward(self, x):
+            return norm(x, self.weight)
+
+    x, goal = (
+        np.random.default_rng(0).standard_normal((32, 4), np.float32),
+        np.float32([1, 2, 3, 4]),
+    )
+    layer, target = Norm(), tensor(ops.rms_norm(x, goal))
+    optimizer = paddle.optimizer.SGD(1.0, layer.parameters())
+    for _ in range(50):
+        paddle.nn.functional.mse_loss(layer(tensor(x)), target).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    np.testing.assert_allclose(layer.weight.numpy(), goal, rtol=1e-4)
+
+
+def test_strided_inputs_and_gradients(ops):
+    data = np.arange(6.0).reshape(2, 3)
+    x = tensor(data, grad=True)
+    transposed = x.t()
+    y = ol.to_paddle(ops.cube)(transposed)
+    (paddle.concat([y, y], 1).t()[:2].sum() + y.sum()).backward()
+    np.testing.assert_array_equal(x.grad.numpy(), 6 * data**2)
+
+
+def test_dense_tensors_are_not_copied(ops):
+    x = tensor(np.ones(5), grad=True)
+    assert ol.to_paddle(ops.address)(x).item() == x.data_ptr()
+
+
+def test_mut_bounded_and_dtype_attributes(ops):
+    y, x = tensor(np.float32([1, 1, -9])), tensor(np.float32([1, 2, 3]))
+    assert ol.to_paddle(ops.add_reversed)(y, x) is None
+    assert [z.tolist() for z in ol.to_paddle(ops.positive)(y)] == [[4, 3], [0, 1]]
+    assert ol.to_paddle(ops.convert)(x, to=paddle.float64).dtype == paddle.float64
+    with pytest.raises(NotImplementedError, match="none through a mut input"):
+        ol.to_paddle(ops.add_reversed)(y, tensor(x.numpy(), grad=True))
+
+
+def test_changing_what_the_gradient_needs_is_an_error(ops):
+    x = tensor(np.ones(3), grad=True) * 1
+    y = ol.to_paddle(ops.cube)(x)
+    x.add_(x.detach())
+    with pytest.raises(Exception, match="changed in place"):
+        y.sum().backward()
+
+
+def test_a_view_may_have_its_own_gradient(ops):
+    x = tensor([1.0, 2.0], grad=True)
+    ol.to_paddle(ops.reversal)(x).sum().backward()
+    assert x.grad.tolist() == [-1, -1]
+
+
+def test_second_derivatives(ops):
+    x = tensor([1.0, 2.0], grad=True)
+    [grad] = paddle.grad(ol.to_paddle(ops.cube)(x).sum(), x, create_graph=True)
+    assert paddle.grad(grad.sum(), x)[0].tolist() == [6, 12]
+    [grad] = paddle.grad(ol.to_paddle(ops.exponential)(x).sum(), x, create_graph=True)
+    np.testing.assert_allclose(paddle.grad(grad.sum(), x)[0].numpy(), np.exp([1, 2]))
+    [grad] = paddle.grad(ol.to_paddle(ops.shifted)(x).sum(), x, create_graph=True)
+    with pytest.raises(Exception, match="shifted_grad has no gradient"):
+        grad.sum().backward()
+
+
+def test_a_gradient_that_would_be_lost_is_an_error(ops):
+    moments, x = ol.to_paddle(ops.moments), tensor(np.ones(2), grad=True)
+    moments(x, tensor(2.0))[0].backward()
+    assert x.grad.tolist() == [2, 2]
+    with pytest.raises(Exception, match="doesn't take grad_squares"):
+        sum(moments(x, tensor(2.0))).backward()
+    with pytest.raises(Exception, match="yields no grad_gain"):
+        moments(x, tensor(2.0, grad=True))[0].backward()
+    with pytest.raises(Exception, match="reverse has no gradient"):
+        ol.to_paddle(ops.reverse)(x.astype("float32")).sum().backward()
+
+
+def test_handles_keep_their_code(edited):
+    x = tensor(np.ones(3, np.float32))
+    assert [ol.to_paddle(op)(x).tolist() for op in (edited.old, edited.new)] == [[1], [2, 2]]
