@@ -17,8 +17,8 @@ from oarlock.op_registry.registry import providers as _providers
 from oarlock.op_registry.registry import registry
 
 if TYPE_CHECKING:
-    from oarlock.adapters.onnx_runtime import onnxruntime_library
     from oarlock.adapters.jax_ops import to_jax
+    from oarlock.adapters.onnx_runtime import onnxruntime_library
     from oarlock.adapters.paddle_ops import to_paddle
     from oarlock.adapters.torch_ops import to_torch
     from oarlock.builder.extension import OpExtension, build_ext

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -30,14 +31,10 @@ def obstacle(schema: Schema) -> str | None:
     if not node_outputs(schema):
         return "it has no outputs, and an ONNX node needs one"
     for side in (node_inputs(schema), node_outputs(schema)):
-        first, *rest = _from_the_list_on(side) or [None]
-        if first and (vague := [param.name for param in rest if param.is_list or param.optional]):
-            return f"an ONNX node can't tell where the list {first.name} ends and {vague[0]} begins"
+        for a, b in itertools.combinations(side, 2):
+            if a.is_list and (b.is_list or b.optional):
+                return f"an ONNX node can't tell where the list {a.name} ends and {b.name} begins"
     return None
-
-
-def _from_the_list_on(params: Sequence[Param]) -> Sequence[Param]:
-    return params[next((i for i, x in enumerate(params) if x.is_list), len(params)) :]
 
 
 def node_attributes(op: Op, arguments: Mapping[str, Any]) -> list[tuple[Param, Any]]:

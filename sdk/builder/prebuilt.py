@@ -105,7 +105,7 @@ def open_built(path: str, name: str | None = None) -> Library:
 
     def locate(target: str) -> str:
         file, data = paths[target], read(target)
-        for needed in elf.targets_in(file, data):
+        for needed in elf.targets_in(file, data) - {"cuda"}:
             _runnable(file, [needed])
         return _private_path(file, data)
 
@@ -201,9 +201,10 @@ def _read_shared_object(path: str) -> _Manifest:
     with open(path, "rb") as file:
         data = file.read()
     needed = elf.targets_in(path, data)
-    target = next((target for target in _native.TARGETS if target in needed), "baseline")
+    target = next((x for x in (*_native.TARGETS, "cuda") if x in needed), "baseline")
     name = os.path.basename(path).rpartition(".so")[0].removesuffix(f".{target}")
-    return _Manifest(name, files.digest(data), {target: path})
+    digest = files.digest(data)
+    return _Manifest(name, digest, {target: path}, *((digest, target) if target == "cuda" else ()))
 
 
 def _runnable(path: str, targets: Iterable[str]) -> list[str]:

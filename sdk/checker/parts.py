@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from oarlock.builder import Recipe
+from oarlock.builder.cache import builds_folder
 from oarlock.checker import devices as device_builds
 from oarlock.checker import records, sources
 from oarlock.checker.builds import Builds
@@ -190,7 +191,9 @@ def _unusable(op: Op, reference: Function | None) -> str | None:
     names = [param.name for param in introspection.schema_of(op).inputs]
     wanted = f"{op.__name__}({', '.join(names)})"
     if reference is None:
-        places = [f"define {wanted} in {path}, or " for path in reference_files(op)[:1]]
+        # Inline text lies in the cache, which is no place for a user's file.
+        paths = [x for x in reference_files(op) if not x.startswith(builds_folder())]
+        places = [f"define {wanted} in {path}, or " for path in paths[:1]]
         return f"it has no reference: {''.join(places)}pass reference= to ol.check"
     try:
         inspect.signature(reference).bind(**dict.fromkeys(names))

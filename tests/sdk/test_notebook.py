@@ -61,7 +61,7 @@ def test_the_example_builds_checks_and_tunes_with_a_table_for_each(outputs):
     built, checked, tuned, explained = (
         outputs[f"cell-{number}"][-1].data["text/html"] for number in (3, 6, 8, 9)
     )
-    assert rows_of(built)[1][0] == "leaky_relu"
+    assert rows_of(built)[1][0] == "activations.leaky_relu"
     assert rows_of(checked)[1][2].startswith("ok, ") and "passed" in checked
     assert "grain=" in rows_of(tuned)[1][0] and "best: " in tuned
     assert rows_of(explained)[0] == ["variant", "knobs", "threads", "reason"]

@@ -247,11 +247,12 @@ def test_two_builds_of_one_library_each_run_their_own_code(edited):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         old, new = map(ol.onnxruntime_library, (edited.old, edited.new))
-    assert ["has changed since" in str(x.message) for x in caught] == [True] * (
-        len(_native.TARGETS) > 1
-    )
+    assert len(caught) == (len(_native.TARGETS) > 1)
+    assert all("has changed since" in str(warning.message) for warning in caught)
     for op, path in ((edited.old, old), (edited.new, new), (edited.old, old)):
         assert_same(run(options_for(path), op, [ROW]), op(ROW))
+    with pytest.raises(Exception, match="Domain already set"):
+        run(options_for(old, new), edited.new, [ROW])
 
 
 def test_the_file_alone_serves_a_plain_script_and_picks_the_target(nodes, tmp_path, monkeypatch):
