@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import random
 import time
@@ -31,11 +30,11 @@ _LINES = 1_200_000
 _LINES_EACH = 100_000, 3_000
 _MOST_RUNS = 4
 _RACE_PLANS = 40
-# For the simulator: the steps of a call on an inessential input and on an essential one, and those
-# of one call on the first input that is past a grid's limit in each dim.
-_STEPS = 3_000_000, 30_000_000
-_STEPS_PAST_A_GRID = 150_000_000
+# The steps that the simulator may take over a call: on an inessential input, an essential one, and
+# an inessential one with a dim past the usual limit of a grid.
+_STEPS = 2_000_000, 20_000_000, 120_000_000
 _GRID_LIMIT = 65_535
+_FEW_ELEMENTS = 1000
 
 Styles = Callable[[random.Random], Iterator[Run]]
 
@@ -82,7 +81,6 @@ class Campaign:
         self._chunks: Counter[str] = Counter()
         self._lines = 0
         self._patient = True
-        self._past_a_grid: set[tuple[str, int]] = set()
         self._suspected: set[str] = set()
         self._deadline = float("inf")
 
@@ -167,29 +165,9 @@ class Campaign:
             return
         self.findings.accepted += 1
         self._lines += trial.lines
-        styles = (
-            _plain_runs if self.effort.device == "cpu" else self._device_styles(plan, essential)
-        )
+        styles = _plain_runs if self.effort.device == "cpu" else _device_styles(trial, essential)
         splits = self._try(trial, self.builds.plain, styles, counted=True)
         self._accepted.append(Accepted(plan, essential, trial.elements, splits, trial.verdicts))
-
-    def _device_styles(self, plan: Plan, essential: bool) -> Styles:
-        sizes = {
-            axis: plan.choices.get(axis, 0)
-            for axis in (*self.subject.space.dims, *self.subject.space.groups)
-        }
-        longest = {
-            axis: max(x, default=0) if isinstance(x, tuple) else x for axis, x in sizes.items()
-        }
-        past = {
-            (axis, size // (4 * _GRID_LIMIT))
-            for axis, size in longest.items()
-            if size > _GRID_LIMIT
-        }
-        if essential or past <= self._past_a_grid:
-            return functools.partial(_device_runs, _STEPS[essential])
-        self._past_a_grid |= past
-        return lambda _: iter([Run("", steps=_STEPS_PAST_A_GRID)])
 
     def _try(self, trial: Trial, build: Build, styles: Styles, counted: bool = False) -> bool:
         """Runs every live variant of every level. Says whether some loop could be split."""
@@ -307,8 +285,12 @@ class Campaign:
                     self._try(trial, build, styles)
 
 
+def _longest(trial: Trial) -> int:
+    return max((size for x in flatten(trial.arguments).values() for size in x.shape), default=0)
+
+
 def _is_very_long(trial: Trial) -> bool:
-    return any(max(x.shape, default=0) > 3 * LONG // 2 for x in flatten(trial.arguments).values())
+    return _longest(trial) > 3 * LONG // 2
 
 
 def _plain_runs(rng: random.Random) -> Iterator[Run]:
@@ -318,6 +300,13 @@ def _plain_runs(rng: random.Random) -> Iterator[Run]:
     for placement, chunking, poison in zip(("end", "start"), chunkings, poisons, strict=True):
         threads = 1 if chunking == "whole" else rng.choice([2, 3, 4, 16])
         yield Run("", {}, chunking, threads, placement, poison)
+
+
+def _device_styles(trial: Trial, essential: bool) -> Styles:
+    """A simulated thread is dear, so a larger input gets one run, unless it is essential."""
+    steps = _STEPS[1 if essential else 2 * (_longest(trial) > _GRID_LIMIT)]
+    count = 2 if essential or trial.elements < _FEW_ELEMENTS else 1
+    return lambda rng: iter(rng.sample(list(_device_runs(steps, rng)), count))
 
 
 def _device_runs(steps: int, rng: random.Random) -> Iterator[Run]:
@@ -342,7 +331,7 @@ def _vary(
     """The styles for one variant: over its knobs' values, in place, and with outputs left out."""
     orders = {name: rng.sample(values, len(values)) for name, values in variant.knobs.items()}
     count = max(len(styles), min(_MOST_RUNS, max(map(len, orders.values()), default=0)))
-    count = 1 if styles[0].steps == _STEPS_PAST_A_GRID else count
+    count = 1 if len(styles) == 1 and variant.target == "cudasim" else count
     special = rng.randrange(max(count, 2))
     for i, style in enumerate(itertools.islice(itertools.cycle(styles), count)):
         knobs = {name: values[i % len(values)] for name, values in orders.items()}

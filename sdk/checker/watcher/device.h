@@ -84,22 +84,20 @@ class Device : public Block<Device> {
 
   bool in_kernel() const { return in_kernel_; }
 
-  void access(const void* pointer, size_t bytes, Kind kind, const void* caller) {
+  // Most accesses end here: they are to a thread's own stack, or read what nobody may write.
+  [[gnu::always_inline]] void access(const void* pointer, size_t bytes, Kind kind,
+                                     const void* caller) {
     const char* address = static_cast<const char*>(pointer);
     if (size_t(address - stacks_.first()) < stacks_.bytes()) return;
-    if (!in_kernel_) return host_access(address, bytes, kind, caller);
-    if (kind == Kind::kRead && size_t(address - closure_) < launch_->closure_bytes) return;
-    Region* region = find(address, bytes);
-    if (!region) stray(address, bytes, kind, caller);
+    if (!in_kernel_) return host_access(address, bytes, kind);
     ++steps_;
-    if (kind <= Kind::kVolatileRead) {
-      if (region->space == Space::kInput || region->space == Space::kUnwatched) return;
-    } else if (region->space == Space::kInput) {
-      stop("input-changed", "%s %s%s, and %s is not mut", who(now(kind, caller)).c_str(),
-           ("writes " + region->element(address, bytes)).c_str(), place(caller).c_str(),
-           region->name.c_str());
+    Region* region = find(address, bytes);
+    if (!region) return stray(address, bytes, kind, caller);
+    if (region->space != Space::kInput && region->space != Space::kUnwatched) {
+      if (kind == Kind::kRead) return watch_read(*region, address, bytes, caller);
+      return watch_any(*region, address, bytes, kind, caller);
     }
-    if (region->space != Space::kUnwatched) watch(*region, address, bytes, kind, caller);
+    if (kind > Kind::kVolatileRead) read_only(*region, address, bytes, caller);
   }
 
   [[noreturn]] void misaligned(const void* pointer, size_t alignment, const void* caller) {
@@ -278,22 +276,29 @@ class Device : public Block<Device> {
     return nullptr;
   }
 
-  Region* find(const char* address, size_t bytes) {
+  [[gnu::always_inline]] Region* find(const char* address, size_t bytes) {
     const size_t offset = address - thread_locals_;
     if (offset >= module_.thread_local_bytes) return find_global(address, bytes);
     Region* region = slots_[offset / kSharedSpacing];
-    if (region && region->holds(address, bytes)) return region;
-    for (Region& guard : shared_) {
-      if (guard.space == Space::kUnwatched && guard.first == address && bytes == 1) return &guard;
-    }
-    return nullptr;
+    return region && region->holds(address, bytes) ? region : nullptr;
   }
 
   Access now(Kind kind, const void* caller) const {
     return {order_.now, order_.block, module_.offset_of(caller), uint16_t(current_), kind};
   }
 
-  void watch(Region& region, const char* address, size_t bytes, Kind kind, const void* caller) {
+  // Reads are the most, and get code of their own.
+  [[gnu::noinline]] void watch_read(Region& region, const char* address, size_t bytes,
+                                    const void* caller) {
+    watch(region, address, bytes, Kind::kRead, caller);
+  }
+  [[gnu::noinline]] void watch_any(Region& region, const char* address, size_t bytes, Kind kind,
+                                   const void* caller) {
+    watch(region, address, bytes, kind, caller);
+  }
+
+  [[gnu::always_inline]] void watch(Region& region, const char* address, size_t bytes, Kind kind,
+                                    const void* caller) {
     // Every store has happened by the time that the next one is announced; a load may come between.
     if (kind >= Kind::kWrite) settle();
     if (kind == Kind::kVolatileRead && ++polls_ % kPollsPerYield == 0) yield();
@@ -307,8 +312,7 @@ class Device : public Block<Device> {
     if (region.space == Space::kShared && kind != Kind::kWrite && unset_shared.empty() &&
         std::max(cell->write.time, cell->atomic.time) < order_.block_start &&
         *address == char(settings_.poison)) {
-      unset_shared = format("%s reads %s%s before anything is written there", who(access).c_str(),
-                            region.element(address, bytes).c_str(), place(caller).c_str());
+      note_unset(region, address, bytes, access);
     }
     for (; cell != end; ++cell) {
       if (region.space == Space::kShared && latest(*cell) < order_.block_start) *cell = {};
@@ -324,12 +328,19 @@ class Device : public Block<Device> {
     if (kind >= Kind::kAccumulate || kind == Kind::kVolatileRead) order_.acquire();
   }
 
+  [[gnu::cold, gnu::noinline]] void note_unset(const Region& region, const char* address,
+                                               size_t bytes, Access access) {
+    unset_shared =
+        format("%s reads %s%s before anything is written there", who(access).c_str(),
+               region.element(address, bytes).c_str(), Module::place(access.place).c_str());
+  }
+
   static Time latest(const Cell& cell) {
     return std::max({cell.write.time, cell.atomic.time, cell.read.time});
   }
 
   // Only a use shows that a shared variable is this kernel's.
-  void claim(Region& region) {
+  [[gnu::noinline]] void claim(Region& region) {
     region.used = true;
     in_use_.push_back(&region);
     if (&region == dynamic_) return;
@@ -363,8 +374,9 @@ class Device : public Block<Device> {
     return kind >= Kind::kWrite ? "writes" : "reads";
   }
 
-  [[noreturn, gnu::cold]] void race(const Region& region, const char* address, size_t bytes,
-                                    const Access& earlier, const Access& later) {
+  [[noreturn, gnu::cold, gnu::noinline]] void race(const Region& region, const char* address,
+                                                   size_t bytes, const Access& earlier,
+                                                   const Access& later) {
     const char* hint = "no __syncthreads() comes between them";
     if (earlier.block != later.block) {
       hint = "between blocks, only another launch or a __threadfence() and an atomic make an order";
@@ -398,14 +410,26 @@ class Device : public Block<Device> {
            format(", of %zu (%zu bytes)", nearest->bytes / size, nearest->bytes);
   }
 
-  [[noreturn, gnu::cold]] void stray(const char* address, size_t bytes, Kind kind,
-                                     const void* caller) {
+  [[noreturn, gnu::cold, gnu::noinline]] void read_only(const Region& region, const char* address,
+                                                        size_t bytes, const void* caller) {
+    stop("input-changed", "%s writes %s%s, which is not mut",
+         who(now(Kind::kWrite, caller)).c_str(), region.element(address, bytes).c_str(),
+         place(caller).c_str());
+  }
+
+  [[gnu::cold, gnu::noinline]] void stray(const char* address, size_t bytes, Kind kind,
+                                          const void* caller) {
+    // A kernel may copy its arguments, and test the guard of a shared object's constructor.
+    if (size_t(address - closure_) < launch_->closure_bytes) return;
+    for (const Region& guard : shared_) {
+      if (guard.space == Space::kUnwatched && guard.first == address && bytes == 1) return;
+    }
     stop("out-of-bounds", "out of bounds%s: %s %s %s", place(caller).c_str(),
          who(now(kind, caller)).c_str(), verb(kind), describe_stray(address, bytes).c_str());
   }
 
   // The call goes on, since a hook cannot throw, but it launches nothing more.
-  void host_access(const char* address, size_t bytes, Kind kind, const void*) {
+  [[gnu::noinline]] void host_access(const char* address, size_t bytes, Kind kind) {
     const Region* region = find_global(address, bytes);
     if (fault.kind || !region || region->space > Space::kGlobal) return;
     fault.set("host-access",

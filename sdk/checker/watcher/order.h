@@ -52,7 +52,7 @@ class Order {
     fenced_.clear();
   }
 
-  bool precedes(const Access& earlier) const {
+  [[gnu::always_inline]] bool precedes(const Access& earlier) const {
     if (earlier.time < launch_start_) return true;
     if (earlier.block == block) {
       if (earlier.thread == thread || earlier.time < barrier_) return true;
@@ -65,7 +65,7 @@ class Order {
         if (earlier.time < std::max(clocks.all, seen)) return true;
       }
     }
-    return was_handed_over(earlier);
+    return latest_acquired_ > block_start && was_handed_over(earlier);
   }
 
   // 0 for the running thread's warp, 1 for its block, 2 for another block.
@@ -141,7 +141,7 @@ class Order {
       std::copy_n(known, kLanes, clocks.lanes[__builtin_ctz(lanes)]);
   }
 
-  bool was_handed_over(const Access& earlier) const {
+  [[gnu::noinline]] bool was_handed_over(const Access& earlier) const {
     const Time acquired =
         std::max({threads_[thread].acquired, warps_[thread / kLanes].acquired, block_acquired_});
     if (acquired <= std::max(earlier.time, block_start)) return false;

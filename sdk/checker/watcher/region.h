@@ -14,7 +14,7 @@ struct Cell {
   Access read, far_read;  // the latest, and the farthest away of those that it doesn't follow
 
   // An access that races with the new one, or null.
-  const Access* conflict(Kind kind, const Order& order) const {
+  [[gnu::always_inline]] const Access* conflict(Kind kind, const Order& order) const {
     if (!order.precedes(write)) return &write;
     const bool writes = kind == Kind::kWrite;
     if (writes || (kind == Kind::kRead && atomic.kind == Kind::kAccumulate)) {
@@ -27,7 +27,7 @@ struct Cell {
     return nullptr;
   }
 
-  void record(const Access& access, const Order& order) {
+  [[gnu::always_inline]] void record(const Access& access, const Order& order) {
     if (!access.reads()) {
       (access.kind == Kind::kWrite ? write : atomic) = access;
       return;
@@ -98,7 +98,7 @@ class Region {
     void operator()(Cell* cells) const { std::free(cells); }
   };
 
-  bool refine(int shift) {
+  [[gnu::noinline]] bool refine(int shift) {
     const size_t count = (bytes >> shift) + 1;
     if (count > kMostCells) return false;
     std::unique_ptr<Cell[], Free> finer(static_cast<Cell*>(std::calloc(count, sizeof(Cell))));

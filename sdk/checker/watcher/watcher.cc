@@ -11,7 +11,8 @@ using oarlock::watcher::Space;
 
 namespace {
 
-[[gnu::flatten]] void touch(const void* address, size_t bytes, Kind kind, const void* caller) {
+[[gnu::always_inline]] inline void touch(const void* address, size_t bytes, Kind kind,
+                                         const void* caller) {
   if (Device::instance && bytes) Device::instance->access(address, bytes, kind, caller);
 }
 

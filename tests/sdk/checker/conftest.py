@@ -8,30 +8,37 @@ from pathlib import Path
 
 import pytest
 
-CORPUS = Path(__file__).with_name("corpus")
-BUGS = {name: rest for name, *rest in runpy.run_path(str(CORPUS / "bugs.py"))["BUGS"]}
-
 
 class Corpus:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, name, folder):
+        self.home, self.folder = Path(__file__).with_name(name), folder
+        bugs = runpy.run_path(str(self.home / "bugs.py"))["BUGS"]
+        self.bugs = {name: rest for name, *rest in bugs}
 
     def right(self, op):
-        shutil.copy(CORPUS / "references.py", self.folder / f"{op}_ref.py")
-        return Path(shutil.copy(CORPUS / f"{op}.cc", self.folder))
+        """The source to load: the C++ one, if there is one."""
+        shutil.copy(self.home / "references.py", self.folder / f"{op}_ref.py")
+        return min(Path(shutil.copy(path, self.folder)) for path in self.home.glob(f"{op}.c[cu]"))
 
     def wrong(self, bug):
-        op, old, new, _ = BUGS[bug]
-        path = self.right(op)
+        """The edit is made in the CUDA source, if there is one."""
+        op, old, new, *_ = self.bugs[bug]
+        loaded = self.right(op)
+        path = max(self.folder.glob(f"{op}.c[cu]"))
         text = path.read_text()
         assert text.count(old) == 1
         path.write_text(text.replace(old, new))
-        return path
+        return loaded
 
 
 @pytest.fixture
 def corpus(tmp_path):
-    return Corpus(tmp_path)
+    return Corpus("corpus", tmp_path)
+
+
+@pytest.fixture
+def cuda_corpus(tmp_path):
+    return Corpus("cuda_corpus", tmp_path)
 
 
 @pytest.fixture

@@ -27,9 +27,9 @@ BUGS = [
     ("mask leaves out its own lane", "softmax", "__shfl_xor_sync(0xffffffff",
      "__shfl_xor_sync(0xffff", "warp-mask", "(0xffff,"),
     ("mask names lanes that are elsewhere", "cumsum",
-     "const float before = __shfl_up_sync(0xffffffff, sum, step);\n      if (lane >= step) sum +=",
-     "if (lane >= step) sum += __shfl_up_sync(0xffffffff, sum, step);\n      if (float before = 0) sum +=",
-     "warp-mask", "__shfl_up_sync"),
+     "carry += __shfl_sync(0xffffffff, sum, 31);",
+     "if (lane) carry += __shfl_sync(0xffffffff, sum, 31); else __syncwarp();", "warp-mask",
+     "else __syncwarp"),
     ("shuffle from a lane that has left", "total", "if (!is_last) return;",
      "if (!is_last || t >= gridDim.x) return;", "uninitialised", "__shfl_down_sync"),
     # Memory that was never written.

@@ -117,7 +117,7 @@ class Block {
       stop("warp-mask", "lane %d is not in the mask 0x%08x that it gives at %s:%d",
            current_ % kLanes, meeting.mask, meeting.site.file, meeting.site.line);
     }
-    thread.meeting = meeting;
+    thread.meeting = &meeting;
     (meeting.purpose == Purpose::kConverge ? warp.converging : warp.meeting) |= lane_bit();
     warp.ready &= ~lane_bit();
     if (meeting.purpose != Purpose::kConverge) adjourn(current_ / kLanes, meeting);
@@ -137,7 +137,7 @@ class Block {
     void* stack_pointer;
     uint3 index;
     uint64_t result;
-    Meeting meeting;
+    const Meeting* meeting;
   };
   // Sets of lanes. One that is alive, and neither ready, meeting nor converging, is at the barrier.
   struct Warp {
@@ -197,7 +197,7 @@ class Block {
     --alive_;
     // A mask may name lanes that have exited, so this may have been the last one awaited.
     for (uint32_t left = warp.meeting; (left &= warp.meeting);) {
-      const Meeting& meeting = threads_[index * kLanes + __builtin_ctz(left)].meeting;
+      const Meeting& meeting = *threads_[index * kLanes + __builtin_ctz(left)].meeting;
       left &= ~meeting.mask;
       adjourn(index, meeting);
     }
@@ -256,7 +256,7 @@ class Block {
     const uint32_t named = meeting.mask & warps_[index].alive;
     if (const uint32_t elsewhere = named & ~warps_[index].meeting) return elsewhere;
     for (uint32_t left = named; left; left &= left - 1) {
-      const Meeting& other = threads_[index * kLanes + __builtin_ctz(left)].meeting;
+      const Meeting& other = *threads_[index * kLanes + __builtin_ctz(left)].meeting;
       if (other.mask != meeting.mask || other.purpose != meeting.purpose) return left & -left;
     }
     return 0;
@@ -270,16 +270,18 @@ class Block {
     const uint32_t present = meeting.mask & warp.alive;
     uint64_t ballot = uint64_t{present} << kLanes;
     for (uint32_t left = present; left && meeting.purpose == Purpose::kBallot; left &= left - 1) {
-      if (lanes[__builtin_ctz(left)].meeting.value) ballot |= left & -left;
+      if (lanes[__builtin_ctz(left)].meeting->value) ballot |= left & -left;
     }
     for (uint32_t left = present; left; left &= left - 1) {
       Thread& thread = lanes[__builtin_ctz(left)];
-      const Meeting& own = thread.meeting;
+      const Meeting& own = *thread.meeting;
       if (own.purpose == Purpose::kShuffle) {
-        thread.result = present >> own.source & 1 ? lanes[own.source].meeting.value
+        thread.result = present >> own.source & 1 ? lanes[own.source].meeting->value
                                                   : device().undefined_value(own);
       } else if (own.purpose == Purpose::kGather) {
-        for (int lane = 0; lane < kLanes; ++lane) own.gathered[lane] = lanes[lane].meeting.value;
+        for (uint32_t rest = present; rest; rest &= rest - 1) {
+          own.gathered[__builtin_ctz(rest)] = lanes[__builtin_ctz(rest)].meeting->value;
+        }
         thread.result = present;
       } else {
         thread.result = ballot;
@@ -296,7 +298,7 @@ class Block {
     Thread* lanes = threads_ + index * kLanes;
     int earliest = INT32_MAX;
     for (uint32_t left = warp.converging; left; left &= left - 1) {
-      const int line = lanes[__builtin_ctz(left)].meeting.site.line;
+      const int line = lanes[__builtin_ctz(left)].meeting->site.line;
       if (line < earliest) warp.ready = 0, earliest = line;
       if (line == earliest) warp.ready |= left & -left;
     }
@@ -309,10 +311,10 @@ class Block {
   [[noreturn, gnu::cold]] void deadlock(int index) {
     const Thread* lanes = threads_ + index * kLanes;
     const int lane = __builtin_ctz(warps_[index].meeting);
-    const Meeting& own = lanes[lane].meeting;
+    const Meeting& own = *lanes[lane].meeting;
     const int awaited = __builtin_ctz(absent(index, own));
     const bool in_another = warps_[index].meeting >> awaited & 1;
-    const Site other = in_another ? lanes[awaited].meeting.site : barrier_site_;
+    const Site other = in_another ? lanes[awaited].meeting->site : barrier_site_;
     stop("warp-mask",
          "lane %d waits at %s:%d for lane %d, which its mask 0x%08x names, but which is at %s at "
          "%s:%d",

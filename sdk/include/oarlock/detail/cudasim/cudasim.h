@@ -2,13 +2,12 @@
 // headers that nvcc includes by itself, it comes before the first line of a .cu file.
 #pragma once
 
+#include <oarlock/detail/cudasim/machine.h>
 #include <oarlock/detail/target.h>
 
 // A view that a kernel holds finds its dims in host memory here, which is not the kernel's fault.
-#ifdef OARLOCK_CUDASIM_WATCHED
 #undef OARLOCK_ANYWHERE
-#define OARLOCK_ANYWHERE __attribute__((no_sanitize("thread")))
-#endif
+#define OARLOCK_ANYWHERE OARLOCK_SIM_UNWATCHED
 
 // Whatever the macros at the end must not touch comes first.
 #include <assert.h>
@@ -45,8 +44,9 @@ inline void forget(void* data) { oarlock_sim_forget(data); }
 template <class... Params>
 void launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes,
             Params... arguments) {
-  const auto call = [=] { kernel(arguments...); };
-  const auto body = [](const void* closure) { (*static_cast<decltype(call)*>(closure))(); };
+  const auto call = [=]() OARLOCK_SIM_UNWATCHED { kernel(arguments...); };
+  const auto body = [](const void* closure)
+                        OARLOCK_SIM_UNWATCHED { (*static_cast<decltype(call)*>(closure))(); };
   const auto registers = [] { return Registers{&threadIdx, &blockIdx, &blockDim, &gridDim}; };
   const char* fault =
       oarlock_sim_launch({body, &call, sizeof call, reinterpret_cast<const void*>(kernel), grid,

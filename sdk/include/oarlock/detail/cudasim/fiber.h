@@ -43,7 +43,8 @@ OARLOCK_SIM_SWITCH(
 // One mapping of stacks, of which only the pages that are touched take memory.
 class Stacks {
  public:
-  static constexpr size_t kBytesEach = 256 * 1024;
+  // An odd number of pages, or their tops would all compete for one set of the TLB.
+  static constexpr size_t kBytesEach = 260 * 1024;
 
   explicit Stacks(int count) : bytes_(count * kBytesEach) {
     void* mapping = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE,

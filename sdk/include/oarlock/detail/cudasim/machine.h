@@ -24,8 +24,10 @@ inline constexpr size_t kSharedSpacing = 64 * 1024;
 
 #ifdef OARLOCK_CUDASIM_WATCHED
 #define OARLOCK_SIM_SHARED __attribute__((aligned(oarlock::detail::cudasim::kSharedSpacing)))
+#define OARLOCK_SIM_UNWATCHED __attribute__((no_sanitize("thread")))
 #else
 #define OARLOCK_SIM_SHARED __attribute__((aligned(16)))
+#define OARLOCK_SIM_UNWATCHED
 #endif
 
 // As a default argument, the place of the call.

@@ -11,10 +11,10 @@ inline constexpr int warpSize = oarlock::detail::cudasim::kLanes;
 
 namespace oarlock::detail::cudasim {
 
-inline unsigned thread_rank() {
+OARLOCK_SIM_INLINE unsigned thread_rank() {
   return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
 }
-inline int lane() { return thread_rank() % kLanes; }
+OARLOCK_SIM_INLINE int lane() { return thread_rank() % kLanes; }
 
 template <class T>
 OARLOCK_SIM_INLINE uint64_t to_word(T value) {
@@ -30,18 +30,23 @@ OARLOCK_SIM_INLINE T from_word(uint64_t word, T value = T()) {
   return value;
 }
 
-// `pick(lane, first, last)` is the source, given the ends of the lane's group of `width`.
-template <class T, class Pick>
-OARLOCK_SIM_INLINE T shuffle(unsigned mask, T value, int width, Site site, Pick pick) {
+enum class Shuffle { kIndex, kUp, kDown, kXor };
+
+// As in PTX, only the five low bits of the operand count.
+OARLOCK_SIM_UNWATCHED inline uint64_t shuffle(Shuffle mode, unsigned mask, uint64_t value,
+                                              int operand, int width, Site site) {
   if (width < 1 || width > kLanes || (width & (width - 1))) {
     oarlock_sim_stop("warp-mask", "a shuffle's width is not a power of two up to 32", site);
   }
-  const int own = lane(), source = pick(own, own & -width, own | (width - 1));
-  return from_word(
-      oarlock_sim_meet({Purpose::kShuffle, mask, to_word(value), source, nullptr, site}), value);
+  const int own = lane(), first = own & -width, last = own | (width - 1), b = operand & 31;
+  int source = first | (b & (width - 1));
+  if (mode == Shuffle::kUp) source = own - b < first ? own : own - b;
+  if (mode == Shuffle::kDown) source = own + b > last ? own : own + b;
+  if (mode == Shuffle::kXor) source = (own ^ b) > last ? own : own ^ b;
+  return oarlock_sim_meet({Purpose::kShuffle, mask, value, source, nullptr, site});
 }
 
-inline uint64_t ballot(unsigned mask, bool predicate, Site site) {
+OARLOCK_SIM_UNWATCHED inline uint64_t ballot(unsigned mask, bool predicate, Site site) {
   return oarlock_sim_meet({Purpose::kBallot, mask, predicate, 0, nullptr, site});
 }
 
@@ -72,7 +77,7 @@ inline int __syncthreads_and(int predicate, oarlock_sim::Site site = {}) {
 inline int __syncthreads_or(int predicate, oarlock_sim::Site site = {}) {
   return __syncthreads_count(predicate, site) > 0;
 }
-inline void __syncwarp(unsigned mask = ~0u, oarlock_sim::Site site = {}) {
+OARLOCK_SIM_UNWATCHED inline void __syncwarp(unsigned mask = ~0u, oarlock_sim::Site site = {}) {
   oarlock_sim::oarlock_sim_meet({oarlock_sim::Purpose::kSync, mask, 0, 0, nullptr, site});
 }
 
@@ -101,19 +106,18 @@ inline int __uni_sync(unsigned mask, int predicate, oarlock_sim::Site site = {})
   return !uint32_t(votes) || uint32_t(votes) == votes >> 32;
 }
 
-// As in PTX, only the five low bits of the operand count.
-#define OARLOCK_SIM_SHUFFLE(name, source)                                                          \
+#define OARLOCK_SIM_SHUFFLE(name, mode)                                                            \
   template <class T>                                                                               \
   T name(unsigned mask, T value, int operand, int width = warpSize, oarlock_sim::Site site = {}) { \
-    return oarlock_sim::shuffle(                                                                   \
-        mask, value, width, site,                                                                  \
-        [b = operand & 31]([[maybe_unused]] int lane, [[maybe_unused]] int first,                  \
-                           [[maybe_unused]] int last) { return source; });                         \
+    return oarlock_sim::from_word(                                                                 \
+        oarlock_sim::shuffle(oarlock_sim::Shuffle::mode, mask, oarlock_sim::to_word(value),        \
+                             operand, width, site),                                                \
+        value);                                                                                    \
   }
-OARLOCK_SIM_SHUFFLE(__shfl_sync, first | (b & (last - first)))
-OARLOCK_SIM_SHUFFLE(__shfl_up_sync, lane - b < first ? lane : lane - b)
-OARLOCK_SIM_SHUFFLE(__shfl_down_sync, lane + b > last ? lane : lane + b)
-OARLOCK_SIM_SHUFFLE(__shfl_xor_sync, (lane ^ b) > last ? lane : lane ^ b)
+OARLOCK_SIM_SHUFFLE(__shfl_sync, kIndex)
+OARLOCK_SIM_SHUFFLE(__shfl_up_sync, kUp)
+OARLOCK_SIM_SHUFFLE(__shfl_down_sync, kDown)
+OARLOCK_SIM_SHUFFLE(__shfl_xor_sync, kXor)
 #undef OARLOCK_SIM_SHUFFLE
 
 template <class T>
