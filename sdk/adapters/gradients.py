@@ -6,15 +6,23 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from oarlock.adapters.shapes import Spec, Values
-from oarlock.op_registry.introspection import schema_of
+from oarlock.op_registry.introspection import device_targets_of, library_of, schema_of, variants_of
 from oarlock.op_registry.op import Op
+
+
+def gradient_of(op: Op) -> Op | None:
+    """Its gradient op. If `using` sends it to a card or the simulator, that goes along."""
+    target = op._handle.pinned.partition(" ")[0].partition("@")[2]
+    if op.grad and target in device_targets_of(library_of(op)) and variants_of(op.grad, target):
+        return op.grad.using(f"@{target}")
+    return op.grad
 
 
 class Gradient:
     """The wiring between an op and its OL_GRAD op, which it may lack."""
 
     def __init__(self, forward: Op) -> None:
-        self.op = forward.grad
+        self.op = gradient_of(forward)
         self._name = forward.__name__
         schema = schema_of(forward)
         self._shapes = {param.name for param in schema.inputs if param.kind == "shape"}

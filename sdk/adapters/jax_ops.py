@@ -20,7 +20,7 @@ from oarlock.op_registry.schema import Param
 
 # The number is the version of the words' format, which compiled programs hold.
 _TARGET = "oarlock_call_1"
-_SCHEMA_NAMES = {long: short for short, long in dtypes.NUMPY_NAMES.items()}
+_SCHEMA_NAMES = {dtypes.to_numpy(name): name for name in dtypes.NUMPY_NAMES}
 
 for _platform, _handler in _native.XLA_HANDLERS.items():
     jax.ffi.register_ffi_target(_TARGET, _handler, platform=_platform)
@@ -67,6 +67,7 @@ class _Adapter:
             value = arguments[param.name]
             if param.kind != "tensor":
                 self._require_known(param, value, "an attribute")
+                arguments[param.name] = jax.tree.map(_to_host, value)
             elif param.is_list and isinstance(value, list):
                 arguments[param.name] = [self._convert(param, item) for item in value]
             else:
@@ -98,21 +99,25 @@ class _Adapter:
         if value is None:
             return None
         if param.host and not param.mut:
-            is_read = shapes.has_shape_function(self.schema)
-            if is_read:
+            if shapes.has_shape_function(self.schema):
                 self._require_known(param, value, "read by the shape function")
-            if is_read or not isinstance(value, jax.Array):
-                if not _is_traced(value):
-                    return calls.host_array(param, value)
-                return jax.numpy.asarray(value)
+                return calls.host_array(param, value)
+            if not isinstance(value, jax.Array):
+                traced = _is_traced(value)
+                return jax.numpy.asarray(value) if traced else calls.host_array(param, value)
         if isinstance(value, np.ndarray | np.generic):
             self._require_width(param.name, value.dtype)
             value = jax.numpy.asarray(value.astype(value.dtype.newbyteorder("="), copy=False))
-        if not isinstance(value, jax.Array) or value.dtype.name not in _SCHEMA_NAMES:
+        if not isinstance(value, jax.Array) or value.dtype not in _SCHEMA_NAMES:
             kind = value.dtype if isinstance(value, jax.Array) else type(value).__name__
             raise TypeError(
                 f"{self.op.__name__}: {param.name} is of type {kind}, "
                 f"expected a JAX or numpy array: {param.text}"
+            )
+        if not all(isinstance(size, int) for size in value.shape):
+            raise TypeError(
+                f"{self.op.__name__}: {param.name} has the symbolic shape {value.shape}, "
+                "but ol.to_jax needs concrete sizes"
             )
         return value
 
@@ -135,8 +140,12 @@ def _is_traced(value: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
+def _to_host(value: Any) -> Any:
+    return value.tolist() if isinstance(value, jax.Array) else value
+
+
 def _describe(array: Any) -> Spec:
-    return Spec(tuple(array.shape), _SCHEMA_NAMES[array.dtype.name])
+    return Spec(tuple(array.shape), _SCHEMA_NAMES[array.dtype])
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ from oarlock.adapters.shapes import Slot, Values, leaves, refill, split
 from oarlock.adapters.torch_kernels import DTYPES, Request
 from oarlock.adapters.torch_overloads import Overloads, library
 
+_CPU = torch._C.DispatchKey.CPU
+
 
 def kernel(overloads: Overloads, overload: Any, keyset: Any, *args: Any) -> Any:
     """Runs the call below autograd, and records it if anything may ask for a derivative."""
-    below = keyset & torch._C._after_autograd_keyset
     records = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
     if not records and forward_ad._current_level < 0:
-        with torch._C._AutoDispatchBelowAutograd():
-            return overload.redispatch(below, *args)
+        return _redispatch(overloads, overload, keyset, args)
 
     request, target = overloads.request(overload, args), overload
     if records and overloads.saves:
@@ -31,8 +31,7 @@ def kernel(overloads: Overloads, overload: Any, keyset: Any, *args: Any) -> Any:
     if overloads.mutated:
         _refuse_lost_gradients(overloads, inputs)
     # Outside the node, whose `forward` would turn autograd off for torch.func's other levels too.
-    with torch._C._AutoDispatchBelowAutograd():
-        outputs = overloads.unpack(target, target.redispatch(below, *args), request)
+    outputs = overloads.unpack(target, _redispatch(overloads, target, keyset, args), request)
     call, tensors = (overloads, request, inputs, outputs), [tensor for _, tensor in inputs]
     if torch._C._are_functorch_transforms_active():
         with enable_single_level_autograd_function():
@@ -40,6 +39,15 @@ def kernel(overloads: Overloads, overload: Any, keyset: Any, *args: Any) -> Any:
     else:
         recorded = _Node.apply(call, *tensors)
     return overloads.pack(overload, refill(outputs, torch.Tensor, recorded))
+
+
+def _redispatch(overloads: Overloads, overload: Any, keyset: Any, args: Sequence[Any]) -> Any:
+    below = keyset & torch._C._after_autograd_keyset
+    with torch._C._AutoDispatchBelowAutograd():
+        # With no mode, transform or subclass left, the dispatcher would only come back to Python.
+        if below.highestPriorityTypeId() == _CPU:
+            return overloads.kernels[overload is overloads.general](*args)
+        return overload.redispatch(below, *args)
 
 
 def _refuse_lost_gradients(overloads: Overloads, inputs: list[tuple[str, Any]]) -> None:

@@ -111,7 +111,10 @@ def _device(request: Request) -> Any:
 
 def _batch_shape(request: Request) -> Shape:
     leading = [tensor.shape[: request.levels] for _, tensor in request.tensors()]
-    return tuple(torch.broadcast_shapes(*leading)) if request.levels else ()
+    return tuple(
+        next((size for size in sizes if not isinstance(size, int) or size != 1), 1)
+        for sizes in zip(*leading, strict=True)
+    )
 
 
 def _allocate(request: Request, specs: Values) -> Values:
@@ -199,6 +202,11 @@ def _ask_shape_function(request: Request, arguments: Values) -> Values:
     refusal = f"{op.__name__}: its shape function needs data that is unknown while tracing"
     if context is None:
         raise TypeError(f"{refusal}: {unknown[0]}")
+    # The dispatcher makes these out of a tensor that was passed for a list of ints.
+    for symbol in symbols:
+        sizes = symbol.node.shape_env
+        if symbol.node.expr in sizes.pending_fresh_unbacked_symbols:
+            sizes.ignorable_fresh_unbacked_symbols.append(symbol.node.expr)
     example = _replace_symbols(lambda x: x.node.hint if x.node.has_hint() else 1, arguments)
     try:
         specs = shapes.infer(op, schema, example)

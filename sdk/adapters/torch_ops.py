@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from oarlock.adapters import calls, torch_autograd, torch_kernels, torch_onnx
+from oarlock.adapters.gradients import gradient_of
 from oarlock.adapters.shapes import Values, leaves, refill
 from oarlock.adapters.torch_kernels import Request, lend
 from oarlock.adapters.torch_overloads import Overloads, library
@@ -32,7 +33,8 @@ def _overloads_of(op: Op) -> Overloads:
         if name not in _registered:
             # Other characters are spelled out, so that two names never become one.
             spelled = re.sub(r"^[^A-Za-z]|\W", _spell, name, flags=re.ASCII)
-            _registered[name] = Overloads(op, spelled, _overloads_of(op.grad) if op.grad else None)
+            grad = gradient_of(op)
+            _registered[name] = Overloads(op, spelled, _overloads_of(grad) if grad else None)
             _implement(_registered[name])
         return _registered[name]
 
@@ -58,6 +60,7 @@ def _implement(overloads: Overloads) -> None:
             if is_direct
             else kernel(torch_kernels.run, overload)
         )
+        overloads.kernels.append(run)
         library.impl(overload, run, "CompositeExplicitAutograd")
         record = functools.partial(torch_autograd.kernel, overloads, overload)
         library.impl(overload, record, "Autograd", with_keyset=True)

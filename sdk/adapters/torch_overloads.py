@@ -6,7 +6,7 @@ wants, and takes leading batch dims; only the autograd and vmap rules call it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -56,6 +56,8 @@ class Overloads:
         signature = torch_schema.plain_signature(op.__name__, schema, aliasing=self.aliases)
         self.default = _define(name, "default", signature)
         self.general = _define(name, "general", torch_schema.general_signature(schema))
+        self.kernels: list[Callable[..., Any]] = []
+        """What runs each of the two on real tensors."""
         pairs = zip(schema.inputs, self.default._schema.arguments, strict=True)
         self.stand_ins = [
             ours

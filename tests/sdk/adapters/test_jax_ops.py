@@ -135,6 +135,7 @@ def test_errors(ops):
     with pytest.raises(TypeError, match=r"eps is an attribute.*static_argnames"):
         jax.jit(norm)(x, x, eps=0.5)
     assert jax.jit(norm, static_argnames="eps")(x, x, 3.0).tolist() == [0.5] * 4
+    assert norm(x, x, jnp.float32(3)).tolist() == [0.5] * 4
     with pytest.raises(TypeError, match="times is read by the shape function"):
         jax.jit(ol.to_jax(ops.repeat))(x, jnp.array([2]))
     with pytest.raises(jax.errors.JaxRuntimeError, match="fails: item 99"):

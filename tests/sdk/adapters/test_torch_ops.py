@@ -168,6 +168,12 @@ def test_compiled_vmap_and_shape_functions(ops):
         torch.testing.assert_close(fast(x), function(x))
 
 
+def test_a_shape_that_depends_on_a_host_tensor_compiles(ops):
+    repeat = ol.to_torch(ops.repeat)
+    fast = compiled(lambda x, times: repeat(x, times) + 1)
+    assert [len(fast(randn(3), torch.tensor([times]))) for times in (2, 4)] == [6, 12]
+
+
 def test_a_bounded_output_has_a_length_that_depends_on_data(ops):
     op, x = ol.to_torch(ops.positive), torch.tensor([1.0, -1, 2, -2, -3])
     torch.library.opcheck(op, (x,))
@@ -311,5 +317,7 @@ def test_the_name_is_the_same_in_another_process(edited):
 
 
 def test_a_built_in():
-    softmax, x = ol.to_torch(ol.ops.softmax), randn(3, 4, 5)
-    torch.testing.assert_close(torch.vmap(softmax)(x, axis=0), x.softmax(1))
+    softmax, x = ol.to_torch(ol.ops.softmax), randn(3, 4, 5, grad=True)
+    results = torch.vmap(softmax)(x, axis=0), x.softmax(1)
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, x) for y in results))
