@@ -5,6 +5,7 @@
 #include <oarlock/op.h>
 
 #include "detail/convolution_depthwise.h"
+#include "detail/convolution_pair.h"
 #include "detail/convolution_passes.h"
 #include "detail/convolution_winograd.h"
 #include "detail/gemm_shapes.h"
@@ -29,7 +30,14 @@ const gemm::Tile<float>& always_triple(int64_t) { return gemm::triple_tile<float
 template <class T, TileFor<T> Tile = gemm::fitting_tile<T>>
 void by_tile(const Pass& pass, Operands<T> operands) {
   operands.weight = ol::prepared<T>();
-  multiply(Tile(operands.y_channels / operands.groups), pass, operands);
+  const auto method = suits_padded_copy(pass) ? multiply_padded<T> : multiply<T>;
+  method(Tile(operands.y_channels / operands.groups), pass, operands);
+}
+
+template <class T>
+void phase_by_tile(const Pass& pass, Operands<T> operands) {
+  operands.weight = ol::prepared<T>();
+  multiply(gemm::fitting_tile<T>(operands.y_channels / operands.groups), pass, operands);
 }
 
 template <class T>
@@ -51,7 +59,7 @@ struct Call {
 
   Call(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> residual, int64_t groups,
        builtin::Activation<T> function, ol::Out<T> y)
-      : activation(function), zeros(x.dim(-1)) {
+      : activation(function), zeros(gemm::most(x.dim(-1), groups)) {
     for (int64_t i = 0; i < zeros.size(); ++i) zeros[i] = 0;
     operands = {
         x.data(),
@@ -117,7 +125,7 @@ bool all_finite(ol::In<T> x) {
   return !any(odd);
 }
 
-template <class T, Method<T> Compute = by_tile<T>>
+template <class T, Method<T> Compute = phase_by_tile<T>>
 void conv_transpose(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> residual, Ints strides,
                     Ints pads, Ints dilations, ol::Str auto_pad, int64_t groups,
                     Ints output_padding, ol::Optional<Ints> output_shape, ol::Str activation,
@@ -148,6 +156,37 @@ void pack_transposed_weight(ol::In<T> weight, int64_t groups) {
                      }
                    });
 }
+
+builtin::Window depthwise_window(ol::Shape x, ol::Shape weight, Ints strides, Ints pads,
+                                 ol::Str auto_pad) {
+  constexpr int64_t kDilations[] = {1};
+  return builtin::sliding_window(x, kernel_shape(x, weight),
+                                 {strides, pads, {kDilations, kDilations + 1}, auto_pad});
+}
+
+void pointwise_depthwise_shape(ol::Shape x, ol::Shape, ol::Shape weight, ol::Shape, ol::Shape,
+                               Ints strides, Ints pads, ol::Str auto_pad, ol::Str, MaybeFloat,
+                               MaybeFloat, double, double, ol::Str, MaybeFloat, MaybeFloat, double,
+                               double, ol::OutShape y) {
+  y.set(depthwise_window(x, weight, strides, pads, auto_pad).output_dims(x.dim(0), weight.dim(-1)));
+}
+
+void pointwise_depthwise(ol::In<float> x, ol::In<float>, ol::In<float> weight,
+                         ol::In<float> first_bias, ol::In<float> bias, Ints strides, Ints pads,
+                         ol::Str auto_pad, ol::Str first_activation, MaybeFloat first_alpha,
+                         MaybeFloat first_beta, double first_scale, double first_shift,
+                         ol::Str activation, MaybeFloat alpha, MaybeFloat beta, double scale,
+                         double shift, ol::Out<float> y) {
+  using Activation = builtin::Activation<float>;
+  const Activation first(first_activation, first_alpha, first_beta, first_scale, first_shift);
+  const Call<float> call(x, weight, bias, {}, y.dim(-1),
+                         Activation(activation, alpha, beta, scale, shift), y);
+  const Pass pass = whole_pass(depthwise_window(x, weight, strides, pads, auto_pad), x, y.dim(-1));
+  convolve_pair({ol::prepared<float>(), first_bias.data(), first.is_none() ? nullptr : &first},
+                pass, call.operands);
+}
+
+void pack_first_weight(ol::In<float> weight) { pack_weight(weight, 1); }
 
 }  // namespace
 
@@ -192,6 +231,28 @@ OL_VARIANT_KNOB(conv, winograd4, patches, 24, 12, 48, 96);
 
 OL_VARIANT_IF(conv, depthwise, "i == 1, o == groups", conv<float, by_channel>,
               conv<double, by_channel>);
+
+// A pointwise `conv`, whose arguments start with `first_`, and then a depthwise one. What lies
+// between them is made a few lines at a time, and never leaves the cache.
+OL_OP(pointwise_depthwise_conv,
+      "(x: f32[n, h, w, c], first_weight: f32[1, 1, c, o], weight: f32[kh, kw, 1, o],"
+      " first_bias: f32[o] | None = None, bias: f32[o] | None = None, strides: list[int] = [1],"
+      " pads: list[int] = [0], auto_pad: str = 'none', first_activation: str = 'none',"
+      " first_alpha: float | None = None, first_beta: float | None = None,"
+      " first_scale: float = 1.0, first_shift: float = 0.0, activation: str = 'none',"
+      " alpha: float | None = None, beta: float | None = None, scale: float = 1.0,"
+      " shift: float = 0.0) -> (y: f32[?])"
+      " where o >= 16, kh <= 9, kw in (3, 5), strides[-1] in (1, 2),"
+      " first_activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
+      " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh'),"
+      " activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
+      " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
+      pointwise_depthwise);
+OL_SHAPE(pointwise_depthwise_conv, pointwise_depthwise_shape);
+OL_PREPARE(pointwise_depthwise_conv, default, "(first_weight)", pack_first_weight);
+OL_KNOB(pointwise_depthwise_conv, pixels, 96, 48, 384);
+OL_KNOB(pointwise_depthwise_conv, block_kib, gemm::kBlockKib, gemm::kBlockKib / 2,
+        gemm::kBlockKib * 2);
 
 // The transpose of `conv` with the same weight, and so its gradient by `x`: each pixel of `x` adds
 // a window to the result, from which `pads` are then taken off. `output_padding` extends the result

@@ -227,6 +227,54 @@ def conv(
     return _finished(y, bias, residual, activation, alpha, beta) * scale + shift
 
 
+@st.composite
+def _pairs(draw: st.DrawFn) -> Arguments:
+    c, o = draw(st.sampled_from([3, 1, 16, 40, 0])), draw(st.sampled_from([16, 21, 48, 75, 200]))
+    kernel = draw(st.sampled_from([3, 5, 1, 9])), draw(st.sampled_from([3, 5]))
+    size = [draw(st.integers(side, 20 if o > 50 else 60)) for side in kernel]
+    first = draw(ACTIVATIONS) | draw(_AFFINE_MAPS)
+    return {
+        "x": (draw(st.sampled_from([1, 2, 1, 3, 1, 0])), *size, c),
+        "first_weight": (1, 1, c, o),
+        "weight": (*kernel, 1, o),
+        "first_bias": draw(st.sampled_from([(o,), None])),
+        "bias": draw(st.sampled_from([(o,), None])),
+        "strides": draw(st.sampled_from([[1], [2], [2, 1], [3, 2], [7, 1]])),
+        **draw(st.fixed_dictionaries({"pads": _PADS}) | st.just({"auto_pad": "same_upper"})),
+        **{f"first_{name}": value for name, value in first.items()},
+        **draw(ACTIVATIONS),
+        **draw(_AFFINE_MAPS),
+    }
+
+
+@ol.reference(inputs=_pairs())
+def pointwise_depthwise_conv(
+    x: Array,
+    first_weight: Array,
+    weight: Array,
+    first_bias: Array | None = None,
+    bias: Array | None = None,
+    strides: Ints = (1,),
+    pads: Ints = (0,),
+    auto_pad: str = "none",
+    first_activation: str = "none",
+    first_alpha: float | None = None,
+    first_beta: float | None = None,
+    first_scale: float = 1.0,
+    first_shift: float = 0.0,
+    activation: str = "none",
+    alpha: float | None = None,
+    beta: float | None = None,
+    scale: float = 1.0,
+    shift: float = 0.0,
+) -> Array:
+    y = _finished(
+        x @ first_weight[0, 0], first_bias, None, first_activation, first_alpha, first_beta
+    )
+    y = _correlate(y * first_scale + first_shift, weight, strides, pads, [1], auto_pad, y.shape[-1])
+    return _finished(y, bias, None, activation, alpha, beta) * scale + shift
+
+
 @ol.reference(inputs=_convolutions(transposed=True))
 def conv_transpose(
     x: Array,

@@ -170,20 +170,52 @@ template <class Rule, int kVectors, class T, class Lanes>
   for (int v = 0; v < kVectors; ++v) Rule::finish(total[v], patch).store(y + v * V::size, lanes);
 }
 
+// Channels c..end of one output pixel.
+template <class Rule, class T>
+[[gnu::always_inline]] inline void pool_pixel(const T* x, const Patch patch, T* y, int64_t c,
+                                              int64_t end) {
+  constexpr int size = ol::Vec<T>::size;
+  for (; c + 4 * size <= end; c += 4 * size) {
+    pool_channels<Rule, 4>(x + c, patch, y + c, ol::AllLanes<size>{});
+  }
+  ol::for_lanes<T>(end - c, [&](int64_t i, auto lanes) {
+    pool_channels<Rule, 1>(x + c + i, patch, y + c + i, lanes);
+  });
+}
+
 template <class Rule, class T>
 void pool(ol::In<T> x, const Spans& spans, ol::Out<T> y) {
-  constexpr int size = ol::Vec<T>::size;
   const int64_t channels = x.dim(-1);
-  for_each_patch(x, spans, y, [&](const Patch patch, int64_t pixel, int64_t c, int64_t end) {
+  for_each_patch(x, spans, y, [&](const Patch& patch, int64_t pixel, int64_t c, int64_t end) {
     const T* const in = x.data() + (x.size() ? patch.offset : 0);
-    T* const out = y.data() + pixel * channels;
-    for (; c + 4 * size <= end; c += 4 * size) {
-      pool_channels<Rule, 4>(in + c, patch, out + c, ol::AllLanes<size>{});
-    }
-    ol::for_lanes<T>(end - c, [&](int64_t i, auto lanes) {
-      pool_channels<Rule, 1>(in + c + i, patch, out + c + i, lanes);
-    });
+    pool_pixel<Rule>(in, patch, y.data() + pixel * channels, c, end);
   });
+}
+
+// The pixels of a piece, which the L1 cache holds while its channels take their turns.
+constexpr int64_t kPiecePixels = 32;
+
+// Averages whole images in two steps, so that each thread reads one run of memory, once.
+template <class T>
+void average_large_images(ol::In<T> x, ol::Out<T> y) {
+  const int64_t channels = x.dim(-1), pixels = x.rows() / x.dim(0);
+  const int64_t pieces = (pixels + kPiecePixels - 1) / kPiecePixels;
+  const ol::Scratch<T> sums(x.dim(0) * pieces * channels);
+  const auto sum_pixels = [=](const T* from, int64_t count, double divisor,
+                              T* to) __attribute__((noinline)) {
+    pool_pixel<Average<T>>(from, {0, {1, 1, count}, {0, 0, channels}, divisor}, to, 0, channels);
+  };
+  const int64_t grain = 1 + kChunkElements / (kPiecePixels * channels);
+  ol::parallel_for(x.dim(0) * pieces, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t first = i % pieces * kPiecePixels, left = pixels - first;
+      sum_pixels(x.data() + (i / pieces * pixels + first) * channels,
+                 left < kPiecePixels ? left : kPiecePixels, 1, &sums[i * channels]);
+    }
+  });
+  for (int64_t image = 0; image < x.dim(0); ++image) {
+    sum_pixels(&sums[image * pieces * channels], pieces, double(pixels), &y[image * channels]);
+  }
 }
 
 Window pooling_window(ol::Shape x, Ints kernel, Ints strides, Ints pads, Ints dilations,
@@ -283,6 +315,13 @@ void adaptive_pool(ol::In<T> x, Ints sizes, ol::Out<T> y) {
   pool<Rule<T>>(x, Spans(adaptive_window(x, sizes), Spans::Adaptive{}), y);
 }
 
+template <class T>
+void adaptive_average_pool(ol::In<T> x, Ints sizes, ol::Out<T> y) {
+  const bool is_global = y.rows() == y.dim(0);
+  if (is_global && x.rows() >= 8 * kPiecePixels * x.dim(0)) return average_large_images(x, y);
+  adaptive_pool<Average>(x, sizes, y);
+}
+
 }  // namespace
 
 // The maximum of each window. Padding never wins: a window of nothing else gives `-inf`, or the
@@ -315,7 +354,7 @@ OL_SHAPE(average_pool, pool_shape<bool>);
 // Averages down to the given spatial `sizes`, as Paddle and PyTorch do: output `o` of `m` covers
 // the inputs from `floor(o * n / m)` up to `ceil((o + 1) * n / m)`. ONNX: GlobalAveragePool.
 OL_OP(adaptive_average_pool, "(x: T[?], sizes: list[int] = [1]) -> (y: T[?])",
-      adaptive_pool<Average, float>, adaptive_pool<Average, double>);
+      adaptive_average_pool<float>, adaptive_average_pool<double>);
 OL_SHAPE(adaptive_average_pool, adaptive_shape);
 
 // The maximum over the windows of `adaptive_average_pool`.

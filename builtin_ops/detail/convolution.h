@@ -54,7 +54,7 @@ void multiply(const gemm::Tile<T>& tile, const Pass& pass, const Operands<T>& op
       gemm::Split{groups, 1, 1}.within(gemm::block_elements<T>() / gemm::most(group_size, 1));
   const gemm::Plan plan =
       gemm::make_plan(tile, {bundles.parts, pass.pixels(), outputs, pass.taps() * inputs},
-                      ol::knob("depth"), bundles.longest());
+                      ol::knob("depth"), /*is_packed=*/true, bundles.longest());
   const int64_t each = plan.tasks_per_product();
   gemm::share(bundles.parts * each, plan.threads, [&](int64_t begin, int64_t end) {
     Strips<T> strips(pass, operands.x, operands.zeros, inputs, plan.terms.longest());
@@ -84,6 +84,41 @@ void multiply(const gemm::Tile<T>& tile, const Pass& pass, const Operands<T>& op
   });
 }
 
+// A window that meets padding goes tap by tap, which is slow where a tap is a few terms, as in the
+// first layer of a network. Unless lines are long, a padded copy of x then costs less.
+inline bool suits_padded_copy(const Pass& pass) {
+  const auto& [d, h, w] = pass.axes;
+  const int64_t across = w.pad_begin + w.pad_end, down = h.pad_begin + h.pad_end;
+  return pass.x_channels <= 4 && d.pad_begin + d.pad_end == 0 && w.kernel > 1 && w.out <= 128 &&
+         across + down > 0 && across <= w.in && down <= h.in;
+}
+
+template <class T>
+void multiply_padded(const gemm::Tile<T>& tile, const Pass& pass, const Operands<T>& operands) {
+  const WindowAxis &h = pass.axes[1], &w = pass.axes[2];
+  Pass padded = pass;
+  for (WindowAxis& axis : padded.axes) {
+    axis.in += axis.pad_begin + axis.pad_end;
+    axis.pad_begin = axis.pad_end = 0;
+  }
+  const int64_t height = padded.axes[1].in, lines = pass.images * pass.axes[0].in * height;
+  const int64_t length = w.in * pass.x_channels, stride = padded.axes[2].in * pass.x_channels;
+  const ol::Scratch<T> copy(lines * stride);
+  gemm::share(lines, gemm::useful_threads<T>(4.0 * copy.size()), [&](int64_t begin, int64_t end) {
+    for (int64_t line = begin; line < end; ++line) {
+      T* const to = copy.data() + line * stride;
+      __builtin_memset(to, 0, stride * sizeof(T));
+      const int64_t row = line % height - h.pad_begin;
+      if (row < 0 || row >= h.in || length == 0) continue;
+      __builtin_memcpy(to + w.pad_begin * pass.x_channels,
+                       operands.x + (line / height * h.in + row) * length, length * sizeof(T));
+    }
+  });
+  Operands<T> of_copy = operands;
+  of_copy.x = copy.data();
+  multiply(tile, padded, of_copy);
+}
+
 // Whether each input pixel of a transposed convolution has a patch of the output to itself.
 inline bool has_disjoint_patches(const Window& window) {
   for (const WindowAxis& axis : window.axes) {
@@ -97,52 +132,58 @@ inline bool has_disjoint_patches(const Window& window) {
 // block it. With more channels, a product for each tap is as fast.
 inline constexpr int64_t kMostPatchWeights = 1 << 14;
 
-// Such a convolution as one product of pixels by channels by (taps x output channels), a part of a
-// line at a time. The rows of its patches are then copied into their lines of y.
+// Such a convolution is a product of pixels by channels by (taps x output channels), and each row
+// of the patches goes to a line of y. Rows that fill a vector are products of their own, which
+// store there. Shorter ones share a product, and are copied.
 template <class T>
 void multiply_patches(const Window& window, int64_t images, int64_t channels,
                       const Operands<T>& operands) {
-  using V = ol::Vec<T>;
   constexpr int64_t kPartElements = 4096;
   const WindowAxis &d = window.axes[0], &h = window.axes[1], &w = window.axes[2];
-  const int64_t outputs = operands.y_channels, columns = operands.weight_taps * outputs;
-  const int64_t stride = gemm::round_up(columns, V::size), piece = w.kernel * outputs;
+  const int64_t rows = d.kernel * h.kernel, length = w.kernel * operands.y_channels;
+  const bool is_copied = length < ol::Vec<T>::size;
+  const int64_t products = is_copied ? 1 : rows, columns = rows / products * length;
+  const int64_t stride = gemm::round_up(columns, ol::Vec<T>::size), size = channels * stride;
   const gemm::Tile<T>& tile = gemm::fitting_tile<T>(columns);
-  const gemm::Store<T>& store = operands.store;
-  const ol::Scratch<T> panels(gemm::packed_size<T>(channels, columns)), bias(stride);
-  gemm::pack<T>({operands.weight, channels, true},
-                {panels.data(), channels, columns, tile.width()});
-  for (int64_t i = 0; i < stride; ++i) bias[i] = store.bias ? store.bias[i % outputs] : 0;
+  const ol::Scratch<T> panels(products * size), bias(stride);
+  for (int64_t i = 0; i < products; ++i) {
+    gemm::pack<T>({operands.weight + i * columns * channels, channels, true},
+                  {panels.data() + i * size, channels, columns, tile.width()});
+  }
+  gemm::Store<T> store = operands.store;
+  for (int64_t i = 0; i < stride; ++i)
+    bias[i] = store.bias ? store.bias[i % operands.y_channels] : 0;
+  store.bias = is_copied ? nullptr : bias.data();
 
-  const gemm::Split parts = gemm::Split{w.in, tile.rows, 1}.within(kPartElements / stride);
+  const gemm::Split parts =
+      gemm::Split{w.in, tile.rows, 1}.within(kPartElements / (is_copied ? stride : channels + 1));
   const int64_t lines = images * d.in * h.in;
-  const int threads = gemm::useful_threads<T>(double(lines) * w.in * stride * (channels + 8));
+  const int threads =
+      gemm::useful_threads<T>(double(lines) * w.in * products * (size + 8 * stride));
   gemm::share(lines * parts.parts, threads, [&](int64_t begin, int64_t end) {
-    const ol::Scratch<T> patches(parts.longest() * stride);
+    const ol::Scratch<T> patches(is_copied ? parts.longest() * stride : 0);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t line = task / parts.parts;
       const Range part = parts[task % parts.parts];
-      gemm::multiply_block<T>(tile, {operands.x + (line * w.in + part.begin) * channels, channels},
-                              part.size(), {0, channels}, panels.data(), channels, stride,
-                              {patches.data(), bias.data()}, stride);
-      for (int64_t row = 0; row < d.kernel * h.kernel; ++row) {
+      const gemm::Matrix<T> x{operands.x + (line * w.in + part.begin) * channels, channels};
+      if (is_copied) {
+        gemm::multiply_block<T>(tile, x, part.size(), {0, channels}, panels.data(), channels,
+                                stride, {patches.data(), bias.data()}, stride);
+      }
+      for (int64_t row = 0; row < rows; ++row) {
         const int64_t sheet = line / h.in * d.kernel + row / h.kernel;
         const int64_t y_line = sheet * h.out + line % h.in * h.kernel + row % h.kernel;
-        const gemm::Store<T> rest =
-            gemm::Store<T>{store.y, nullptr, store.addend, store.activation}.at(
-                0, (y_line * w.in + part.begin) * piece);
-        const T* const from = patches.data() + row * piece;
-        if (piece < V::size) {
-          for (int64_t j = 0; j < piece; ++j) {
-            for (int64_t i = 0; i < part.size(); ++i) rest.y[i * piece + j] = from[i * stride + j];
-          }
+        const gemm::Store<T> to = store.at(0, (y_line * w.in + part.begin) * length);
+        if (!is_copied) {
+          gemm::multiply_block<T>(tile, x, part.size(), {0, channels}, panels.data() + row * size,
+                                  channels, length, to, length);
+          continue;
         }
-        for (int64_t i = 0; piece >= V::size && i < part.size(); ++i) {
-          for_overlapping_lanes<T>(piece, [&](int64_t j) {
-            V::load(from + i * stride + j).store(rest.y + i * piece + j);
-          });
+        for (int64_t j = 0; j < length; ++j) {
+          const T* const from = patches.data() + row * length + j;
+          for (int64_t i = 0; i < part.size(); ++i) to.y[i * length + j] = from[i * stride];
         }
-        gemm::complete(rest, 1, part.size() * piece, 0);
+        gemm::complete(to, 1, part.size() * length, 0);
       }
     }
   });

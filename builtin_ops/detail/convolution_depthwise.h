@@ -42,6 +42,7 @@ struct Slide {
   SlideRow rows[kMostSlideRows];
   int row_count;
   const SlideRow* first_fresh_row;  // the rows from here on are not in the cache yet
+  bool fetches_y;
   int64_t offsets[kSlidePixels];
   int64_t channels, tap_step, repeats, x_advance, y_advance;
 };
@@ -58,7 +59,7 @@ void slide_tiles(const Slide& slide, const gemm::Store<float>& whole) {
     for_overlapping_lanes<float>(slide.channels, [&](int64_t c) __attribute__((always_inline)) {
       // The next tile's part of a line is one run of memory, of which each vector takes its part.
       constexpr int kLines = kSlidePixels * sizeof(V) / 64;
-      if (slide.first_fresh_row != end)
+      if (slide.fetches_y)
         prefetch_lines<kLines>(store.y + slide.offsets[0],
                                (slide.y_advance + c * kSlidePixels) * sizeof(float));
       const int64_t ahead = (shift + slide.channels + c * kSlidePixels * Stride) * sizeof(float);
@@ -104,15 +105,20 @@ inline SlideKernel slide_kernel(const Pass& pass) {
   return nullptr;
 }
 
-// Some pixels of one line of the output, which is counted through all the images.
-inline void slide_line(SlideKernel kernel, const Pass& pass, const Operands<float>& operands,
-                       int64_t line, Range pixels) {
+// Whether an image of this many elements is unlikely to be in the L2 cache.
+inline bool is_large(int64_t elements) { return elements > 1024 * gemm::kBlockKib; }
+
+// Some pixels of one line of the output. Lines are counted through all the images, and
+// x_line(index) says where one of x lies. Its pixels have `channels` of their `pass.x_channels`.
+template <class LineOf>
+void slide_line(SlideKernel kernel, const Pass& pass, const Operands<float>& operands,
+                int64_t channels, int64_t line, Range pixels, LineOf x_line) {
   const auto& [d, h, w] = pass.axes;
   const int64_t sheet = line / h.out, down = line % h.out;
-  const int64_t image = sheet / d.out, deep = sheet % d.out, channels = pass.x_channels;
+  const int64_t image = sheet / d.out, deep = sheet % d.out;
   Slide slide;
-  slide.channels = channels, slide.tap_step = pass.tap_steps[2] * channels;
-  slide.x_advance = kSlidePixels * w.stride * channels;
+  slide.channels = channels, slide.tap_step = pass.tap_steps[2] * operands.y_channels;
+  slide.x_advance = kSlidePixels * w.stride * pass.x_channels;
   slide.y_advance = kSlidePixels * pass.y_steps[2];
   slide.row_count = 0;
   const float* x_lines[kMostSlideRows];
@@ -120,14 +126,14 @@ inline void slide_line(SlideKernel kernel, const Pass& pass, const Operands<floa
   for (int64_t i = sheets.begin; i < sheets.end; ++i) {
     const int64_t x_sheet = image * d.in + d.origin(deep) + i * d.dilation;
     for (int64_t j = rows.begin; j < rows.end; ++j, ++slide.row_count) {
-      const int64_t x_line = x_sheet * h.in + h.origin(down) + j * h.dilation;
       const int64_t tap = pass.tap_first + i * pass.tap_steps[0] + j * pass.tap_steps[1];
-      x_lines[slide.row_count] = operands.x + x_line * w.in * channels;
-      slide.rows[slide.row_count].taps = operands.weight + tap * channels;
+      x_lines[slide.row_count] = x_line(x_sheet * h.in + h.origin(down) + j * h.dilation);
+      slide.rows[slide.row_count].taps = operands.weight + tap * operands.y_channels;
     }
   }
-  const bool is_large = h.in * w.in * channels * int64_t(sizeof(float)) > 4096 * gemm::kBlockKib;
-  slide.first_fresh_row = slide.rows + gemm::most(slide.row_count - is_large * h.stride, 0);
+  const bool fetches_x = operands.x && is_large(h.in * w.in * channels);
+  slide.first_fresh_row = slide.rows + gemm::most(slide.row_count - fetches_x * h.stride, 0);
+  slide.fetches_y = channels == pass.y_steps[2] && is_large(h.in * w.in * channels);
   const int64_t y_line =
       pass.y_first + image * pass.y_image + deep * pass.y_steps[0] + down * pass.y_steps[1];
   const int64_t span = (kSlidePixels - 1) * w.stride + w.kernel;
@@ -138,7 +144,8 @@ inline void slide_line(SlideKernel kernel, const Pass& pass, const Operands<floa
     for (int r = 0; r < slide.row_count; ++r) {
       for (int64_t j = 0; j < span; ++j) {
         const bool is_inside = uint64_t(origin + j) < uint64_t(w.in);
-        slide.rows[r].pixels[j] = is_inside ? x_lines[r] + (origin + j) * channels : operands.zeros;
+        slide.rows[r].pixels[j] =
+            is_inside ? x_lines[r] + (origin + j) * pass.x_channels : operands.zeros;
       }
     }
     for (int i = 0; i < kSlidePixels; ++i) {
@@ -157,7 +164,9 @@ inline void slide_lines(SlideKernel kernel, const Pass& pass, const Operands<flo
   const int64_t lines = pass.images * pass.axes[0].out * pass.axes[1].out;
   gemm::share(lines * parts.parts, threads, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      slide_line(kernel, pass, operands, i / parts.parts, parts[i % parts.parts]);
+      slide_line(
+          kernel, pass, operands, pass.x_channels, i / parts.parts, parts[i % parts.parts],
+          [&](int64_t line) { return operands.x + line * pass.axes[2].in * pass.x_channels; });
     }
   });
 }

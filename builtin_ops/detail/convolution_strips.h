@@ -118,15 +118,28 @@ class Strips {
     enter_line();
   }
 
-  // The usual case: pixels of one line whose windows miss the padding. Taps that are neighbours in
-  // x and in the weight make one segment, which matters where there are few channels.
+  // For windows that miss the padding. Taps that are neighbours in x and in the weight make one
+  // segment, which matters where there are few channels.
+  void take_runs(gemm::Strip<T>& strip, const uint64_t (&windows)[kMaxTileRows]) const {
+    strip.segment_count = run_count_;
+    for (int64_t i = 0; i < run_count_; ++i) {
+      const Tap run = taps_[capacity_ + i];
+      gemm::Segment<T>& segment = strip.segments[i];
+      for (int r = 0; r < kMaxTileRows; ++r) segment.a[r] = x_ + (windows[r] + run.x_offset);
+      segment.k = run.k, segment.depth = run.depth;
+    }
+  }
+
+  bool is_inner(int64_t pixel) const {
+    const WindowAxis& w = pass_.axes[2];
+    return line_is_inner_ && w.origin(pixel) >= 0 && w.origin(pixel) + w.extent() <= w.in;
+  }
+
+  // The usual case: such pixels, all in one line.
   bool take_inner_pixels(gemm::Strip<T>& strip) {
     const WindowAxis& w = pass_.axes[2];
     const int64_t first = at_[2], last = first + strip.rows - 1;
-    if (!line_is_inner_ || last >= w.out || w.origin(first) < 0 ||
-        w.origin(last) + w.extent() > w.in) {
-      return false;
-    }
+    if (last >= w.out || !is_inner(first) || !is_inner(last)) return false;
     if (strip.repeats > 1) {
       const int64_t inner_end =
           gemm::least(w.out, (w.in + w.pad_begin - w.extent()) / w.stride + 1);
@@ -134,19 +147,13 @@ class Strips {
     }
     strip.a_advance = strip.repeats > 1 ? strip.rows * w.stride * pass_.x_channels : 0;
     strip.y_advance = strip.rows * pass_.y_steps[2];
-    const T* windows[kMaxTileRows];
+    uint64_t windows[kMaxTileRows];
     for (int r = 0; r < kMaxTileRows; ++r) {
       const int64_t pixel = gemm::least(first + r, last);
-      windows[r] = x_ + (line_x_ + pixel * w.stride * pass_.x_channels);
+      windows[r] = line_x_ + pixel * w.stride * pass_.x_channels;
       strip.offsets[r] = line_y_ + pixel * pass_.y_steps[2];
     }
-    strip.segment_count = run_count_;
-    for (int64_t i = 0; i < strip.segment_count; ++i) {
-      const Tap run = taps_[capacity_ + i];
-      gemm::Segment<T>& segment = strip.segments[i];
-      for (int r = 0; r < kMaxTileRows; ++r) segment.a[r] = windows[r] + run.x_offset;
-      segment.k = run.k, segment.depth = run.depth;
-    }
+    take_runs(strip, windows);
     advance(strip.rows * strip.repeats);
     return true;
   }
@@ -157,13 +164,18 @@ class Strips {
     const int rows = strip.rows;
     strip.repeats = 1;
     uint64_t origins[kMaxTileRows][kMaxSpatialRank], windows[kMaxTileRows];
+    bool all_inner = true;
     for (int r = 0; r < rows; ++r, advance(1)) {
+      all_inner &= is_inner(at_[2]);
       origins[r][0] = d.origin(at_[0]), origins[r][1] = h.origin(at_[1]);
       origins[r][2] = w.origin(at_[2]);
       windows[r] = line_x_ + uint64_t(at_[2] * w.stride) * pass_.x_channels;
       strip.offsets[r] = line_y_ + at_[2] * pass_.y_steps[2];
     }
-    for (int r = rows; r < kMaxTileRows; ++r) strip.offsets[r] = strip.offsets[rows - 1];
+    for (int r = rows; r < kMaxTileRows; ++r) {
+      strip.offsets[r] = strip.offsets[rows - 1], windows[r] = windows[rows - 1];
+    }
+    if (all_inner) return take_runs(strip, windows);
     gemm::Segment<T>* segment = strip.segments;
     for (int64_t i = 0; i < tap_count_; ++i) {
       const Tap tap = taps_[i];

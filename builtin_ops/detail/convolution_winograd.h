@@ -218,7 +218,7 @@ template <int Side>
 // the knob `patches` by a part of the output channels.
 template <int Side>
 void convolve(const Pass& pass, const Operands<float>& operands, const float* transformed) {
-  constexpr int kPlaces = (Side + 2) * (Side + 2), kLine = 16;
+  constexpr int kPlaces = (Side + 2) * (Side + 2);
   const int64_t inputs = pass.x_channels, outputs = operands.y_channels;
   const int64_t count =
       pass.images * gemm::ceil_div(pass.axes[1].out, Side) * gemm::ceil_div(pass.axes[2].out, Side);
@@ -226,27 +226,22 @@ void convolve(const Pass& pass, const Operands<float>& operands, const float* tr
   const int threads = gemm::useful_threads<float>(double(kPlaces) * count * inputs * outputs);
 
   // Threads that share patches transform them twice, and those that share columns fetch their
-  // weights twice. Only whole panels are shared out, and the last part has what is left over.
-  const int64_t most_patches = ol::knob("patches"), panels = gemm::most(outputs / tile.width(), 1);
-  const int64_t wanted = gemm::ceil_div(count, most_patches);
-  const gemm::Split across = gemm::Split{panels, 1, 1}.into(wanted < threads ? threads : 1);
-  const gemm::Split down =
-      gemm::Split{count, 2, 1}.into(gemm::round_up(wanted, gemm::ceil_div(threads, across.parts)));
+  // weights twice.
+  const int64_t wanted = gemm::ceil_div(count, ol::knob("patches"));
+  const gemm::PanelSplit across(outputs, tile.width(), wanted < threads ? threads : 1);
+  const gemm::Split down = gemm::Split{count, 2, 1}.into(
+      gemm::round_up(wanted, gemm::ceil_div(threads, across.parts())));
 
-  // A place's product overwrites the input of the place before it. Odd counts of cache lines keep
-  // rows and places out of each other's sets.
-  const auto odd_lines = [](int64_t size) { return (gemm::ceil_div(size, kLine) | 1) * kLine; };
-  const int64_t stride = odd_lines(gemm::most(inputs, outputs));
-  const int64_t step = odd_lines(down.longest() * stride);
+  // A place's product overwrites the input of the place before it.
+  const int64_t stride = gemm::odd_lines(gemm::most(inputs, outputs));
+  const int64_t step = gemm::odd_lines(down.longest() * stride);
   const int64_t size = gemm::packed_size<float>(inputs, outputs);
   const int64_t band = gemm::round_up(gemm::ceil_div(gemm::kBlockKib * 64, inputs), tile.width());
 
-  gemm::share(across.parts * down.parts, threads, [&](int64_t begin, int64_t end) {
+  gemm::share(across.parts() * down.parts, threads, [&](int64_t begin, int64_t end) {
     const ol::Scratch<float> buffer((kPlaces + 1) * step);
     for (int64_t task = begin; task < end; ++task) {
-      const Range patches = down[task % down.parts], part = across[task / down.parts];
-      const Range columns{part.begin * tile.width(),
-                          part.end == panels ? outputs : part.end * tile.width()};
+      const Range patches = down[task % down.parts], columns = across[task / down.parts];
       for (int64_t i = 0; i < patches.size(); ++i) {
         transform_input<Side>(pass, operands, {pass, Side, patches.begin + i},
                               buffer.data() + step + i * stride, step);

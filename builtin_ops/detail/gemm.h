@@ -51,6 +51,26 @@ struct Split {
   }
 };
 
+// Parts of `size` columns that begin at panels of this width, and are never narrower than one
+// unless the whole is. The last has what is left over.
+struct PanelSplit {
+  int64_t size, width;
+  Split panels;
+
+  PanelSplit(int64_t columns, int64_t panel_width, int64_t parts)
+      : size(columns), width(panel_width), panels(Split{most(size / width, 1), 1, 1}.into(parts)) {}
+
+  int64_t parts() const { return panels.parts; }
+  Range operator[](int64_t part) const {
+    const Range own = panels[part];
+    return {own.begin * width, own.end == panels.size ? size : own.end * width};
+  }
+};
+
+// A stride of at least `size` floats that is an odd count of cache lines, so that the rows which it
+// parts don't compete for the same sets.
+inline int64_t odd_lines(int64_t size) { return (ceil_div(size, 16) | 1) * 16; }
+
 // `count` products y[m, n] = a[m, k] b[k, n].
 struct Sizes {
   int64_t count, m, n, k;
@@ -92,14 +112,21 @@ int64_t block_elements() {
   return ol::knob("block_kib") * 1024 / sizeof(T);
 }
 
+// With more strips than this, the wait for a block of b is too rare to matter.
+inline constexpr int64_t kMostWaitingStrips = 64;
+
 // The same, cut further so that b's part of a task goes in blocks of the knob `block_kib`. A block
-// has `depth` terms, or more if it has few columns.
+// has `depth` terms, or more if it has few columns. Where b is packed already, blocks that are
+// fetched ahead are half as large, so that two fit.
 template <class T>
-Plan make_plan(const Tile<T>& tile, const Sizes& sizes, int64_t depth, int64_t bundle = 1) {
+Plan make_plan(const Tile<T>& tile, const Sizes& sizes, int64_t depth, bool is_packed,
+               int64_t bundle = 1) {
   // A task with more rows would push its part of y out of the caches between two blocks.
   constexpr int64_t kTaskRows = 2048;
   const Plan grid = share_out(tile, sizes, bundle);
-  const int64_t block = block_elements<T>();
+  const bool is_halved = is_packed && grid.rows.longest() <= kMostWaitingStrips * tile.rows;
+  const int64_t block = block_elements<T>() >> is_halved;
+  depth >>= is_halved;
   depth = most(depth, block / grid.columns.longest());
   const Split terms = Split{sizes.k, ol::Vec<T>::size, 1}.within(depth);
   return {grid.rows.within(kTaskRows), grid.columns.within(block / most(terms.longest(), 1)), terms,
@@ -112,7 +139,7 @@ template <class T>
 Lookahead look_at_b(const Tile<T>& tile, int64_t rows, int64_t terms, const T* next,
                     int64_t depth) {
   const int64_t strips = ceil_div(rows, tile.rows), row_bytes = tile.width() * sizeof(T);
-  if (strips == 0 || strips > row_bytes) return {};
+  if (strips == 0 || strips > kMostWaitingStrips) return {};
   const int64_t step = ceil_div(row_bytes, strips);
   return {uintptr_t(next), step, depth * row_bytes, step * terms};
 }

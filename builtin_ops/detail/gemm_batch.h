@@ -101,7 +101,7 @@ void multiply_tiled(const Tile<T>& tile, const Batch<T>& batch, const T* packed)
   const Sizes& sizes = batch.sizes;
   // With few rows the time goes into fetching b, which is faster in shallow and wide blocks.
   const int64_t depth = packed || batch.b.transposed ? sizes.k : most(4 * sizes.m, 64);
-  const Plan plan = make_plan(tile, sizes, least(ol::knob("depth"), depth));
+  const Plan plan = make_plan(tile, sizes, least(ol::knob("depth"), depth), packed != nullptr);
   share(sizes.count * plan.tasks_per_product(), plan.threads, [&](int64_t begin, int64_t end) {
     const ol::Scratch<T> scratch(packed ? 0 : plan.terms.longest() * plan.columns.longest());
     for_tasks(batch, plan, begin, end, [&](const Task<T>& task) {

@@ -198,7 +198,7 @@ OL_VEC_INLINE void add_terms(ol::Vec<T> (&sums)[Rows][Vectors], const Segment<T>
   BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) a[r] = segment.a[r];
   const T* b = panel + segment.k * kWidth;
   for (const T* const end = b + segment.depth * kWidth; b != end; i += step, b += kWidth) {
-    if constexpr (Rows * Vectors >= 8) {
+    if constexpr (Rows * Vectors >= 6) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
       ahead += ahead_step;
     }

@@ -13,6 +13,7 @@ from oarlock.runtime.passes import (
     chains,
     fusion,
     layout,
+    pairs,
     reshaping,
     simplifying,
     spellings,
@@ -23,7 +24,12 @@ from oarlock.runtime.passes.patterns import Rewrite
 from oarlock.runtime.schemas import builtin_name
 from oarlock.runtime.validation import validate
 
-OPTIONAL_OPS = ("oarlock.attention", "oarlock.elementwise", "oarlock.self_attention")
+OPTIONAL_OPS = (
+    "oarlock.attention",
+    "oarlock.elementwise",
+    "oarlock.pointwise_depthwise_conv",
+    "oarlock.self_attention",
+)
 """The fused ops that `optimize` can do without, as for a device that lacks them."""
 
 _USER_REWRITES: dict[Callable[..., Any], Rewrite] = {}
@@ -111,6 +117,8 @@ def _sweeps(g: Editor, fold: Rule, fuse: bool, without: Collection[str]) -> Iter
             "transpose": [simplifying.merge_transposes, reshaping.idle_transposes],
         }
     yield _joined({} if "oarlock.elementwise" in without else chains.RULES, chains.IN_PLACE)
+    if is_wanted("pointwise_depthwise_conv", "conv"):
+        yield {"conv": [pairs.pointwise_depthwise]}
 
 
 def _joined(first: Rules, second: Rules) -> Rules:

@@ -92,7 +92,8 @@ def _axes(axes: Any, rank: int) -> list[int]:
 def _windowed(call: Call, kernel: Any, channels: Size) -> Sizes:
     batch, *spatial, _ = call["x"].sizes
     count = len(spatial)
-    strides, dilations = (per_axis(call[name], count) for name in ("strides", "dilations"))
+    strides = per_axis(call["strides"], count)
+    dilations = per_axis(call.arguments.get("dilations", [1]), count)
     pads = per_axis(call["pads"], 2 * count)
     for i, (size, taps, stride) in enumerate(zip(spatial, kernel, strides, strict=True)):
         reach = (taps - 1) * dilations[i] + 1
@@ -307,6 +308,7 @@ _SIZES: dict[str, Callable[[Call], Any]] = {
     "gather": _gather,
     "matmul": _matmul,
     "pad": _pad,
+    "pointwise_depthwise_conv": _conv,
     "reshape": _reshape,
     "resize": _resize,
     "self_attention": _self_attention,

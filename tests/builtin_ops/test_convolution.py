@@ -74,6 +74,28 @@ def test_scale_and_shift_follow_the_activation(activation, scale, shift):
     assert_allclose(y, plain * scale + shift, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.parametrize("knobs", [{}, {"pixels": 48}, {"pixels": 384}], ids=str)
+@pytest.mark.parametrize(
+    ("size", "c", "o", "kernel", "geometry"),
+    [
+        ((1, 112, 101), 16, 96, (3, 3), {"strides": [2], "pads": [0, 0, 1, 1]}),
+        ((3, 7, 7), 160, 965, (3, 3), {"pads": [1]}),
+        ((1, 12, 300), 30, 250, (5, 5), {"strides": [2, 1], "pads": [2]}),
+        ((1, 40, 9), 8, 17, (1, 3), {"strides": [9, 2], "pads": [12, 0]}),
+    ],
+    ids=str,
+)
+def test_a_joined_pair_equals_its_two_convolutions(size, c, o, kernel, geometry, knobs):
+    x, first, weight, bias = whole_numbers((*size, c), (1, 1, c, o), (*kernel, 1, o), o)
+    between = ol.ops.conv(x, first, bias, activation="relu", shift=1)
+    expected = ol.ops.conv(between, weight, -bias, groups=o, scale=2, **geometry)
+    pair = ol.ops.pointwise_depthwise_conv.using("default", **knobs)
+    y = pair(
+        x, first, weight, bias, -bias, first_activation="relu", first_shift=1, scale=2, **geometry
+    )
+    assert_array_equal(y, expected)
+
+
 @pytest.mark.parametrize(("variant", "error"), [("winograd2", 1e-6), ("winograd4", 4e-6)])
 @pytest.mark.parametrize(
     ("size", "c", "o", "pads"),

@@ -1,0 +1,50 @@
+"""Joins a pointwise convolution to the depthwise one that reads it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from oarlock.runtime.passes.calls import Call
+from oarlock.runtime.passes.editing import Editor
+
+_STORE = ("weight", "bias", "activation", "alpha", "beta", "scale", "shift")
+
+
+def _is_pointwise(conv: Call) -> bool:
+    return bool(
+        (conv["weight"].shape or ())[:-2] == (1, 1)
+        and (conv["groups"], conv["auto_pad"]) == (1, "none")
+        and _is_all(conv["strides"], 1)
+        and _is_all(conv["dilations"], 1)
+        and _is_all(conv["pads"], 0)
+    )
+
+
+def _is_depthwise(conv: Call) -> bool:
+    """With a window and a count of channels that the joined op takes."""
+    match conv["weight"].shape, conv["strides"]:
+        case (int(height), 3 | 5, 1, int(channels)), [*_, 1 | 2]:
+            return (
+                height <= 9 and conv["groups"] == channels >= 16 and _is_all(conv["dilations"], 1)
+            )
+    return False
+
+
+def _is_all(values: list[int], value: int) -> bool:
+    return list(values) in ([value], [value] * 2, [value] * 4)
+
+
+def pointwise_depthwise(g: Editor, second: Call) -> Any:
+    """The rule, for `conv`."""
+    first = second["x"].only_from("conv")
+    if not first or first["residual"] or second["residual"] or second["x"].dtype != np.float32:
+        return None
+    if not _is_pointwise(first) or not _is_depthwise(second):
+        return None
+    return g.pointwise_depthwise_conv(
+        first["x"],
+        **{f"first_{name}": first[name] for name in _STORE},
+        **{name: second[name] for name in (*_STORE, "strides", "pads", "auto_pad")},
+    )
