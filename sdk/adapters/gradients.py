@@ -33,6 +33,10 @@ class Gradient:
         # Both by the name of the forward op's parameter.
         self.takes = {of: name for name, (role, of) in self._picks.items() if role == "grad_output"}
         self.yields = {param.source[1]: param for param in outputs if param.source}
+        tensors = {param.name for param in schema.inputs if param.kind == "tensor"}
+        results = {param.name for param in schema.outputs}
+        self.is_complete = bool(self.op and tensors <= {*self.yields} and results <= {*self.takes})
+        """Whether no call can meet an obstacle."""
 
     def keep(self, values: Mapping[str, Any], describe: Callable[[Any], Spec]) -> Values:
         """The gradient op's arguments, out of the forward's arguments and outputs.
@@ -63,20 +67,19 @@ class Gradient:
             arguments[name] = grad if kept[name] is None else [*arguments[name], grad]
         return arguments
 
-    def wanted(self, needed: Collection[str]) -> tuple[bool, ...]:
+    def wanted(self, needed: Collection[str]) -> list[bool]:
         """Whether to compute each of the gradient op's outputs, when these inputs need theirs."""
-        return tuple(of in needed or not param.optional for of, param in self.yields.items())
+        return [of in needed or not param.optional for of, param in self.yields.items()]
 
     def spread(
         self, results: Mapping[str, Any], names: Sequence[str], needed: Collection[str]
     ) -> tuple[Any, ...]:
         """A gradient or None for each input tensor. A list's name stands once for each tensor."""
-        found = {
-            of: iter(results[param.name] if param.is_list else [results[param.name]])
-            for of, param in self.yields.items()
-            if of in needed
-        }
-        return tuple(next(found[name]) if name in found else None for name in names)
+        found = []
+        for index, name in enumerate(names):
+            grad = results[self.yields[name].name] if name in needed else None
+            found.append(grad[index - names.index(name)] if isinstance(grad, list) else grad)
+        return tuple(found)
 
     def obstacle(self, output: str, needed: Collection[str]) -> str | None:
         """Why no gradient can flow from this output to all of those inputs, if none can."""

@@ -36,7 +36,7 @@ def each(function: Callable[[Any], Any], values: Mapping[str, Any], kind: Any) -
     """The values, with the function applied to those of one type, in lists too."""
     mapped = {}
     for name, value in values.items():
-        if type(value) is list:
+        if isinstance(value, list):
             mapped[name] = [function(item) if isinstance(item, kind) else item for item in value]
         else:
             mapped[name] = function(value) if isinstance(value, kind) else value
@@ -47,7 +47,7 @@ def leaves(values: Mapping[str, Any], kind: Any) -> list[tuple[str, Any]]:
     """What `each` would visit, in its order, each with its parameter's name."""
     found = []
     for name, value in values.items():
-        if type(value) is list:
+        if isinstance(value, list):
             found += [(name, item) for item in value if isinstance(item, kind)]
         elif isinstance(value, kind):
             found.append((name, value))

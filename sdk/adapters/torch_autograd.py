@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,14 +32,15 @@ def kernel(overloads: Overloads, overload: Any, keyset: Any, *args: Any) -> Any:
     if overloads.mutated:
         _refuse_lost_gradients(overloads, inputs)
     # Outside the node, whose `forward` would turn autograd off for torch.func's other levels too.
-    outputs = overloads.unpack(target, _redispatch(overloads, target, keyset, args), request)
+    returned = _redispatch(overloads, target, keyset, args)
+    outputs = overloads.unpack(target, returned, request)
     call, tensors = (overloads, request, inputs, outputs), [tensor for _, tensor in inputs]
     if torch._C._are_functorch_transforms_active():
         with enable_single_level_autograd_function():
-            recorded = _Node.apply(call, *tensors)
+            _Node.apply(call, *tensors)
     else:
-        recorded = _Node.apply(call, *tensors)
-    return overloads.pack(overload, refill(outputs, torch.Tensor, recorded))
+        _Node.apply(call, *tensors)
+    return returned if target is overload else overloads.pack(overload, outputs)
 
 
 def _redispatch(overloads: Overloads, overload: Any, keyset: Any, args: Sequence[Any]) -> Any:
@@ -63,7 +65,10 @@ def _refuse_lost_gradients(overloads: Overloads, inputs: list[tuple[str, Any]]) 
 
 
 class _Node(torch.autograd.function._SingleLevelFunction):  # type: ignore[misc]
-    """Records a call that has been made. Like a built-in op's, it serves one transform's level."""
+    """Records a call that has been made, by marking the very tensors that `forward` returns.
+
+    Like a built-in op's node, it serves one level of torch.func, and the dispatcher does the rest.
+    """
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Overloads, Request, Any, Values], *_: Any) -> Any:
@@ -78,41 +83,41 @@ class _Node(torch.autograd.function._SingleLevelFunction):  # type: ignore[misc]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         results = leaves(outputs, torch.Tensor)
-        ctx.call = overloads, request.levels, kept, _metadata(inputs), _metadata(results)
+        # Zeros are needed only beside another output's gradient, or in place of a missing one.
+        summarise = _names if len(results) == 1 and overloads.gradient.is_complete else _layouts
+        ctx.call = overloads, request.levels, kept, summarise(inputs), summarise(results)
         return tuple([tensor for _, tensor in results])
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         overloads, levels, kept, inputs, results = ctx.call
         gradient, backward = overloads.gradient, overloads.backward
-        names, needs = [each[0] for each in inputs], ctx.needs_input_grad[1:]
-        needed = [name for name, on in zip(names, needs, strict=True) if on]
+        names, needs = [name for name, _ in inputs], ctx.needs_input_grad[1:]
+        needed = list(itertools.compress(names, needs))
         upstream, checks, reached = [], [], False
-        for (name, *metadata), grad in zip(results, grads, strict=True):
-            if grad is not None and (obstacle := gradient.obstacle(name, needed)):
+        for (name, layout), grad in zip(results, grads, strict=True):
+            if grad is None:
+                grad = torch.zeros(**layout) if layout and name in gradient.takes else None
+            elif not gradient.is_complete and (obstacle := gradient.obstacle(name, needed)):
                 checks.append(_forbid(grad, obstacle))
-            elif grad is not None:
+            else:
                 reached = True
             if name in gradient.takes:
-                upstream.append((name, _zeros(*metadata) if grad is None else grad))
+                upstream.append((name, grad))
 
         found: Sequence[Any] = [None] * len(names)
         if reached:
             arguments = gradient.arguments(refill(kept, Slot, ctx.saved_tensors), upstream)
             for name in backward.dtypes:
                 arguments[name] = DTYPES.get(arguments[name], arguments[name])
-            request = Request(
-                backward.op, backward.schema, arguments, gradient.wanted(needed), levels
-            )
+            wanted = gradient.wanted(needed)
+            request = Request(backward.op, backward.schema, arguments, wanted, levels)
             # The engine sums the gradient of an input that wasn't batched.
             found = gradient.spread(backward.call(request), names, needed)
-        if checks:  # A compiler would drop them if no result depended on them.
-            zero = sum(checks)
+        for zero in checks:  # A compiler would drop a check on which no result depends.
             found = [
-                (_zeros(shape, dtype, device) if x is None else x) + zero.to(device, dtype)
-                if on
-                else None
-                for x, on, (_, shape, dtype, device) in zip(found, needs, inputs, strict=True)
+                _add(grad, zero, layout) if on else None
+                for grad, on, (_, layout) in zip(found, needs, inputs, strict=True)
             ]
         return None, *found
 
@@ -124,12 +129,17 @@ class _Node(torch.autograd.function._SingleLevelFunction):  # type: ignore[misc]
         )
 
 
-def _metadata(tensors: list[tuple[str, Any]]) -> list[tuple[Any, ...]]:
-    return [(name, x.shape, x.dtype, x.device) for name, x in tensors]
+def _names(tensors: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    return [(name, None) for name, _ in tensors]
 
 
-def _zeros(shape: Any, dtype: Any, device: Any) -> Any:
-    return torch.zeros(shape, dtype=dtype, device=device)
+def _layouts(tensors: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    return [(name, {"size": x.shape, "dtype": x.dtype, "device": x.device}) for name, x in tensors]
+
+
+def _add(grad: Any, zero: Any, layout: dict[str, Any]) -> Any:
+    grad = torch.zeros(**layout) if grad is None else grad
+    return grad + zero.to(grad)
 
 
 def _forbid(grad: Any, obstacle: str) -> Any:

@@ -107,12 +107,15 @@ class Overloads:
 
     def unpack(self, overload: Any, returned: Any, request: Request) -> Values:
         """The inverse of `pack`."""
+        if self._is_plain and not self.may_be_void:
+            values = (returned,) if len(self._outputs) == 1 else returned or ()
+            return dict(zip(self._outputs, values, strict=True))
         count = len(self._outputs) if overload is self.general else sum(self._returned)
-        values, outputs = iter([returned] if count == 1 else returned or ()), {}
+        remaining, outputs = iter([returned] if count == 1 else returned or ()), {}
         for name, is_returned, on in zip(
             self._outputs, self._returned, request.wanted, strict=True
         ):
-            value = next(values) if is_returned or overload is self.general else None
+            value = next(remaining) if is_returned or overload is self.general else None
             outputs[name] = value if on else None
         for output in self.may_be_void:
             if shapes.is_void(self.schema, output, request.arguments):
