@@ -7,7 +7,7 @@ NATIVE := $(shell find op_registry runtime sdk/adapters/ort -name '*.cc' -o -nam
 CXX_FILES = $(shell find $(wildcard benchmarks builtin_ops examples op_registry runtime sdk tests) \
 	-name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name '*.c')
 
-.PHONY: demo test test-all bench lint format peers clean
+.PHONY: demo test test-all test-gpu bench lint format peers clean
 
 demo: $(VENV)/.oarlock  ## Build, check and time the examples
 	$(BIN)/python examples/demo.py
@@ -18,8 +18,20 @@ test: $(VENV)/.oarlock $(VENV)/.extra-test  ## The tests that every change must 
 test-all: $(VENV)/.oarlock $(VENV)/.extra-test  ## Those, and the exhaustive ones
 	$(BIN)/pytest -n auto --dist worksteal -m ''
 
+# Downloads nothing, and installs nothing into this Python: see docs/cuda.md for what it must have.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+test-gpu: export PYTHONPATH := $(CURDIR)/build/gpu$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE := false
+test-gpu:  ## The tests and benchmarks that need a CUDA card
+	rm -rf build/gpu
+	$(GPU_PYTHON) -c 'import oarlock.op_registry._native' 2>/dev/null || $(GPU_PYTHON) -m pip install \
+		--quiet --no-index --no-deps --no-build-isolation --target build/gpu .
+	$(GPU_PYTHON) -m pytest -n auto --maxprocesses 6 -m 'gpu and not exhaustive' tests; \
+		status=$$?; $(GPU_PYTHON) -m pytest benchmarks/test_gpu.py && exit $$status
+
 bench: $(VENV)/.oarlock $(VENV)/.extra-test peers  ## Speed, beside the peers; needs an idle machine
 	$(BIN)/pytest benchmarks
+	$(BIN)/python benchmarks/model_report.py
 
 peers: $(VENV)/.extra-peers  ## Install the frameworks that some tests skip without
 

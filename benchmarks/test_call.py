@@ -39,6 +39,19 @@ def test_a_tiny_call(race, dtype):
     race.report("time over np.add's", seconds["oarlock"] / seconds["np.add"], at_most=1.25)
 
 
+def test_a_tiny_call_on_torch_tensors(race):
+    torch = pytest.importorskip("torch")
+    op = ol.load(HERE / "rms_norm.cc").rms_norm
+    names = {"op": op, "add": torch.add, "x": torch.ones(1, 8), "w": torch.ones(8)}
+
+    def timed(statement, calls=10_000):
+        timer = timeit.Timer(statement, globals=names)
+        return lambda: timer.timeit(calls) / calls
+
+    seconds = race({"oarlock": timed("op(x, w)"), "add": timed("add(w, w)")}, self_timed=True)
+    race.report("time over torch.add's", seconds["oarlock"] / seconds["add"], at_most=1)
+
+
 @pytest.mark.parametrize("threads", sorted({1, ol.get_num_threads()}))
 def test_the_example_on_t5s_table(race, monkeypatch, request, threads):
     pytest.importorskip("huggingface_hub")

@@ -17,7 +17,7 @@ from oarlock.cli.calls import add_call_options, calls, write_page
 from oarlock.cli.common import print_json
 from oarlock.progress import progress_bar
 from oarlock.runtime import drawing, timing
-from oarlock.tuner import comparison, page
+from oarlock.tuner import comparison, inputs, page
 from oarlock.tuner.result import FORMAT_VERSION, count, duration
 
 
@@ -64,8 +64,7 @@ def _bench_ops(args: argparse.Namespace) -> int:
         for op, arguments in calls(args):
             with progress_bar("timing") as progress:
                 results.append(comparison.compare(op, arguments, args.budget, progress))
-    threads = ol.get_num_threads()
-    bandwidth = comparison.measure_bandwidth(threads)
+    threads, bandwidth = inputs.thread_cap(op), comparison.bandwidth_for(op)
     if args.html:
         write_page(args.html, page.render("Oarlock benchmark", results, [], bandwidth))
     if args.json:

@@ -17,6 +17,7 @@ from oarlock.checker.arrays import Arguments, Array
 from oarlock.cli.common import add_load_options, load_options
 from oarlock.op_registry import introspection
 from oarlock.tuner import sizes
+from oarlock.tuner.inputs import placed
 
 _SIZE = re.compile(r"\s*([\w.]+)\s*=\s*(\d{1,18}(?:[xX]\d{1,18})*)\s*")
 
@@ -45,6 +46,9 @@ def add_call_options(parser: argparse.ArgumentParser, budget: float) -> None:
         metavar="SECONDS",
         help=f"the most for each call, builds aside (default: {budget:g})",
     )
+    parser.add_argument(
+        "--card", type=int, metavar="N", help="time the ops' CUDA kernels, on this card (from 0)"
+    )
     parser.add_argument("--html", metavar="FILE", help="also write a page with plots")
     add_load_options(parser)
 
@@ -57,6 +61,7 @@ def calls(args: argparse.Namespace) -> Iterator[tuple[ol.Op, Arguments]]:
     values = {name: _literal(text) for name, text in map(parse_pair, args.set)}
     loose = [path for path in args.sources if path.lower().endswith(".npy")]
     ops = _ops([path for path in args.sources if path not in loose], args)
+    ops = [placed(op, args.card) for op in ops]
     named = [(name, read_array(path)) for name, path in map(parse_pair, args.input)]
     unnamed = [(os.path.basename(path)[: -len(".npy")], read_array(path)) for path in loose]
 

@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import sys
 
-import oarlock as ol
 from oarlock.cli import models
 from oarlock.cli.calls import add_call_options, calls, write_page
 from oarlock.cli.common import add_scheduler_option, print_json
@@ -26,11 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     results: list[Result] = []
-    comparisons, stdout = [], sys.stdout
+    comparisons, stdout, op = [], sys.stdout, None
     # What a reference prints must not mix with the report.
     with contextlib.redirect_stdout(sys.stderr):
-        for op, arguments in models.node_calls(args) if models.is_named(args) else calls(args):
-            result = tune_call(op, arguments, args.budget, None, args.scheduler)
+        for op, arguments, node in (
+            models.node_calls(args) if models.is_named(args) else ((*x, None) for x in calls(args))
+        ):
+            result = tune_call(op, arguments, args.budget, None, args.scheduler, node)
             if not args.json:
                 print(*[""] * bool(results), result, sep="\n", file=stdout, flush=True)
             results += result.devices
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
                 seconds = min(args.budget / 4, comparison.BUDGET_SECONDS)
                 comparisons.append(comparison.compare(op, arguments, seconds))
     if args.html:
-        bandwidth = comparison.measure_bandwidth(ol.get_num_threads())
+        bandwidth = comparison.bandwidth_for(op)
         write_page(args.html, page.render("Oarlock tuning", comparisons, results, bandwidth))
     if args.json:
         print_json({"results": [x.to_json() for x in results], "version": FORMAT_VERSION})

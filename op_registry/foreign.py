@@ -1,53 +1,144 @@
 """Tensors of other frameworks, which come and go by DLPack. The native call path asks here."""
 
 import importlib
-from typing import Any
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.op_registry import _native
+from oarlock.op_registry import _native, cuda
+from oarlock.op_registry.cuda import DeviceArray
 
-# For each framework's top-level package: the module that has its `from_dlpack`.
-_IMPORTERS = {"torch": "torch", "jax": "jax.dlpack", "jaxlib": "jax.dlpack", "paddle": "paddle"}
-# Capsules from before DLPack 1.0 cannot say that a tensor is read-only.
-_IMMUTABLE = ("jax", "jaxlib")
+Shape = tuple[int, ...]
 
 
-def _framework(tensor: Any) -> str:
-    packages = (kind.__module__.partition(".")[0] for kind in type(tensor).__mro__)
-    return next((package for package in packages if package in _IMPORTERS), "")
+class Framework(NamedTuple):
+    """What DLPack leaves unsaid about a framework's tensors."""
+
+    importer: str = ""
+    """The module that has its `from_dlpack`."""
+    immutable: bool = False
+    """Capsules from before DLPack 1.0 cannot say that a tensor is read-only."""
+    stream: Callable[[Any], int] | None = None
+    """The current stream of a tensor's card, on which its memory is also allocated and freed."""
+    empty: Callable[[Any, Shape, np.dtype[Any]], Any] | None = None
+    """A new tensor on the card of the first argument."""
 
 
-def export(tensor: Any, label: str) -> tuple[Any, bool]:
-    """A tensor's DLPack capsule, and whether it may be written. `label` starts any error."""
-    if getattr(tensor, "requires_grad", False):
+def _torch_stream(tensor: Any) -> int:
+    return int(sys.modules["torch"].cuda.current_stream(tensor.device).cuda_stream)
+
+
+def _torch_empty(model: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
+    return model.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
+
+
+def _paddle_stream(tensor: Any) -> int:
+    return int(sys.modules["paddle"].device.current_stream(tensor.place).stream_base.raw_stream)
+
+
+def _paddle_empty(model: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
+    return model.new_empty(list(shape), dtype=dtype.name)
+
+
+def _cupy_stream(tensor: Any) -> int:
+    with tensor.device:
+        return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+
+
+def _cupy_empty(model: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
+    with model.device:
+        return sys.modules["cupy"].empty(shape, dtype)
+
+
+_JAX = Framework("jax.dlpack", immutable=True)
+# By top-level package.
+_FRAMEWORKS = {
+    "torch": Framework("torch", stream=_torch_stream, empty=_torch_empty),
+    "paddle": Framework("paddle", stream=_paddle_stream, empty=_paddle_empty),
+    "cupy": Framework("cupy", stream=_cupy_stream, empty=_cupy_empty),
+    "jax": _JAX,
+    "jaxlib": _JAX,
+}
+_UNKNOWN = Framework()
+
+
+def _package(kind: type) -> str:
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    return next((package for package in packages if package in _FRAMEWORKS), "")
+
+
+def _framework(tensor: Any) -> Framework:
+    return _FRAMEWORKS.get(_package(type(tensor)), _UNKNOWN)
+
+
+def exchange(kind: Any) -> tuple[Any, Any, bool, Any] | None:
+    """How tensors of this type pass by DLPack's C exchange API, which checks nothing itself.
+
+    Gives the API's capsule, a property with the value that it must have, and a method that must
+    return False; either may be None. Tensors that fail these, and other types, go to `export`.
+    """
+    api = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if api is None or hasattr(kind, "_oarlock_call"):
+        return None
+    if (package := _package(kind)) == "torch":
+        torch = sys.modules["torch"]
+        # A subclass may have no data, or mean something else by it.
+        plain = kind in (torch.Tensor, torch.nn.Parameter)
+        return (api, kind.requires_grad, False, kind.is_neg) if plain else None
+    if package == "paddle":
+        return api, kind.stop_gradient, True, None
+    return api, None, False, None
+
+
+def export(tensor: Any, label: str, stream: int = 0) -> tuple[Any, bool, int | None]:
+    """A tensor's DLPack capsule, whether it may be written, and its framework's current stream.
+
+    If it has no such stream, the producer makes `stream` wait for the data. `label` starts any
+    error.
+    """
+    if getattr(tensor, "requires_grad", False) or not getattr(tensor, "stop_gradient", True):
+        adapter = "to_paddle" if hasattr(tensor, "stop_gradient") else "to_torch"
         raise TypeError(
             f"{label} requires grad, which a direct call would lose: "
-            "call the op through ol.to_torch(op), or pass tensor.detach()"
+            f"call the op through ol.{adapter}(op), or pass tensor.detach()"
         )
     if hasattr(tensor, "is_neg") and tensor.is_neg():  # PyTorch exports these without their sign.
         raise TypeError(f"{label} is lazily negated: pass tensor.resolve_neg()")
+    framework, options, current = _framework(tensor), {}, None
+    if cuda.is_device_tensor(tensor):
+        if framework.stream:
+            current = framework.stream(tensor)
+        elif isinstance(tensor, DeviceArray) and not tensor.is_borrowed:
+            current = 0
+        # -1 asks the producer to order nothing.
+        options["stream"] = (stream or cuda.DEFAULT_STREAM) if current is None else -1
     try:
         try:
-            capsule = tensor.__dlpack__(max_version=(1, 0))
+            capsule = tensor.__dlpack__(max_version=(1, 0), **options)
         except TypeError:  # The protocol's way to tell a producer from before 1.0.
-            capsule = tensor.__dlpack__()
+            capsule = tensor.__dlpack__(**options)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{label} cannot be passed by DLPack: {error}") from error
-    return capsule, _framework(tensor) not in _IMMUTABLE
+    return capsule, not framework.immutable, current
+
+
+def _importer(model: Any) -> Any:
+    if name := _framework(model).importer:
+        return importlib.import_module(name)
+    return model.__array_namespace__() if hasattr(model, "__array_namespace__") else None
 
 
 def convert(array: NDArray[Any], model: Any) -> Any:
     """A result, as the kind of tensor that `model` is. It stays numpy's if that has no importer."""
-    if framework := _framework(model):
-        namespace = importlib.import_module(_IMPORTERS[framework])
-        # A view of an immutable input: numpy won't export it to an importer from before 1.0.
-        array = array if array.flags.writeable else array.copy()
-    elif hasattr(model, "__array_namespace__"):
-        namespace = model.__array_namespace__()
-    else:
+    if (namespace := _importer(model)) is None:
         return array
+    # A view of an immutable input: numpy won't export it to an importer from before 1.0.
+    array = array if array.flags.writeable else array.copy()
     return namespace.from_dlpack(_BFloat16(array) if array.dtype.kind == "V" else array)
 
 
@@ -62,3 +153,77 @@ class _BFloat16:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._bits.__dlpack_device__()
+
+
+# The rest is for tensors on a card.
+
+
+def like(array: DeviceArray, model: Any) -> Any:
+    """The array as the kind of tensor that `model` is, uncopied, if that has an importer."""
+    namespace = _importer(model)
+    return array if namespace is None else namespace.from_dlpack(array)
+
+
+def as_device_array(tensor: Any, label: str = "the tensor") -> DeviceArray:
+    """A view of the tensor, or of a dense copy, that is ready on the default stream."""
+    if isinstance(tensor, DeviceArray):
+        return tensor
+    address, shape, dtype, card, owner, dense, stream = _native.describe_device_tensor(
+        tensor, label
+    )
+    if not dense:
+        if not _framework(tensor).empty:
+            raise TypeError(f"{label} is a strided {type(tensor).__name__}: pass a dense copy")
+        return as_device_array(dense_copy(tensor, dtype, label), label)
+    if stream:
+        _native.CudaEvent(card, stream, False).hold_back(card, 0)
+    return DeviceArray(address, shape, dtype, card, owner, is_borrowed=True)
+
+
+def empty(model: Any, shape: Shape, dtype: np.dtype[Any], card: int) -> Any:
+    """Uninitialised memory on the card of `model`: one of its kind, or else a DeviceArray."""
+    framework = _framework(model)
+    if framework.empty:
+        return framework.empty(model, shape, dtype)
+    if framework is not _JAX:
+        return cuda.empty(shape, dtype, card)
+    # JAX drops an imported buffer while its own kernels may still read it, which is safe only for
+    # memory from its allocator. Bytes, since it would narrow a 64-bit dtype.
+    jax, [device] = sys.modules["jax"], model.devices()
+    with jax.ensure_compile_time_eval():
+        block = jax.numpy.zeros(math.prod(shape) * dtype.itemsize, "uint8", device=device)
+    return replace(as_device_array(block), shape=shape, dtype=dtype)
+
+
+def dense_copy(tensor: Any, dtype: np.dtype[Any], op: str) -> Any:
+    """A copy that a kernel can take."""
+    if make := _framework(tensor).empty:
+        copy = make(tensor, tuple(tensor.shape), dtype)
+    else:
+        source = as_device_array(tensor, f"{op}: an argument")
+        copy = cuda.empty(source.shape, dtype, source.card)
+    assign(copy, tensor, -1, op)
+    return copy
+
+
+def assign(destination: Any, source: Any, rows: int, op: str) -> None:
+    """Copies between tensors of one kind: all of them, unless `rows` is a count."""
+    if _framework(destination).empty:
+        part = ... if rows < 0 else slice(rows)
+        destination[part] = source[part]
+    else:
+        to, source = (as_device_array(x, f"{op}: an argument") for x in (destination, source))
+        to.assign(source) if rows < 0 else to.first_rows(rows).assign(source.first_rows(rows))
+
+
+def reshape(tensor: Any, shape: Shape) -> Any:
+    """A view of a dense tensor."""
+    return (tensor if _framework(tensor).importer else as_device_array(tensor)).reshape(shape)
+
+
+def finish(tensor: Any, rows: int, model: Any) -> Any:
+    """A result of the kind that `model` is: all of it, unless `rows` is a count."""
+    if _framework(tensor).importer:
+        return tensor if rows < 0 else tensor[:rows]
+    array = as_device_array(tensor)
+    return like(array if rows < 0 else array.first_rows(rows), model)

@@ -56,6 +56,16 @@ def obstacle(library: Library, target: str) -> str | None:
     return None
 
 
+def on_card(op: Op, card: int | None) -> Op:
+    """The op, for which arrays in host memory count as that card's, if one is given."""
+    return op if card is None else Op(op._handle.on_card(card), op._library)
+
+
+def card_of(op: Op) -> int | None:
+    """What `on_card` has set."""
+    return op._handle.card
+
+
 def origin_of(library: Library) -> Any:
     """What its loader remembered about it."""
     return library._origin

@@ -6,7 +6,6 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -19,8 +18,8 @@ import numpy as np
 from rich import filesize
 
 from oarlock import builder, plugins
-from oarlock.builder import cache, compilation, toolchain, upkeep
-from oarlock.op_registry import _native
+from oarlock.builder import cache, compilation, nvcc, toolchain, upkeep
+from oarlock.op_registry import _native, cuda
 from oarlock.op_registry.errors import Error
 
 _TRIAL = """\
@@ -34,7 +33,6 @@ void twice(ol::In<float> x, ol::Out<float> y) {
 
 OL_OP(twice, "(x: f32[n]) -> (y: f32[n])", twice);
 """
-_TOOL_TIMEOUT_SECONDS = 20
 
 
 @dataclass
@@ -49,19 +47,6 @@ class Finding:
 def size_text(size_bytes: int) -> str:
     """A size for people to read."""
     return filesize.decimal(size_bytes)
-
-
-def _output(*command: str) -> list[str]:
-    """The lines that a tool prints, also when it fails. None of them if it isn't installed."""
-    if not shutil.which(command[0]):
-        return []
-    try:
-        result = subprocess.run(
-            command, capture_output=True, errors="replace", timeout=_TOOL_TIMEOUT_SECONDS
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return [str(error)]
-    return (result.stdout or result.stderr).strip().splitlines()
 
 
 def _versions() -> Finding:
@@ -99,12 +84,56 @@ def _compiler() -> Finding:
 
 
 def _gpu() -> Finding:
-    query = "--query-gpu=name,compute_cap,memory.total,driver_version"
-    cards = _output("nvidia-smi", query, "--format=csv,noheader")
-    said = _output(os.environ.get("CUDACXX") or "nvcc", "--version")
-    nvcc = next((line for line in said if "release" in line), None)
-    lines = [*(cards or ["no NVIDIA driver"]), f"nvcc: {nvcc or 'not found'}"]
-    return Finding(lines, {"driver": cards, "nvcc": nvcc})
+    """A machine without a card has no problem: it can still simulate."""
+    cards, path = cuda.cards(), nvcc.find_nvcc()
+    driver = cuda.driver_version() if cards else None
+    toolkit = nvcc.probe().version if path else None
+    lines = [
+        f"cuda:{i}: {x.model}, {x.arch}, {size_text(x.memory_bytes)}" for i, x in enumerate(cards)
+    ]
+    lines += [f"the driver supports CUDA {_dotted(driver)}" if driver else str(cuda.missing())]
+    lines += [f"nvcc: {path}, CUDA {_dotted(toolkit)}" if toolkit else "nvcc: not found"]
+    lines += [f"{x}={os.environ[x]}" for x in ("OARLOCK_CUDA_ARCHS", "CUDACXX") if os.getenv(x)]
+    lines += [] if cards else ["CUDA sources run only in the simulator here"]
+    facts = {
+        "cards": [card._asdict() for card in cards],
+        "driver": driver and _dotted(driver),
+        "nvcc": path,
+        "toolkit": toolkit and _dotted(toolkit),
+    }
+    return Finding(lines, facts, _gpu_problem(cards, driver, toolkit) if driver else None)
+
+
+def _dotted(version: tuple[int, int]) -> str:
+    return f"{version[0]}.{version[1]}"
+
+
+def _gpu_problem(
+    cards: list[cuda.Card], driver: tuple[int, int], toolkit: tuple[int, int] | None
+) -> str | None:
+    if not toolkit:
+        try:
+            nvcc.command()
+        except Error as error:
+            return str(error)
+        return None
+    # Within a major version, machine code from a later toolkit runs on an earlier driver.
+    if toolkit[0] > driver[0]:
+        return (
+            f"nvcc is CUDA {_dotted(toolkit)}, and its code won't run on a driver for CUDA "
+            f"{_dotted(driver)}: update the driver, or name a CUDA {driver[0]} nvcc in CUDACXX"
+        )
+    known = nvcc.supported_archs()
+    stated = nvcc.read_archs("OARLOCK_CUDA_ARCHS", os.environ.get("OARLOCK_CUDA_ARCHS", ""))
+    for card in cards:
+        if stated and not any(nvcc.runs_on(arch, card.arch) for arch in stated):
+            return f"no code for OARLOCK_CUDA_ARCHS runs on the {card.model}: add {card.arch}"
+        if not stated and card.arch not in known:
+            return (
+                f"this nvcc cannot build for the {card.model}'s {card.arch}, only for {known[0]} "
+                f"to {known[-1]}: name another in CUDACXX"
+            )
+    return None
 
 
 def _cache() -> Finding:

@@ -27,6 +27,14 @@ def pytest_configure(config):
         os.environ.pop(setting, None)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from oarlock.op_registry import cuda
+
+        if problem := cuda.missing():
+            pytest.skip(problem)
+
+
 @pytest.fixture(scope="session")
 def repo():
     """The root of the checkout."""

@@ -16,7 +16,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-FILE_NAME = re.compile(r"(?://|#) (\w+\.(?:cc|h|py))\n")
+FILE_NAME = re.compile(r"(?://|#) (\w+\.(?:cc|cu|h|py))\n")
 
 
 def text_of(page):

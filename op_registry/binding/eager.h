@@ -1,7 +1,7 @@
 // One call from Python: from its objects to the core's Call, and back.
 #pragma once
 
-#include "binding/python.h"
+#include "binding/dlpack.h"
 #include "core/services.h"
 
 namespace oarlock::binding {
@@ -16,6 +16,9 @@ struct Deferred : std::exception {
   const char* what() const noexcept override { return "a traced value has no data"; }
   py::object hook;
 };
+
+// Runs a card's kernel on copies of tensors in host memory, and waits for it.
+void invoke_staged(const Choice& choice, const Call& call, Services& services);
 
 // Its steps, in order: pass the arguments, infer(), direct any outputs, run(), take the results.
 // The arguments are borrowed.
@@ -32,12 +35,19 @@ class EagerCall {
   void direct_output(size_t param, PyObject* destination);
   void drop_output(size_t param);
   Choice choose(int threads) { return core::choose(handle_.op, call_, pin(), threads); }
-  const Pin& pin() const { return handle_.pin; }
+  const Pin& pin() const { return card_pin_ ? *card_pin_ : handle_.pin; }
   void run(const Choice& choice, Services& services);
 
   py::object result(size_t param);
   py::object results();  // as a call returns them
   const Call& call() const { return call_; }
+
+  // Whether the tensors that it was given are on a card.
+  bool on_card() const { return first_ && first_->card; }
+  // A dense copy of an input, in host memory.
+  py::object host_copy(size_t param, Tensor& tensor);
+  // In place of run(): the seconds of one of so many runs in a row, by the card's own clock.
+  double time_on_card(const Choice& choice, int repeats);
 
   // Ends the call, and lets go of its arrays. If true, it can take another's arguments.
   bool recycle();
@@ -58,21 +68,42 @@ class EagerCall {
     PyObject* object;
     Held* next;
   };
+  struct Place {
+    size_t param;
+    int64_t item;
+    std::optional<int> card;
+  };
 
   void set_tensors(size_t param, PyObject* object);
   Tensor* to_tensor(size_t param, int64_t item, PyObject* object);
   PyArrayObject* to_array(size_t param, int64_t item, PyObject* object);
+  PyArrayObject* to_host_array(size_t param, PyObject* object);
   void direct_out();
   void add_destination(size_t param, int64_t item, Tensor* tensor, PyObject* given,
                        PyArrayObject* array);
   bool overlaps_input(const Destination& destination) const;
-  void give_memory(Tensor& tensor, py::handle contents = {});
-  void place_outputs();
+  void give_memory(size_t param, Tensor& tensor, py::handle contents = {}, py::handle model = {});
+  void place_tensors();
   void write_back();
   py::object result(const Tensor& tensor);
   PyObject* hold(py::object object);
   void let_go();
   bool remember_attributes();
+
+  // In eager_device.cc.
+  std::string label(size_t param, int64_t item) const;
+  bool is_on_card(size_t param) const { return on_card() && !call_.schema.params[param].host; }
+  void note_place(size_t param, int64_t item, std::optional<int> card, PyObject* given,
+                  void* stream);
+  void move_to_card(int card, void* stream);
+  void follow_pin();
+  PyArrayObject* accept(Loan loan);
+  void give_card_memory(Tensor& tensor, py::handle contents, py::handle model);
+  void view_on_card(Tensor& output, const Tensor& input);
+  void await_other_streams();
+  void hand_back_to_other_streams();
+  void write_back_on_card(const Destination& destination);
+  py::object result_on_card(const Tensor& tensor, const Destination* directed);
 
   const Handle& handle_;
   Call call_;
@@ -83,6 +114,11 @@ class EagerCall {
   Held* held_ = nullptr;
   Arena::Mark first_call_end_{};
   PyObject** attributes_ = nullptr;  // once recycled: what each input that is no array was given
+
+  std::optional<Place> first_;        // the tensor whose device the others must share
+  std::optional<Pin> card_pin_;       // the handle's, moved to the card
+  std::vector<void*> other_streams_;  // the current ones of other frameworks among the tensors
+  PyObject* strangers_ = nullptr;     // a list of what must outlive the kernel
 };
 
 }  // namespace oarlock::binding

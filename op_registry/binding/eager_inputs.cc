@@ -68,10 +68,7 @@ void EagerCall::infer() {
       set_attribute(call_, i, given_[i]);
     }
   }
-  if (const Pin& pin = handle_.pin; pin.target && pin.names_target) {
-    call_.device.kind = pin.target->device;
-    if (pin.target->device != DeviceKind::kCpu) call_.form = pin.target;
-  }
+  follow_pin();
   call_.infer();
   if (out_) direct_out();
 }
@@ -85,22 +82,23 @@ bool EagerCall::remember_attributes() {
     const bool immutable = !given || given == Py_None || PyBool_Check(given) ||
                            PyLong_CheckExact(given) || PyFloat_CheckExact(given) ||
                            PyUnicode_CheckExact(given);
-    if (is_tensor ? param.is_list || param.host || !PyArray_Check(given) : !immutable) return false;
+    if (is_tensor ? param.is_list || param.host : !immutable) return false;
   }
   attributes_ = call_.arena.array<PyObject*>(call_.schema.input_count);
   for (size_t i = 0; i < call_.schema.input_count; ++i) {
-    attributes_[i] = given_[i] && !PyArray_Check(given_[i]) ? Py_NewRef(given_[i]) : nullptr;
+    const bool is_tensor = call_.schema.params[i].kind == Kind::kTensor && call_.slots[i];
+    attributes_[i] = is_tensor ? nullptr : Py_XNewRef(given_[i]);
   }
   first_call_end_ = call_.arena.mark();
   return true;
 }
 
 bool EagerCall::recycle() {
-  if (!attributes_ && !remember_attributes()) return false;
+  if (on_card() || (!attributes_ && !remember_attributes())) return false;
   let_go();
   call_.arena.rewind(first_call_end_);
   std::fill_n(given_, call_.schema.input_count, nullptr);
-  out_ = nullptr;
+  out_ = foreign_ = nullptr;
   destinations_ = nullptr;
   return true;
 }
@@ -113,8 +111,14 @@ bool EagerCall::infer_again() {
       if (given != attributes_[i]) return false;
       continue;
     }
-    if (!given || !PyArray_Check(given)) return false;
+    if (!given) return false;
     PyArrayObject* array = as_array(given);
+    if (!PyArray_Check(given)) {
+      Loan loan = borrow_quickly(given);
+      if (!loan.array || loan.card) return false;
+      array = as_array(hold(std::move(loan.array)));
+      if (!foreign_) foreign_ = given;
+    }
     Tensor* tensor = static_cast<Tensor*>(call_.slots[i]);
     if (dtype_of(array) != tensor->type || PyArray_NDIM(array) != tensor->rank) return false;
     for (int axis = 0; axis < tensor->rank; ++axis) {
@@ -161,15 +165,33 @@ Tensor* EagerCall::to_tensor(size_t param, int64_t item, PyObject* object) {
   tensor->owner = array;
   if (is_dense(array)) tensor->data = PyArray_DATA(array);
   if (declared.mut) add_destination(param, item, tensor, object, array);
-  if (declared.host && !tensor->data) give_memory(*tensor, reinterpret_cast<PyObject*>(array));
+  if (declared.host && !tensor->data)
+    give_memory(param, *tensor, reinterpret_cast<PyObject*>(array));
   return tensor;
 }
 
 PyArrayObject* EagerCall::to_array(size_t param, int64_t item, PyObject* object) {
+  Loan loan = PyArray_Check(object) ? Loan() : borrow_quickly(object);
+  if (!loan.array) {
+    if (PyArrayObject* array = to_host_array(param, object)) {
+      note_place(param, item, std::nullopt, object, nullptr);
+      return array;
+    }
+    if (py::hasattr(object, kCallHook)) throw Deferred(py::handle(object).attr(kCallHook));
+    if (!py::hasattr(object, "__dlpack__")) refuse_type(call_, param, object);
+    loan = borrow(object, concat(call_.op.name, ": ", call_.name_of(param, item)),
+                  call_.device.stream);
+  }
+  if (!foreign_ && param < call_.schema.input_count) foreign_ = object;
+  note_place(param, item, loan.card, object, loan.stream.value_or(nullptr));
+  return accept(std::move(loan));
+}
+
+// Null for what is neither numpy's nor Python's.
+PyArrayObject* EagerCall::to_host_array(size_t param, PyObject* object) {
   if (PyArray_Check(object)) return as_array(object);
   const Param& declared = call_.schema.params[param];
-  const bool is_input = param < call_.schema.input_count;
-  const bool is_written = declared.mut || !is_input;
+  const bool is_written = declared.mut || param >= call_.schema.input_count;
   if (PyArray_IsScalar(object, Generic) && !is_written) {
     return as_array(hold(checked(PyArray_FromScalar(object, nullptr))));
   }
@@ -193,11 +215,7 @@ PyArrayObject* EagerCall::to_array(size_t param, int64_t item, PyObject* object)
     copy_into(array, reinterpret_cast<PyObject*>(read));
     return as_array(array);
   }
-  if (py::hasattr(object, kCallHook)) throw Deferred(py::handle(object).attr(kCallHook));
-  if (!py::hasattr(object, "__dlpack__")) refuse_type(call_, param, object);
-  if (!foreign_ && is_input) foreign_ = object;
-  return as_array(
-      hold(import_dlpack(object, concat(call_.op.name, ": ", call_.name_of(param, item)))));
+  return nullptr;
 }
 
 }  // namespace oarlock::binding

@@ -77,8 +77,7 @@ void EagerCall::drop_output(size_t param) {
 void EagerCall::add_destination(size_t param, int64_t item, Tensor* tensor, PyObject* given,
                                 PyArrayObject* array) {
   const auto refuse = [&](const auto&... problem) {
-    call_.refuse(Fault::kValue, param < call_.schema.input_count ? "" : "out for ",
-                 call_.name_of(param, item), problem...);
+    call_.refuse(Fault::kValue, label(param, item), problem...);
   };
   if (!PyArray_ISWRITEABLE(array)) refuse(" is read-only, but the op writes to it");
   if (repeats_elements(array)) refuse(" has a stride of 0, but the op writes to it");
@@ -108,14 +107,22 @@ bool EagerCall::overlaps_input(const Destination& destination) const {
   return false;
 }
 
-void EagerCall::give_memory(Tensor& tensor, py::handle contents) {
+// On a card, the memory is a tensor of the kind that `contents` or else `model` is.
+void EagerCall::give_memory(size_t param, Tensor& tensor, py::handle contents, py::handle model) {
+  if (is_on_card(param)) return give_card_memory(tensor, contents, model ? model : foreign_);
   PyObject* array = hold(new_array(tensor.type, tensor.dims()));
   if (contents) copy_into(array, contents);
   tensor.owner = array;
   tensor.data = PyArray_DATA(as_array(array));
 }
 
-void EagerCall::place_outputs() {
+void EagerCall::place_tensors() {
+  for (size_t i = 0; i < call_.schema.input_count; ++i) {
+    if (call_.schema.params[i].mut) continue;
+    for (Tensor* input : call_.tensors(i)) {
+      if (input->owner && !input->data) give_memory(i, *input, object_of(input->owner));
+    }
+  }
   for (const Destination* each = destinations_; each; each = each->next) {
     const Param& param = call_.schema.params[each->param];
     if (param.view >= 0) continue;
@@ -123,20 +130,23 @@ void EagerCall::place_outputs() {
       each->tensor->owner = each->array;
       each->tensor->data = PyArray_DATA(each->array);
     } else {
-      give_memory(*each->tensor, param.mut ? object_of(each->array) : py::handle());
+      give_memory(each->param, *each->tensor, param.mut ? object_of(each->array) : py::handle(),
+                  each->given);
     }
   }
   for (size_t i = call_.schema.input_count; i < call_.schema.params.size(); ++i) {
     const int viewed = call_.schema.params[i].view;
     for (Tensor* output : call_.tensors(i)) {
-      if (viewed >= 0) {
+      if (viewed >= 0 && on_card()) {
+        view_on_card(*output, call_.value<Tensor>(viewed));
+      } else if (viewed >= 0) {
         const Tensor& input = call_.value<Tensor>(viewed);
         output->data = input.data;
         output->owner =
             hold(view_of(input.data, output->type, output->dims(), nullptr,
                          PyArray_ISWRITEABLE(as_array(input.owner)), object_of(input.owner)));
       } else if (!output->owner) {
-        give_memory(*output);
+        give_memory(i, *output);
       }
     }
   }
@@ -146,29 +156,30 @@ void EagerCall::write_back() {
   for (const Destination* each = destinations_; each; each = each->next) {
     const Tensor& tensor = *each->tensor;
     if (tensor.owner == each->array) continue;
+    if (is_on_card(each->param)) {
+      write_back_on_card(*each);
+      continue;
+    }
     copy_into(kept_rows(object_of(each->array), tensor),
               kept_rows(object_of(tensor.owner), tensor));
   }
 }
 
 void EagerCall::run(const Choice& choice, Services& services) {
-  for (size_t i = 0; i < call_.schema.input_count; ++i) {
-    if (call_.schema.params[i].mut) continue;
-    for (Tensor* input : call_.tensors(i)) {
-      if (input->owner && !input->data) give_memory(*input, object_of(input->owner));
-    }
-  }
-  place_outputs();
+  place_tensors();
+  if (on_card()) await_other_streams();
+  const bool is_staged = choice.device.kind == DeviceKind::kCuda && choice.kernel && !on_card();
 
   // The size of the arguments says little about a kernel's time, so every call lets go of the GIL.
   std::exception_ptr failure;
   PyThreadState* state = PyEval_SaveThread();
   try {
-    invoke(choice, call_, services);
+    is_staged ? invoke_staged(choice, call_, services) : invoke(choice, call_, services);
   } catch (const std::exception&) {
     failure = std::current_exception();
   }
   take_gil(state);
+  if (on_card()) hand_back_to_other_streams();  // a failed call may have queued work too
   if (failure) std::rethrow_exception(failure);
   write_back();
 }
@@ -177,11 +188,12 @@ py::object EagerCall::result(const Tensor& tensor) {
   const Destination* directed = destinations_;
   while (directed && directed->tensor != &tensor) directed = directed->next;
   if (directed && tensor.length < 0) return py::reinterpret_borrow<py::object>(directed->given);
+  if (on_card()) return result_on_card(tensor, directed);
   py::object array = kept_rows(object_of(directed ? directed->array : tensor.owner), tensor);
   // A few rows shouldn't keep a large bound's memory alive.
   if (!directed && tensor.length >= 0 && tensor.length < tensor.shape[0] / 2)
     array = array.attr("copy")();
-  return foreign_ ? helper("foreign", "convert")(array, py::handle(foreign_)) : array;
+  return foreign_ ? convert(std::move(array), foreign_) : array;
 }
 
 py::object EagerCall::result(size_t param) {

@@ -55,7 +55,14 @@ Handle pin(const Handle& self, const py::object& variant, const py::dict& knobs)
                             : self.pin.names_target ? pinned_label(self.pin)
                             : self.pin.variant      ? self.pin.variant->name
                                                     : "";
-  return Handle(self.op, make_pin(self.op, label, {values.begin(), values.end()}));
+  Handle pinned(self.op, make_pin(self.op, label, {values.begin(), values.end()}));
+  pinned.card = self.card;
+  return pinned;
+}
+
+Handle on_card(Handle self, int card) {
+  self.card = card;
+  return self;
 }
 
 std::string describe_pin(const Handle& self) {
@@ -120,6 +127,13 @@ py::dict run(const Handle& self, const py::dict& arguments, const py::dict& outp
   return results;
 }
 
+double time_on_card(const Handle& self, const py::dict& arguments, int repeats) {
+  EagerCall eager(self);
+  pass(eager, arguments);
+  for (int output : self.saved) eager.drop_output(output);
+  return eager.time_on_card(eager.choose(1), repeats);
+}
+
 }  // namespace
 
 Handle::Handle(Op held, Pin fixed) : op(std::move(held)), pin(std::move(fixed)) {
@@ -149,8 +163,11 @@ void bind_ops(py::module_& module) {
       .def("schema", [](const Handle& self) { return describe(self.op.definition().schema); })
       .def("variants", variants, py::arg("target") = py::none())
       .def("using", pin)
+      .def("on_card", on_card)
+      .def_readonly("card", &Handle::card)
       .def("explain", explain_call)
       .def("infer", infer)
+      .def("time_on_card", time_on_card)
       .def("run", run);
   module.def("parse_schema", [](const std::string& text) {
     const Schema schema = parse_schema(text);

@@ -1,11 +1,15 @@
 // `_native.Probe`: the services and the argument memory that the checker runs a kernel with.
+// `_native.Keeper`: those with which the tuner times a node of a graph.
 #include "core/probe.h"
 
 #include <pybind11/stl.h>
 
 #include <map>
+#include <optional>
+#include <set>
 
 #include "binding/python.h"
+#include "core/invoke.h"
 
 namespace oarlock::binding {
 namespace {
@@ -45,6 +49,30 @@ py::object place(py::object probe, const std::string& name, std::vector<npy_intp
   return array;
 }
 
+// The usual services, for repeats of one call: what depends on constants alone is prepared once.
+class Keeper : public Services {
+ public:
+  explicit Keeper(std::set<std::string> varying) : varying_(std::move(varying)) {}
+
+  void parallel_for(int64_t n, int64_t grain, int threads, RangeTask task, void* state) override {
+    default_services().parallel_for(n, grain, threads, task, state);
+  }
+  void* allocate(size_t bytes) override { return default_services().allocate(bytes); }
+  void release(void* data) override { default_services().release(data); }
+
+  const Prepared* kept(const Definition& op, const Choice& choice, void* const* slots) override {
+    for (int param : choice.prepare->passed) {
+      if (varying_.count(op.schema.params[param].name)) return nullptr;
+    }
+    if (!prepared_) prepared_ = prepare(op, choice, slots);
+    return &*prepared_;
+  }
+
+ private:
+  const std::set<std::string> varying_;
+  std::optional<Prepared> prepared_;
+};
+
 }  // namespace
 
 void bind_probe(py::module_& module) {
@@ -53,6 +81,7 @@ void bind_probe(py::module_& module) {
       .def("place", place)
       .def("damage", &Probe::damage)
       .def_property_readonly("most_chunks", &Probe::most_chunks);
+  py::class_<Keeper, Services>(module, "Keeper").def(py::init<std::set<std::string>>());
 }
 
 }  // namespace oarlock::binding

@@ -25,6 +25,7 @@ struct Handle {
 
   Op op;
   Pin pin;
+  std::optional<int> card;           // where arrays in host memory count as being; for the tuner
   std::vector<py::object> names;     // of the inputs, interned
   std::vector<int> returned, saved;  // the outputs, as a plain call divides them
 };

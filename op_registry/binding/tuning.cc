@@ -10,11 +10,13 @@
 namespace oarlock::binding {
 namespace {
 
-py::object copy_of(const Param& param, const Tensor& tensor) {
-  if (param.kind == Kind::kShape) return to_tuple(tensor.dims());
-  py::object array = new_array(tensor.type, tensor.dims());
-  copy_into(array, static_cast<PyObject*>(tensor.owner));
-  return array;
+std::optional<int> card_of(const Handle& handle, const py::tuple& args, const py::dict& kwargs) {
+  EagerCall eager(handle);
+  eager.pass(PySequence_Fast_ITEMS(args.ptr()), args.size());
+  for (const auto& [name, value] : kwargs) eager.pass(name.ptr(), value.ptr());
+  eager.infer();
+  const Device& device = eager.call().device;
+  return device.kind == DeviceKind::kCuda ? std::optional(device.id) : std::nullopt;
 }
 
 py::dict copy_arguments(const Handle& handle, const py::tuple& args, const py::dict& kwargs) {
@@ -27,7 +29,10 @@ py::dict copy_arguments(const Handle& handle, const py::tuple& args, const py::d
   for (size_t i = 0; i < call.schema.input_count; ++i) {
     const Param& param = call.schema.params[i];
     py::list items;
-    for (const Tensor* tensor : call.tensors(i)) items.append(copy_of(param, *tensor));
+    for (Tensor* tensor : call.tensors(i)) {
+      items.append(param.kind == Kind::kShape ? to_tuple(tensor->dims())
+                                              : eager.host_copy(i, *tensor));
+    }
     copies[handle.names[i]] = !call.slots[i] || !param.shaped()
                                   ? attribute_to_python(param, call.slots[i])
                               : param.is_list ? py::object(items)
@@ -84,6 +89,7 @@ void bind_tuning(py::module_& module) {
         return tuning_device(library, card ? Device{DeviceKind::kCuda, *card} : Device{});
       },
       py::arg("library"), py::arg("card") = py::none());
+  module.def("card_of", card_of);
   module.def("copy_arguments", copy_arguments);
   module.def("tuning_key", key_of);
   module.def("format_record", format_record);

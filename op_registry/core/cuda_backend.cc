@@ -159,9 +159,4 @@ double Event::seconds_since(const Event& start) const {
   return milliseconds * 1e-3;
 }
 
-void synchronize_card(int id) {
-  const Entered entered(backend(), id);
-  driver().check(driver().synchronize_context(), "a CUDA kernel has failed");
-}
-
 }  // namespace oarlock::core::cuda

@@ -53,7 +53,6 @@ struct PoolProperties {
   X(retain_context, cuDevicePrimaryCtxRetain, Handle*, int)                     \
   X(push_context, cuCtxPushCurrent_v2, Handle)                                  \
   X(pop_context, cuCtxPopCurrent_v2, Handle*)                                   \
-  X(synchronize_context, cuCtxSynchronize, void)                                \
   X(memory_left, cuMemGetInfo_v2, size_t*, size_t*)                             \
   X(allocate, cuMemAlloc_v2, Address*, size_t)                                  \
   X(free, cuMemFree_v2, Address)                                                \
@@ -125,8 +124,5 @@ class Event {
   int id_;
   Handle handle_ = nullptr;
 };
-
-// Waits for every stream of the card, whoever made it.
-void synchronize_card(int id);
 
 }  // namespace oarlock::core::cuda

@@ -199,7 +199,10 @@ void launch(const Definition& op, const Choice& choice, void* const* slots, cons
 
 void invoke(const Choice& choice, const Call& call, Services& services) {
   const bool runs = choice.kernel && has_work(call);
-  if (runs) launch(call.op, choice, call.slots, nullptr, services);
+  if (runs) {
+    const Prepared* kept = choice.prepare ? services.kept(call.op, choice, call.slots) : nullptr;
+    launch(call.op, choice, call.slots, kept, services);
+  }
   for (size_t i = call.schema.input_count; i < call.schema.params.size(); ++i) {
     const Param& param = call.schema.params[i];
     if (!param.bounded || !call.slots[i]) continue;

@@ -8,6 +8,10 @@
 
 namespace oarlock::core {
 
+struct Choice;
+struct Definition;
+struct Prepared;
+
 // The checker substitutes its own. Any thread may call these at any time, and none may throw.
 class Services {
  public:
@@ -17,6 +21,10 @@ class Services {
   // Aligned to OARLOCK_SCRATCH_ALIGNMENT, and null only when memory has run out.
   virtual void* allocate(size_t bytes) = 0;
   virtual void release(void* data) = 0;
+  // What the choice's prepare function gave before, or null to run it again. This one may throw.
+  virtual const Prepared* kept(const Definition&, const Choice&, void* const* /*slots*/) {
+    return nullptr;
+  }
 };
 
 // The pool, and the heap with a small cache for each thread.

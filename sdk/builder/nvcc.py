@@ -83,6 +83,14 @@ def read_archs(what: str, archs: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(f"sm_{number}{suffix}" for number, suffix in sorted(found))
 
 
+def runs_on(arch: str, card: str) -> bool:
+    """Whether what is built for an architecture runs on a card: as it is, or through its PTX."""
+    wanted, has = (int(name.removeprefix("sm_").rstrip("af")) for name in (arch, card))
+    if arch.endswith("a"):
+        return wanted == has
+    return wanted <= has and (not arch.endswith("f") or wanted // 10 == has // 10)
+
+
 def known_archs(recipe: Recipe) -> tuple[str, ...]:
     """Those that the recipe or OARLOCK_CUDA_ARCHS states, or else those of the cards here."""
     return (

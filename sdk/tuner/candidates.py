@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from oarlock.checker.arrays import Arguments
-from oarlock.op_registry import _native, introspection
+from oarlock.op_registry import _native
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Variant
+from oarlock.tuner import inputs
 
 # A variant with more combinations of knob values is represented by a seeded sample of this many.
 MOST_SETTINGS = 1024
@@ -31,6 +32,24 @@ class Candidate(NamedTuple):
     def variant(self) -> str:
         """The label that `using` takes."""
         return f"{self.name}@{self.target}"
+
+
+class NodeUse(NamedTuple):
+    """How a graph's node differs from a direct call."""
+
+    varying: frozenset[str]
+    """The tensor parameters that are not constants. What depends on none is prepared only once."""
+    variant: str
+    """The name of the one that runs now. For constants, one that prepares stands in for default."""
+
+
+def for_node(candidates: list[Candidate], node: NodeUse) -> list[Candidate]:
+    """Without `default`, if the executor would run another variant in its place."""
+    first = candidates[0]
+    stand_in = [x for x in candidates if (x.name, x.target) == (node.variant, first.target)][:1]
+    if first.name != "default" or node.variant == "default" or not stand_in:
+        return candidates
+    return list(dict.fromkeys([*stand_in, *(x for x in candidates if x.name != "default")]))
 
 
 def candidates_for(op: Op, arguments: Arguments, cap: int) -> list[Candidate]:
@@ -57,7 +76,7 @@ def chosen_by(op: Op, arguments: Arguments) -> Candidate:
 
 def applicable(op: Op, arguments: Arguments) -> Iterator[Variant]:
     """The variants that have a kernel for the call's dtypes, and whose conditions hold."""
-    for variant in introspection.variants_of(op):
+    for variant in inputs.variants_for(op):
         try:
             op.using(variant.label).explain(**arguments)
         except (TypeError, ValueError):

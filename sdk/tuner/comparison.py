@@ -14,7 +14,7 @@ import numpy as np
 
 from oarlock.checker.arrays import Arguments, flatten, name_of
 from oarlock.checker.references import find_reference
-from oarlock.op_registry import _native, introspection
+from oarlock.op_registry import _native, cuda, introspection
 from oarlock.op_registry.op import Op
 from oarlock.progress import Progress
 from oarlock.tuner import inputs, stopwatch
@@ -94,7 +94,7 @@ def compare(
         for candidate in contenders.values():
             with log.trying(candidate):
                 rig.verify(candidate)
-        if rig.is_crowded(_native.get_num_threads()):
+        if rig.is_crowded(inputs.thread_cap(op)):
             rig.notes.append("other programs are using the CPUs, so these times may be too long")
         deadline = rig.now() + budget
 
@@ -115,7 +115,7 @@ def compare(
     return Comparison(
         op=op.name,
         call=inputs.describe(arguments),
-        device=_native.tuning_device(introspection.library_of(op)._handle),
+        device=inputs.device_of(op),
         bytes=_traffic(op, arguments),
         trials={name: log.trial(x) for name, x in contenders.items()},
         reference_seconds=min(reference, default=None),
@@ -124,7 +124,7 @@ def compare(
 
 
 def _contenders(op: Op, arguments: Arguments) -> dict[str, Candidate]:
-    cap = _native.get_num_threads()
+    cap = inputs.thread_cap(op)
     found = {x.label: chosen_by(op.using(x.label), arguments) for x in applicable(op, arguments)}
     if (choice := chosen_by(op, arguments)) != untuned(op, arguments, cap):
         found[TUNED] = choice
@@ -140,6 +140,14 @@ def _traffic(op: Op, arguments: Arguments) -> int:
             items = specs[param.name] if param.is_list else [specs[param.name]]
             total += sum(math.prod(shape) * dtype.itemsize for shape, dtype in items)
     return total
+
+
+def bandwidth_for(op: Op | None) -> float:
+    """Bytes a second where the op runs: a card's peak, or what this CPU's threads can copy."""
+    card = introspection.card_of(op) if op else None
+    if card is None:
+        return measure_bandwidth(_native.get_num_threads())
+    return cuda.cards()[card].bytes_per_second
 
 
 def measure_bandwidth(threads: int) -> float:

@@ -12,10 +12,47 @@ import numpy as np
 
 from oarlock.checker import expressions, values
 from oarlock.checker.arrays import Arguments, Array, flatten, is_float, name_of, transform
-from oarlock.op_registry import _native, dtypes, introspection
+from oarlock.op_registry import _native, cuda, dtypes, introspection
 from oarlock.op_registry.op import Op
+from oarlock.op_registry.schema import Variant
 
 Shapes = dict[str, tuple[int, ...]]
+
+
+def placed(op: Op, card: int | None) -> Op:
+    """The op as it is to be timed: on this card, or on the first if it has only CUDA kernels."""
+    if card is None and introspection.variants_of(op, _first_target(op)):
+        return op
+    if problem := cuda.missing():
+        raise ValueError(
+            f"{op.__name__}: CUDA kernels are timed only on a card, never in the simulator, "
+            f"and {problem}"
+        )
+    return introspection.on_card(op, card or 0)
+
+
+def _first_target(op: Op) -> str | None:
+    return next(iter(introspection.targets_of(introspection.library_of(op))), None)
+
+
+def variants_for(op: Op, *, every_target: bool = True) -> list[Variant]:
+    """Those of the op's card, or else of the CPU's targets, or of the best of those."""
+    if introspection.card_of(op) is None:
+        return introspection.variants_of(op, None if every_target else _first_target(op))
+    has_cuda = "cuda" in introspection.device_targets_of(introspection.library_of(op))
+    if found := has_cuda and introspection.variants_of(op, "cuda"):
+        return found
+    raise ValueError(f"{op.__name__} has no CUDA kernel")
+
+
+def thread_cap(op: Op) -> int:
+    """The most threads that a call may use."""
+    return _native.get_num_threads() if introspection.card_of(op) is None else 1
+
+
+def device_of(op: Op) -> str:
+    """What the op's records call the device."""
+    return _native.tuning_device(introspection.library_of(op)._handle, introspection.card_of(op))
 
 
 def copy_arguments(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:

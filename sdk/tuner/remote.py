@@ -16,6 +16,7 @@ from oarlock.op_registry import _native, introspection
 from oarlock.op_registry.errors import Error
 from oarlock.op_registry.op import Op
 from oarlock.progress import Progress
+from oarlock.tuner.candidates import NodeUse
 from oarlock.tuner.result import Result
 from oarlock.tuner.session import tune_here
 
@@ -27,14 +28,14 @@ def tune_on_fleet(
     reference: Function | None,
     budget: float,
     progress: Progress,
+    node: NodeUse | None = None,
 ) -> Iterator[Result]:
     """The results as they come. Each device has the whole budget, and its machine to itself."""
     if reference is None:
         find_reference(op)  # Imports what it needs, so that this is packed too.
     packed = shipment.pack(introspection.library_of(op), reference_files(op))
-    task = functools.partial(
-        _tune_there, packed, op.__name__, arguments, shipment.pickle_function(reference), budget
-    )
+    pickled = shipment.pickle_function(reference)
+    task = functools.partial(_tune_there, packed, op.__name__, arguments, pickled, budget, node)
     with cluster.connected(client) as connection:
         jobs = [
             cluster.Job(device, functools.partial(task, cap), exclusive=True)
@@ -72,7 +73,8 @@ def _tune_there(
     arguments: Arguments,
     reference: bytes,
     budget: float,
+    node: NodeUse | None,
     cap: int,
 ) -> Result:
     op = shipment.unpack(packed)[name]
-    return tune_here(op, arguments, pickle.loads(reference), budget, cap)
+    return tune_here(op, arguments, pickle.loads(reference), budget, cap, node=node)

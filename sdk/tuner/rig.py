@@ -56,11 +56,22 @@ def checked_budget(command: str, budget: Any) -> float:
 class Rig:
     """Each method that takes a candidate raises Failed if that is wrong, crashes or hangs."""
 
-    def __init__(self, op: Op, arguments: Arguments, reference: Function | None, budget: float):
-        """Builds the targets that are missing. `budget` scales its patience."""
+    def __init__(
+        self,
+        op: Op,
+        arguments: Arguments,
+        reference: Function | None,
+        budget: float,
+        varying: frozenset[str] | None = None,
+    ):
+        """Builds the targets that are missing. `budget` scales its patience.
+
+        With `varying`, calls are timed as a graph's node whose other arguments are constants.
+        """
         library = introspection.library_of(op)
-        self._op, self._budget = op, budget
-        self._code = plain_code(library)
+        self._op, self._budget, self._varying = op, budget, varying
+        self._card = introspection.card_of(op)
+        self._code = plain_code(library, "cpu" if self._card is None else "cuda")
         self.started = self.now()
         """When the builds were done."""
         self.notes: list[str] = []
@@ -117,7 +128,7 @@ class Rig:
     def sample(self, candidate: Candidate, hopeless: float = math.inf) -> float:
         """The seconds of a warm call, or of a cold one if that took more than `hopeless`."""
         seconds = 2 * _CLOCK_FACTOR * self._limit
-        task = functools.partial(stopwatch.sample, candidate, hopeless, seconds)
+        task = functools.partial(stopwatch.sample, candidate, self._varying, hopeless, seconds)
         return float(self._apply(task, seconds * candidate.threads)["seconds"])
 
     def _add_first_input(self, arguments: Arguments) -> None:
@@ -148,8 +159,8 @@ class Rig:
         self._inputs.append(arguments)
 
     def _run_default(self, arguments: Arguments) -> Outcome:
-        name = self._op.__name__
-        [outcome] = self._child.run(self._code, name, arguments, [Run("default")], self._limit)
+        name, run = self._op.__name__, Run("default" if self._card is None else "default@cuda")
+        [outcome] = self._child.run(self._code, name, arguments, [run], self._limit)
         self._child_has_inputs &= outcome.kind == "returned"
         return outcome
 
@@ -167,7 +178,7 @@ class Rig:
 
     def _send_inputs(self) -> None:
         if not self._child_has_inputs:
-            task = functools.partial(stopwatch.hold, self._inputs)
+            task = functools.partial(stopwatch.hold, self._inputs, self._card)
             self._child_has_inputs = self._ask(task, 60).kind == "returned"
 
     def _ask(self, task: Callable[[Op], Outcome], seconds: float) -> Outcome:

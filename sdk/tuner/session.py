@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from oarlock.checker.arrays import Arguments
 from oarlock.checker.references import Function, find_reference
-from oarlock.op_registry import _native, introspection
+from oarlock.op_registry import _native
 from oarlock.op_registry.op import Op
 from oarlock.tuner import inputs
-from oarlock.tuner.candidates import candidates_for, chosen_by
+from oarlock.tuner.candidates import NodeUse, candidates_for, chosen_by, for_node
 from oarlock.tuner.result import Result
 from oarlock.tuner.rig import Rig
 from oarlock.tuner.search import Search
@@ -25,11 +25,15 @@ def tune_here(
     budget: float,
     cap: int,
     progress: Callable[[float], None] = lambda _: None,
+    node: NodeUse | None = None,
 ) -> Result:
     """`arguments` come from `copy_arguments`; `cap` is the most threads that a call may use."""
-    with Rig(op, arguments, reference or find_reference(op), budget) as rig:
+    with Rig(op, arguments, reference or find_reference(op), budget, node and node.varying) as rig:
         candidates = candidates_for(op, arguments, cap)
         incumbent = chosen_by(op, arguments)
+        if node and incumbent == candidates[0]:  # With a record, that is what the node runs.
+            candidates = for_node(candidates, node)
+            incumbent = candidates[0]
         seconds = max(rig.started + budget - rig.now(), _LEAST_SEARCH * budget)
         search = Search(rig, candidates, seconds, incumbent, progress)
         best, settled, gain = search.run()
@@ -49,7 +53,7 @@ def tune_here(
     return Result(
         op=op.name,
         call=inputs.describe(arguments),
-        device=_native.tuning_device(introspection.library_of(op)._handle),
+        device=inputs.device_of(op),
         cap=cap,
         best=trials[best] if best else None,
         trials=list(trials.values()),

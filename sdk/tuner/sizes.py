@@ -107,8 +107,7 @@ def _apply_sizes(op: Op, space: Space, sizes: Sizes, choices: expressions.Choice
 def _dtypes(op: Op, wanted: Mapping[str, Any]) -> dict[str, str]:
     """Of the default variant's combinations, the first that has the most of what is wanted."""
     schema = introspection.schema_of(op)
-    library = introspection.library_of(op)
-    default = introspection.variants_of(op, introspection.targets_of(library)[0])[0]
+    default = inputs.variants_for(op, every_target=False)[0]
     names = {variable: dtypes.parse(value) for variable, value in wanted.items()}
     for variable, name in names.items():
         if name is None:

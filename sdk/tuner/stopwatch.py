@@ -11,14 +11,15 @@ import signal
 import statistics
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from oarlock.checker import worker
 from oarlock.checker.arrays import Arguments, flatten, name_of, transform
 from oarlock.checker.worker import Code, Outcome, Request, Run
-from oarlock.op_registry import _native, introspection
+from oarlock.op_registry import _native, cuda, introspection
 from oarlock.op_registry.op import Op
 from oarlock.tuner.candidates import Candidate
 
@@ -29,15 +30,25 @@ _WARM_SECONDS = 20e-3
 # A sample during which another program took the core is taken again, unless its calls are so long
 # that they will always be interrupted.
 _ATTEMPTS, _PREEMPTED_SECONDS = 3, 30e-3
+# No kernel launch is quicker.
+_LAUNCH_SECONDS = 2e-6
 
 _inputs: list[Arguments] = []
+# The card that is being tuned, if one is, and the first input as it is there.
+_cards: list[int] = []
+_on_card: Arguments = {}
 _sent: set[bytes] = set()
 
 
-def hold(inputs: Sequence[Arguments], op: Op) -> Outcome:
+def hold(inputs: Sequence[Arguments], card: int | None, op: Op) -> Outcome:
     """Keeps the inputs for as long as this process lives, and opens every target."""
     _inputs[:] = inputs
-    introspection.variants_of(op)
+    introspection.variants_of(op, None if card is None else "cuda")
+    if card is not None and inputs:
+        _cards[:] = [card]
+        params = introspection.schema_of(op).inputs
+        names = [param.name for param in params if param.kind == "tensor" and not param.host]
+        _on_card.update(inputs[0] | _upload(names, card))
     return Outcome("returned")
 
 
@@ -64,16 +75,59 @@ def verify(index: int, run: Run, cpu_seconds: float, seconds: float, op: Op) -> 
     return Outcome("returned", {"digest": digest, "results": results})
 
 
-def sample(candidate: Candidate, hopeless: float, seconds: float, op: Op) -> Outcome:
-    """Times plain calls on the first input, with the real pool and the real allocator."""
+def sample(
+    candidate: Candidate, varying: frozenset[str] | None, hopeless: float, seconds: float, op: Op
+) -> Outcome:
+    """Times calls on the first input, with the real pool and the real allocator."""
     signal.setitimer(signal.ITIMER_REAL, seconds)
     _native.set_num_threads(candidate.threads)
     pinned = op.using(candidate.variant, **dict(candidate.knobs))
     try:
-        taken = time_calls(pinned, _inputs[0], changed_by(op), hopeless)
+        if _cards:
+            return Outcome("returned", {"seconds": _time_on_card(pinned, _cards[0])})
+        call = pinned if varying is None else _as_node(pinned, varying)
+        taken = time_calls(call, _inputs[0], changed_by(op), hopeless)
     except Exception as error:  # An op written in Python may raise anything.
         return Outcome("error", message=str(error))
     return Outcome("returned", {"seconds": taken})
+
+
+def _as_node(op: Op, varying: frozenset[str]) -> Callable[..., object]:
+    """The op as the executor calls it, with its constants prepared and its outputs allocated."""
+    keeper = _native.Keeper({*varying})
+    params = introspection.schema_of(op).outputs
+    unwanted = {param.name: None for param in params if param.saved}
+    made = introspection.run(op, _inputs[0], unwanted, services=keeper)
+    outputs = {x.name: made[x.name] for x in params if not (x.bounded or x.is_list)} | unwanted
+    return lambda **arguments: introspection.run(op, arguments, outputs, services=keeper)
+
+
+def _upload(names: Iterable[str], card: int) -> Arguments:
+    """Copies of these tensors of the first input."""
+
+    def upload(value: Any) -> Any:
+        if isinstance(value, list):
+            return [upload(item) for item in value]
+        return None if value is None else cuda.to_device(value, card)
+
+    return {name: upload(_inputs[0][name]) for name in names}
+
+
+def _time_on_card(op: Op, card: int) -> float:
+    """By events, around launches that native code makes in a row, with no Python between them.
+
+    `mut` arguments are uploaded anew for each launch, off the clock.
+    """
+    changed = changed_by(op)
+
+    def once(repeats: int) -> float:
+        return op._handle.time_on_card(_on_card | _upload(changed, card), repeats)
+
+    once(1)  # The first launch loads the kernel.
+    first = once(1)
+    if changed or first >= SAMPLE_SECONDS:
+        return first
+    return once(math.ceil(SAMPLE_SECONDS / max(first, _LAUNCH_SECONDS)))
 
 
 @functools.cache

@@ -116,3 +116,30 @@ def test_a_view_of_a_jax_array_is_a_jax_array(forms, jnp, dtype):
 def test_a_jax_array_is_never_written(forms, jnp):
     with pytest.raises(ValueError, match="y is read-only"):
         forms.add_reversed(jnp.asarray(X), X)
+
+
+def test_a_torch_result_outlives_its_call_and_the_next_call_gets_new_memory(forms, torch):
+    x = torch.tensor(X)
+    first, second = forms.reverse(x), forms.reverse(2 * x)
+    assert type(forms.reverse(X)) is np.ndarray
+    gc.collect()
+    assert torch.equal(2 * first, second)
+    with pytest.raises(TypeError, match="requires grad"):
+        forms.reverse(torch.nn.Parameter(x))
+    with pytest.raises(TypeError, match="reverse: x cannot be passed by DLPack"):
+        forms.reverse(x.to_sparse())
+
+
+def test_paddle_tensors_pass_as_themselves(forms):
+    paddle = pytest.importorskip("paddle")
+    x, y = paddle.to_tensor(X), paddle.zeros([3, 4])
+    assert forms.address(x).item() == x.data_ptr()
+    result = forms.affine(x.T, x[:, 0])
+    assert type(result) is paddle.Tensor and result.stop_gradient
+    assert_array_equal(result.numpy(), X.T * X[:, 0], strict=True)
+    assert forms.reverse(x, out=y) is y
+    assert_array_equal(y.numpy(), X[::-1, ::-1])
+    assert forms.reverse(paddle.zeros([0, 8])).shape == [0, 8]
+    x.stop_gradient = False
+    with pytest.raises(TypeError, match=r"reverse: x requires grad.*ol\.to_paddle"):
+        forms.reverse(x)

@@ -1,0 +1,105 @@
+"""The tests here need a card. tests/op_registry/test_fake_card.py also runs them on a fake one."""
+
+import contextlib
+import ctypes
+import importlib.util
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import oarlock as ol
+from oarlock.op_registry import cuda
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="session")
+def ops():
+    return ol.load(HERE / "placed.cc")
+
+
+@pytest.fixture(scope="session")
+def fakes():
+    """The module of stand-ins for frameworks."""
+    if not cuda.cards()[0].model.startswith("Fake"):
+        pytest.skip("it looks inside the fake driver")
+    spec = importlib.util.spec_from_file_location("fake_frameworks", HERE / "fake_frameworks.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def driver(fakes, monkeypatch):
+    """The fake driver, with fake frameworks in the place of the real ones."""
+    for name, module in fakes.MODULES.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    library = ctypes.CDLL("libcuda.so.1")
+    library.fake_journal.restype = ctypes.c_char_p
+    library.journal = lambda: library.fake_journal().decode().splitlines()
+    yield library
+    library.fake_keep_events_pending(0)
+    library.fake_fail_kernels(0)
+    assert library.fake_depth() == 0, "a context was left current"
+
+
+def _torch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+
+    @contextlib.contextmanager
+    def side_stream():
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            yield stream.cuda_stream
+
+    return types.SimpleNamespace(
+        put=lambda x: torch.tensor(x, device="cuda"),
+        get=lambda x: x.cpu().numpy(),
+        address=lambda x: x.data_ptr(),
+        side_stream=side_stream,
+    )
+
+
+def _cupy():
+    cupy = pytest.importorskip("cupy")
+
+    @contextlib.contextmanager
+    def side_stream():
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            yield stream.ptr
+
+    return types.SimpleNamespace(
+        put=cupy.asarray, get=cupy.asnumpy, address=lambda x: x.data.ptr, side_stream=side_stream
+    )
+
+
+def _jax():
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("this JAX has no CUDA")
+    return types.SimpleNamespace(
+        put=jax.numpy.asarray, get=np.asarray, address=lambda x: x.unsafe_buffer_pointer()
+    )
+
+
+def _own():
+    return types.SimpleNamespace(
+        put=cuda.to_device, get=cuda.DeviceArray.numpy, address=lambda x: x.address
+    )
+
+
+def _framework(request):
+    """`put` and `get` move arrays, and `side_stream` makes a new stream current."""
+    name, is_fake = request.param, cuda.cards()[0].model.startswith("Fake")
+    if is_fake and name != "own":
+        request.getfixturevalue("driver")
+        return request.getfixturevalue("fakes").KINDS[name]
+    return {"torch": _torch, "cupy": _cupy, "jax": _jax, "own": _own}[name]()
+
+
+kind = pytest.fixture(_framework, name="kind", params=["torch", "cupy", "jax", "own"])
+strided = pytest.fixture(_framework, name="strided", params=["torch", "cupy"])
