@@ -110,7 +110,9 @@ def _build(toolchain: Toolchain, jobs: Mapping[str, Job], folder: Path) -> dict[
     script.write_text(_VERSION_SCRIPT)
     (folder / "watched.map").write_text(cudasim.WATCHED_VERSION_SCRIPT)
     started_ns = script.stat().st_ctime_ns
-    plans = [_plan(toolchain, compiler, str(i), *item) for i, item in enumerate(jobs.items())]
+    plans = [
+        _plan(toolchain, compiler, folder, str(i), *item) for i, item in enumerate(jobs.items())
+    ]
     steps = [step for plan in plans for step in (*plan.compiles, *plan.aliases, plan.link)]
     failure = ninja_run.run_steps(folder, steps, _environment(toolchain))
 
@@ -127,7 +129,9 @@ def _build(toolchain: Toolchain, jobs: Mapping[str, Job], folder: Path) -> dict[
     return found
 
 
-def _plan(toolchain: Toolchain, compiler: Compiler, tag: str, slot: str, job: Job) -> _Plan:
+def _plan(
+    toolchain: Toolchain, compiler: Compiler, folder: Path, tag: str, slot: str, job: Job
+) -> _Plan:
     texts = includes.scan(job.recipe, toolchain.compile_flags, compiler.system_dirs)
     for source in job.recipe.sources:
         if texts[files.absolute(source)] is None:
@@ -143,7 +147,8 @@ def _plan(toolchain: Toolchain, compiler: Compiler, tag: str, slot: str, job: Jo
     compiles = []
     for index, source in enumerate(job.recipe.sources):
         output = f"{tag}-{index}.o"
-        compiles.append(Step(output, [*start, "-MD", "-MF", f"{output}.d", "-c", source]))
+        words = [*start, "-MD", "-MF", f"{output}.d", "-c", source]
+        compiles.append(Step(output, nvcc.detour(words, str(folder)) if toolkit else words))
     objects = [step.output for step in compiles]
     aliases = []
     if job.target == "cudasim":
@@ -180,7 +185,7 @@ def _publish(
     prefixes = tuple(os.path.join(path, "") for path in foreign)
     for step in plan.compiles:
         for name in ninja_run.read_dependencies(folder / f"{step.output}.d"):
-            path = files.absolute(os.path.join(folder, name))
+            path = files.absolute(nvcc.undo_detour(name, str(folder)))
             if path in texts or path in others:
                 continue
             if path.startswith(prefixes) or os.path.realpath(path).startswith(prefixes):
@@ -206,7 +211,8 @@ def _publish(
 
     output = folder / plan.link.output
     settled = {p: s for p, s in stamps.items() if s and s[-1] < started_ns - _SETTLED_NS}
-    name = f"{cache.label(plan.job)}.{plan.job.target}.{'o' if toolchain.relocatable else 'so'}"
+    suffix = ".o" if toolchain.relocatable else "" if toolchain.program else ".so"
+    name = f"{cache.label(plan.job)}.{plan.job.target}{suffix}"
     digest = files.digest(output.read_bytes())
     fingerprint = includes.fingerprint(plan.job.recipe, texts)
     manifest = {

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from oarlock.builder import files
 from oarlock.builder.recipe import Recipe, parse_flags, split_words
 from oarlock.builder.toolchain import INCLUDE_DIRS, LAUNCHERS, Toolchain, identify, programs
 from oarlock.op_registry import cuda
@@ -21,6 +22,7 @@ RUNTIME_LIBRARIES = ("-lcudart_static", "-ldl", "-lrt", "-lpthread")
 # A user's C++ flags that matter to device code too. The rest go to the host compiler alone.
 _SHARED_FLAGS = ("-D", "-U", "-std=c++")
 _LINK_FLAGS = ("-l", "-L", "-Wl,")
+_MANGLED = re.compile(r'[$"`\\,]')
 _ARCH = re.compile(r"(?:sm_?)?(\d{1,2})\.?(\d)([af]?)")
 
 
@@ -136,6 +138,34 @@ def compile_words(toolchain: Toolchain, recipe: Recipe) -> list[str]:
         elif not (option + value).startswith(_LINK_FLAGS):
             words.append(option + value)
     return words
+
+
+def detour(words: Sequence[str], folder: str) -> list[str]:
+    """A compile's command, with links in the build's folder for the paths that nvcc would mangle.
+
+    nvcc splits values at commas, and hands its paths to a shell in double quotes.
+    """
+
+    def plain(path: str) -> str:
+        if not os.path.isabs(path) or not _MANGLED.search(path):
+            return path
+        name = files.digest(os.fsencode(path))[:8] + re.sub(r"[^\w.]", "_", path[-40:])
+        if not os.path.lexists(link := os.path.join(folder, name)):
+            os.symlink(path, link)
+        return name
+
+    program, *options, source = words
+    options = [f"-I{plain(x[2:])}" if x.startswith("-I") else plain(x) for x in options]
+    beside = [f"-I{plain(os.path.dirname(source))}"] if plain(source) != source else []
+    return [program, *options, *beside, plain(source)]
+
+
+def undo_detour(name: str, folder: str) -> str:
+    """The path of a file that a compiler in this folder has named."""
+    first, slash, rest = name.removeprefix("./").partition("/")
+    if first and os.path.islink(link := os.path.join(folder, first)):
+        return os.readlink(link) + slash + rest
+    return os.path.join(folder, name)
 
 
 def link_flags(recipe: Recipe, toolkit: Toolkit) -> list[str]:

@@ -5,7 +5,7 @@ import pytest
 
 import oarlock as ol
 from oarlock import builder
-from oarlock.builder import nvcc
+from oarlock.builder import cache, jobs, nvcc, toolchain
 from oarlock.op_registry import cuda
 
 needs_nvcc = pytest.mark.skipif(not nvcc.find_nvcc(), reason="there is no nvcc")
@@ -78,10 +78,17 @@ def test_declaring_an_op_in_both_files_points_to_ol_cuda(shop, no_nvcc):
 @needs_nvcc
 @needs_no_card
 def test_nvcc_loads_what_the_simulator_cannot_from_an_odd_path(shop):
-    shop.write("a b, 'c' 中文/factor.h", "#define FACTOR 2\n")
-    text = "#include <factor.h>\n" + OWN.replace(*CHEVRONS).replace("2 *", "FACTOR *")
-    source = shop.write("a b, 'c' 中文/op.cu", text)
-    library = ol.load(source, include_dirs=source.parent, flags="-DPAIR=1,2 -Wall")
+    odd = "a b, $c: 'd' \"中文\""
+    header = shop.write(f"{odd}/include/factor.h", "#define FACTOR NEAR\n")
+    shop.write(f"{odd}/near.h", "#define NEAR 2\n")
+    text = OWN.replace(*CHEVRONS).replace("2 *", "FACTOR *")
+    source = shop.write(f"{odd}/$op.cu", '#include <factor.h>\n#include "near.h"\n' + text)
+    options = {"include_dirs": header.parent, "flags": "-DPAIR=1,2 -Wall"}
+    library = ol.load(source, **options)
+    recipe = builder.make_recipe(source, cuda_archs="sm_90", **options)
+    [built] = jobs.obtain(toolchain.current_toolchain(), [cache.Job(recipe, "cuda")])
+    read = {path for path, digest in built.own.items() if digest}
+    assert read == {str(source), str(header), str(source.with_name("near.h"))}
     assert (library.value.schema, library.value.variants) == ("(x: f64[n]) -> (y: f64[n])", [])
     with pytest.raises(ol.BuildError, match="NVIDIA driver"):
         library.value.using("default@cuda")
