@@ -153,7 +153,9 @@ def test_inductor_with_padded_strides_mut_and_saved_outputs(ops):
 
 @pytest.mark.exhaustive
 def test_inductor_on_every_form(case):
-    fast = compiled(function_of(case), "inductor")
+    # The tracer looks at the arrays that are being replaced, and can't read numpy's bfloat16.
+    blank = case._replace(args=case.given(np.zeros(1) for _ in case.arrays()))
+    fast = compiled(function_of(blank), "inductor")
     case.assert_gives(arrays(case, fast(*map(tensor, case.arrays()))))
 
 
