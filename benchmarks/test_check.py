@@ -1,6 +1,7 @@
-"""A whole `oarlock check` of the example op and its gradient, from an empty cache."""
+"""A whole `oarlock check` of an op and its gradient, from an empty cache."""
 
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -50,3 +51,21 @@ def test_check_of_a_typical_op(race, tmp_path_factory):
     seconds = race({"cold": cold, "warm": lambda: check(caches[-1])}, rounds=2, self_timed=True)
     race.report("seconds, with every build", seconds["cold"], at_most=20)
     race.report("MiB, all processes together", max(peaks) / 2**20, at_most=1024)
+
+
+def test_check_of_a_typical_cuda_op(race, tmp_path_factory):
+    corpus = Path(__file__).parent.parent / "tests" / "sdk" / "checker" / "cuda_corpus"
+
+    def cold():
+        folder = tmp_path_factory.mktemp("softmax")
+        shutil.copy(corpus / "references.py", folder / "softmax_ref.py")
+        source = shutil.copy(corpus / "softmax.cu", folder)
+        command = [sys.executable, "-m", "oarlock.cli", "check", source]
+        environment = {**os.environ, "OARLOCK_CACHE": str(folder / "cache"), "CCACHE_DISABLE": "1"}
+        start = time.perf_counter()
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0 and "cudasim" in done.stdout, done.stdout + done.stderr
+        return time.perf_counter() - start
+
+    seconds = race({"cold": cold}, rounds=1, self_timed=True)
+    race.report("seconds, with every build", seconds["cold"], at_most=40)

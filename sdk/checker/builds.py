@@ -16,6 +16,7 @@ from oarlock import builder
 from oarlock.builder import Recipe, files
 from oarlock.checker import devices
 from oarlock.checker.child import Child, ChildError
+from oarlock.checker.emulation import Emulated, build_proxies
 from oarlock.checker.worker import Code
 from oarlock.op_registry import introspection
 from oarlock.op_registry.errors import BuildError
@@ -60,6 +61,8 @@ def plain_code(library: Library, device: str = "cpu") -> Code:
     origin, name = introspection.origin_of(library), introspection.name_of(library)
     if not isinstance(origin, Recipe):
         return Code(name, built=origin if isinstance(origin, str) else None)
+    if isinstance(origin, Emulated):
+        return Code(name, tuple(build_proxies(origin).items()))
     builder.require_unchanged(library)
     targets = introspection.targets_of(library)
     if device == "cpu":
@@ -119,6 +122,8 @@ class Builds:
     def _prepare(self, name: str, target: str) -> Build | str:
         if not isinstance(self._origin, Recipe):
             return "the op has no C++ source to build with it"
+        if isinstance(self._origin, Emulated):
+            return f"the build for {self._origin.triple} runs under qemu"
         try:
             if name not in self._children:
                 self._children[name] = _start_under(SANITIZERS[name])

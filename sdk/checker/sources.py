@@ -13,6 +13,7 @@ from typing import Any
 
 from oarlock.builder import Recipe, open_recipe
 from oarlock.builder.prebuilt import open_built
+from oarlock.checker.emulation import open_for
 from oarlock.checker.references import Function
 from oarlock.op_registry import introspection
 from oarlock.op_registry.op import Op
@@ -48,7 +49,10 @@ def restore(source: Source) -> tuple[Op | None, Function | None]:
             raise ValueError(f"the reference of {source['op']} cannot be pickled; put it in a file")
         sys.path += [folder for folder in source["path"] if folder not in sys.path]
         reference, origin = pickle.loads(base64.b64decode(source["pickled"]))
-    if "recipe" in source:
+    if "triple" in source.get("recipe", ()):
+        fields = {**source["recipe"]}
+        library = open_for(triple=fields.pop("triple"), recipe=Recipe(**fields))
+    elif "recipe" in source:
         library = open_recipe(Recipe(**source["recipe"]))
     elif "built" in source:
         library = open_built(source["built"], source["library"])

@@ -224,7 +224,9 @@ def call(op: Op, request: Request, shapes: dict[str, Any], run: Run) -> Outcome:
     if simulated:
         kind, message, suspects = simulated.end()
         if kind:
-            return Outcome(kind, message="\nhint: ".join([message, *suspects.splitlines()]))
+            # An undefined value may have been the index.
+            hints = suspects.splitlines() if kind == "out-of-bounds" else []
+            return Outcome(kind, message="\nhint: ".join([message, *hints]))
         outcome = outcome._replace(message=outcome.message or suspects)
     if outcome.kind != "returned":
         return outcome

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <utility>
 
+#include "exits.h"
 #include "region.h"
 
 namespace oarlock::watcher {
@@ -50,20 +51,32 @@ class Device : public Block<Device> {
     }
   }
 
-  void end_call() { regions_.clear(), shared_.clear(); }
+  void end_call() {
+    // A call that was cut short must not leave a lock held, or a counter half way, for the next.
+    for (; fault.kind && !undo_.empty(); undo_.pop_back()) {
+      undo_.back().second.copy(undo_.back().first, std::string::npos);
+    }
+    const auto ends = [](const Region& region) { return region.space != Space::kLasting; };
+    regions_.erase(std::remove_if(regions_.begin(), regions_.end(), ends), regions_.end());
+    for (Region& region : regions_) region.forget();
+    shared_.clear(), undo_.clear();
+  }
 
   void add(Region region) { regions_.insert(regions_.begin(), std::move(region)); }
   void remove(const void* data) {
     const auto is_it = [&](const Region& region) { return region.first == data; };
     const auto found = std::find_if(regions_.begin(), regions_.end(), is_it);
-    if (found != regions_.end()) regions_.erase(found);
+    if (found == regions_.end()) return;
+    const auto inside = [&](const auto& change) { return found->holds(change.first, 1); };
+    undo_.erase(std::remove_if(undo_.begin(), undo_.end(), inside), undo_.end());
+    regions_.erase(found);
   }
 
   const char* launch(const Launch& launch) {
     if (fault.kind) return fault.text;
     if (check_limits(launch, fault) || check_bounds(launch)) {
-      const std::string what = fault.text;
-      return fault.set("launch", "%s%s", what.c_str(), module_.place_of_caller().c_str());
+      const std::string rest = fault.text + std::strlen("a launch");
+      return fault.set("launch", "a launch%s%s", module_.place_of_caller().c_str(), rest.c_str());
     }
     if (!begin(launch, settings_.backwards)) return fault.text;
     prepare_shared(launch);
@@ -109,7 +122,7 @@ class Device : public Block<Device> {
   }
 
   void fence(bool whole_device) { order_.fence(whole_device); }
-  void returning() { returned_[current_] = true; }
+  void returning(Site site) { exits_.on_return(current_, site); }
 
   const char* transfer(void* target, const void* source, size_t bytes, bool to_device,
                        bool from_device, Site site) {
@@ -142,11 +155,11 @@ class Device : public Block<Device> {
 
   void on_exit() {
     settle();
-    if (!returned_[current_]) bypassing_ = current_;
+    exits_.on_exit(current_);
   }
 
   void on_arrival(Site site, const Site* others) {
-    returned_[current_] = false;
+    exits_.on_work(current_);
     if (!others || (site.line == others->line && !std::strcmp(site.file, others->file))) return;
     stop("barrier", "divergent barrier: %s waits at %s:%d, and other threads of its block at %s:%d",
          who(now(Kind::kRead, nullptr)).c_str(), site.file, site.line, others->file, others->line);
@@ -154,9 +167,9 @@ class Device : public Block<Device> {
 
   void on_barrier(Site site) {
     settle();
-    if (bypassing_ >= 0) {
+    if (const int thread = exits_.bypasser(site); thread >= 0) {
       Access other = now(Kind::kRead, nullptr);
-      other.thread = bypassing_;
+      other.thread = thread;
       stop("barrier",
            "divergent barrier: %s goes around the __syncthreads() at %s:%d, where others wait\n"
            "hint: a condition or loop around a barrier must be the same for the whole block",
@@ -260,8 +273,7 @@ class Device : public Block<Device> {
   bool run_block(uint64_t block) {
     for (const Region* region : in_use_) poison(*region);
     order_.begin_block(static_cast<uint32_t>(block));
-    std::fill_n(returned_, count_, false);
-    bypassing_ = -1;
+    exits_.begin_block(count_);
     suspect_.region = nullptr;
     in_kernel_ = true;
     const bool ended = run(block);
@@ -304,7 +316,7 @@ class Device : public Block<Device> {
     if (kind == Kind::kVolatileRead && ++polls_ % kPollsPerYield == 0) yield();
     if (kind == Kind::kVolatileWrite) kind = order_.has_fenced() ? Kind::kExchange : Kind::kWrite;
     if (region.space == Space::kShared && !region.used) claim(region);
-    returned_[current_] = false;
+    exits_.on_work(current_);
 
     const Access access = now(kind, caller);
     auto [cell, end] = region.cells(address, bytes);
@@ -313,6 +325,10 @@ class Device : public Block<Device> {
         std::max(cell->write.time, cell->atomic.time) < order_.block_start &&
         *address == char(settings_.poison)) {
       note_unset(region, address, bytes, access);
+    }
+    const bool lasts = region.space == Space::kVariables || region.space == Space::kLasting;
+    if (lasts && kind >= Kind::kWrite && !cell->write.time && !cell->atomic.time) {
+      undo_.emplace_back(const_cast<char*>(address), std::string(address, bytes));
     }
     for (; cell != end; ++cell) {
       if (region.space == Space::kShared && latest(*cell) < order_.block_start) *cell = {};
@@ -390,7 +406,7 @@ class Device : public Block<Device> {
   }
 
   [[gnu::cold]] std::string describe_stray(const char* address, size_t bytes) const {
-    // A tensor has this much room on each side, and a shared variable at least a quarter of a slot.
+    // The probe leaves this much room on each side of a tensor.
     constexpr size_t kNear = 1 << 20;
     if (reinterpret_cast<uintptr_t>(address) < kNear) return "through a null pointer";
     const Region* nearest = nullptr;
@@ -407,7 +423,7 @@ class Device : public Block<Device> {
     const size_t size = nearest->itemsize ? nearest->itemsize : bytes;
     const std::string wide = bytes > size ? format("%zu bytes from ", bytes) : "";
     return wide + shown.element(address, bytes) +
-           format(", of %zu (%zu bytes)", nearest->bytes / size, nearest->bytes);
+           format(", and there is room for %zu (%zu bytes)", nearest->bytes / size, nearest->bytes);
   }
 
   [[noreturn, gnu::cold, gnu::noinline]] void read_only(const Region& region, const char* address,
@@ -431,7 +447,7 @@ class Device : public Block<Device> {
   // The call goes on, since a hook cannot throw, but it launches nothing more.
   [[gnu::noinline]] void host_access(const char* address, size_t bytes, Kind kind) {
     const Region* region = find_global(address, bytes);
-    if (fault.kind || !region || region->space > Space::kGlobal) return;
+    if (fault.kind || !region || region->space > Space::kLasting) return;
     fault.set("host-access",
               "the host function %s %s%s, which is device memory\n"
               "hint: use a kernel or cudaMemcpyAsync, or declare an input `host`",
@@ -451,8 +467,8 @@ class Device : public Block<Device> {
   uint64_t steps_, wound_;
   unsigned polls_ = 0;
   bool in_kernel_ = false;
-  bool returned_[kMostThreads];  // whether the last thing that a thread did was a `return`
-  int bypassing_;                // a thread that has come to its kernel's end without one
+  Exits exits_;
+  std::vector<std::pair<char*, std::string>> undo_;  // what memory that outlives the call held
   Suspect suspect_;
 };
 

@@ -98,6 +98,7 @@ class Module {
 
 // `tile`, for the symbol of `kernel<float>(float*)::tile`.
 inline std::string plain_name(const std::string& symbol) {
+  if (symbol.compare(0, 2, "_Z")) return symbol;
   char* demangled = abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr);
   const std::string name = demangled ? demangled : symbol;
   std::free(demangled);

@@ -43,6 +43,7 @@ struct Cell {
 enum class Space : uint8_t {
   kInput,
   kGlobal,
+  kLasting,    // from cudaMalloc, which may be kept for later calls
   kVariables,  // the library's own data, where __device__ variables lie among the host's
   kShared,
   kUnwatched,  // constants, and the built-in variables

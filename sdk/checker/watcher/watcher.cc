@@ -57,12 +57,14 @@ void oarlock_sim_atomic(const void* address, size_t bytes, Atomic kind) {
     Device::here().misaligned(address, bytes, CALLER);
 }
 void oarlock_sim_fence(bool whole_device) { Device::here().fence(whole_device); }
-int oarlock_sim_returning() {
-  if (Device::instance && Device::here().in_kernel()) Device::here().returning();
+int oarlock_sim_returning(Site site) {
+  if (Device::instance && Device::here().in_kernel()) Device::here().returning(site);
   return 0;
 }
 
-void oarlock_sim_adopt(void* data, size_t bytes) {
+void oarlock_sim_adopt(void* data, size_t bytes, bool outlives_call) {
+  if (outlives_call)
+    return Device::here().add({"cudaMalloc's memory", data, bytes, Space::kLasting});
   Device::here().add({"scratch or prepared memory", data, bytes, Space::kGlobal});
 }
 void oarlock_sim_forget(void* data) { Device::here().remove(data); }

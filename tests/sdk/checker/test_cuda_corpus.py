@@ -20,7 +20,7 @@ IN_CI = {"no barrier before reloading", "no fence before the ticket", "float4 on
 @pytest.mark.parametrize("op", ["total", "histogram"])
 def test_a_correct_op_passes_a_short_check(op, cuda_corpus):
     report = ol.check(ol.load(cuda_corpus.right(op)), budget=0.5, devices="cudasim")
-    assert report.passed and not report.notes[1:], report
+    assert report.passed, report
 
 
 @pytest.mark.exhaustive

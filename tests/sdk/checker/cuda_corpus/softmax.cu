@@ -1,8 +1,9 @@
 // A block for each row, which reduces by shuffles and then through shared memory.
 #include <oarlock/cuda.h>
 
-template <class T, class Combine>
-__device__ T block_reduce(T value, T identity, Combine combine) {
+template <class T>
+__device__ T block_reduce(T value, T identity) {
+  const auto combine = [=](T a, T b) { return identity == 0 ? a + b : max(a, b); };
   __shared__ T partial[32];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   for (int step = 16; step; step /= 2) value = combine(value, __shfl_xor_sync(~0u, value, step));
@@ -19,9 +20,9 @@ __global__ void __launch_bounds__(256) forward(const T* __restrict__ x, T* y, in
   x += blockIdx.x * n, y += blockIdx.x * n;
   T top = -INFINITY, sum = 0;
   for (int64_t j = threadIdx.x; j < n; j += blockDim.x) top = max(top, x[j]);
-  top = block_reduce<T>(top, -INFINITY, [](T a, T b) { return max(a, b); });
+  top = block_reduce<T>(top, -INFINITY);
   for (int64_t j = threadIdx.x; j < n; j += blockDim.x) sum += exp(x[j] - top);
-  sum = block_reduce<T>(sum, 0, [](T a, T b) { return a + b; });
+  sum = block_reduce<T>(sum, 0);
   for (int64_t j = threadIdx.x; j < n; j += blockDim.x) y[j] = exp(x[j] - top) / sum;
 }
 
@@ -30,7 +31,7 @@ __global__ void backward(ol::In<T> y, ol::In<T> grad_y, ol::Out<T> grad_x) {
   const int64_t first = blockIdx.x * y.dim(-1), end = first + y.dim(-1);
   T dot = 0;
   for (int64_t i = first + threadIdx.x; i < end; i += blockDim.x) dot += y[i] * grad_y[i];
-  dot = block_reduce<T>(dot, 0, [](T a, T b) { return a + b; });
+  dot = block_reduce<T>(dot, 0);
   for (int64_t i = first + threadIdx.x; i < end; i += blockDim.x) {
     grad_x[i] = y[i] * (grad_y[i] - dot);
   }

@@ -196,10 +196,8 @@ class Block {
     warp.ready &= ~lane_bit();
     --alive_;
     // A mask may name lanes that have exited, so this may have been the last one awaited.
-    for (uint32_t left = warp.meeting; (left &= warp.meeting);) {
-      const Meeting& meeting = *threads_[index * kLanes + __builtin_ctz(left)].meeting;
-      left &= ~meeting.mask;
-      adjourn(index, meeting);
+    for (uint32_t left = warp.meeting; (left &= warp.meeting); left &= left - 1) {
+      adjourn(index, *threads_[index * kLanes + __builtin_ctz(left)].meeting);
     }
   }
 

@@ -20,6 +20,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include <new>
+#include <utility>
+
 #ifndef OARLOCK_CUDASIM_WATCHED
 #include <oarlock/detail/cudasim/plain.h>
 #endif
@@ -38,7 +41,7 @@ namespace oarlock::detail::cudasim {
 inline void* dynamic_shared() { return oarlock_dynamic_shared; }
 
 // The life of device memory that the host function gets for itself.
-inline void adopt(void* data, int64_t bytes) { oarlock_sim_adopt(data, bytes); }
+inline void adopt(void* data, int64_t bytes) { oarlock_sim_adopt(data, bytes, false); }
 inline void forget(void* data) { oarlock_sim_forget(data); }
 
 template <class... Params>

@@ -47,8 +47,11 @@
   struct H {                                                                                     \
     H() = default;                                                                               \
     constexpr H(H##_raw raw) : __x(raw.x) {}                                                     \
-    template <class T, class = decltype(Storage(T()))>                                           \
+    template <class T, std::enable_if_t<std::is_arithmetic_v<T>, int> = 0>                       \
     OARLOCK_SIM_INLINE H(T value) : __x(Storage(value).bits) {}                                  \
+    template <class T,                                                                           \
+              std::enable_if_t<std::is_class_v<T> && std::is_convertible_v<T, float>, int> = 0>  \
+    OARLOCK_SIM_INLINE explicit H(const T& value) : H(float(value)) {}                           \
     OARLOCK_SIM_INLINE operator float() const { return Storage::from_bits(__x); }                \
     OARLOCK_SIM_INLINE operator H##_raw() const { return {__x}; }                                \
     unsigned short __x;                                                                          \

@@ -32,10 +32,15 @@ inline constexpr size_t kSharedSpacing = 64 * 1024;
 
 // As a default argument, the place of the call.
 struct Site {
-  constexpr Site(const char* file = __builtin_FILE(), int line = __builtin_LINE())
-      : file(file), line(line) {}
+  Site(const char* file = __builtin_FILE(), int line = __builtin_LINE(),
+       const char* name = __builtin_FUNCTION())
+      : file(file),
+        line(line),
+        function(static_cast<uint32_t>(reinterpret_cast<uintptr_t>(name))) {}
   const char* file;
   int line;
+  uint32_t
+      function;  // enough of its name's address to tell it from others, and to fit two registers
 };
 
 // The built-in variables of one thread of the host.
@@ -105,8 +110,8 @@ OARLOCK_SIM_API void oarlock_sim_yield();
 // These tell the device what instrumentation cannot see.
 OARLOCK_SIM_API void oarlock_sim_atomic(const void* address, size_t bytes, Atomic kind);
 OARLOCK_SIM_API void oarlock_sim_fence(bool whole_device);
-OARLOCK_SIM_API int oarlock_sim_returning();
-OARLOCK_SIM_API void oarlock_sim_adopt(void* data, size_t bytes);
+OARLOCK_SIM_API int oarlock_sim_returning(Site site = {});
+OARLOCK_SIM_API void oarlock_sim_adopt(void* data, size_t bytes, bool outlives_call);
 OARLOCK_SIM_API void oarlock_sim_forget(void* data);
 // A copy or a fill that the host asks for: `source` is null for a fill. Gives null, or its fault.
 OARLOCK_SIM_API const char* oarlock_sim_transfer(void* target, const void* source, int fill,

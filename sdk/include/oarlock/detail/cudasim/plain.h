@@ -47,8 +47,8 @@ inline void oarlock_sim_yield() { Plain::here().yield(); }
 
 inline void oarlock_sim_atomic(const void*, size_t, Atomic) {}
 inline void oarlock_sim_fence(bool) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
-inline int oarlock_sim_returning() { return 0; }
-inline void oarlock_sim_adopt(void*, size_t) {}
+inline int oarlock_sim_returning(Site) { return 0; }
+inline void oarlock_sim_adopt(void*, size_t, bool) {}
 inline void oarlock_sim_forget(void*) {}
 
 inline const char* oarlock_sim_transfer(void* target, const void* source, int fill, size_t bytes,

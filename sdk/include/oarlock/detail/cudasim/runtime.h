@@ -181,7 +181,7 @@ template <class T>
 cudaError_t cudaMalloc(T** address, size_t bytes) {
   void* data = nullptr;
   if (posix_memalign(&data, 256, bytes)) return cudaErrorMemoryAllocation;
-  oarlock::detail::cudasim::oarlock_sim_adopt(data, bytes);
+  oarlock::detail::cudasim::oarlock_sim_adopt(data, bytes, true);
   return *address = static_cast<T*>(data), cudaSuccess;
 }
 template <class T>
