@@ -76,7 +76,7 @@ with ParallelCompile():
         package_data={
             "oarlock": ["py.typed", "include/**/*.h", "templates/*.in"],
             "oarlock.builtin_ops": ["*.cc", "*.cu", "detail/*.h", "gradients/*.h"],
-            "oarlock.checker": ["watcher/*.cc", "watcher/*.h"],
+            "oarlock.checker": ["watcher/*.cc", "watcher/*.h", "emulator/*.*"],
             "oarlock.op_registry": ["*.pyi", "include/**/*.h", "core/*.*"],
             "oarlock.runtime": ["*.pyi", "include/**/*.h", "core/*.*", "capi/*.*", "bench/*.*"],
             "oarlock.runtime.exporting": ["*.h", "commit.txt", "templates/*.in"],

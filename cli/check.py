@@ -8,10 +8,11 @@ import sys
 
 import oarlock as ol
 from oarlock.builder import make_recipe
-from oarlock.checker import checking, devices
+from oarlock.checker import checking, devices, emulation
 from oarlock.checker.parts import DEVICES
 from oarlock.checker.report import Report
 from oarlock.cli.common import add_load_options, add_scheduler_option, load_options, print_json
+from oarlock.op_registry.library import Library
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=DEVICES,
         help="check only on this one; may be repeated (default: all that the files have)",
     )
+    parser.add_argument(
+        "--target",
+        metavar="TRIPLE",
+        help="check the C++ as built for aarch64-linux-gnu or arm-linux-gnueabihf, under qemu",
+    )
     add_scheduler_option(parser)
     add_load_options(parser)
 
@@ -51,9 +57,17 @@ def run(args: argparse.Namespace) -> int:
     return 1 if report.failures else 2 if report.skipped else 0
 
 
+def _open(args: argparse.Namespace) -> Library:
+    if args.target is None:
+        return ol.load(args.sources, **load_options(args))
+    if args.scheduler:
+        raise ValueError("--target runs on this machine, so it takes no --scheduler")
+    return emulation.open_for(make_recipe(args.sources, **load_options(args)), args.target)
+
+
 def _check(args: argparse.Namespace) -> Report:
     try:
-        library = ol.load(args.sources, **load_options(args))
+        library = _open(args)
     except ol.BuildError as error:
         # Without nvcc, CUDA sources that are beyond the simulator don't even load.
         if not all(source.lower().endswith(".cu") for source in args.sources):

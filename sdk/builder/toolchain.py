@@ -73,6 +73,8 @@ class Toolchain(NamedTuple):
     """The architecture that it compiles for."""
     relocatable: bool = False
     """Whether a build gives an object for a later link, in place of a shared one."""
+    program: bool = False
+    """Whether it gives a program."""
 
 
 def current_toolchain(compiler: str = "") -> Toolchain:
@@ -157,7 +159,7 @@ def link_flags(toolchain: Toolchain, recipe: Recipe, target: str) -> list[str]:
     flags = [x for x in compile_flags(toolchain, recipe, target) if x not in NOT_FOR_LINKING]
     if toolchain.relocatable:
         return [*flags, "-r", "-nostdlib", *recipe.libraries]
-    flags += ["-shared", *toolchain.link_flags]
+    flags += [*(() if toolchain.program else ["-shared"]), *toolchain.link_flags]
     flags += cudasim.WATCHED_LINK_FLAGS if target == "cudasim" and cudasim.WATCHED in flags else ()
     # A sanitizer's runtime is preloaded, so clang leaves its symbols undefined.
     if not any(flag.startswith("-fsanitize=") for flag in flags):
