@@ -3,6 +3,7 @@ references elsewhere, so here they stand for the truth at the sizes where a kern
 """
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -49,6 +50,14 @@ def test_the_catalog_reads_from_the_text_which_ops_have_a_cuda_form(family):
         assert bool(introspection.variants_of(op, "cudasim")) == (
             op.__name__ in catalog.cuda_forms()
         )
+
+
+def test_the_docs_list_the_ops_that_have_a_cuda_form(repo):
+    page = (repo / "docs/builtins.md").read_text(encoding="utf-8")
+    cells = re.findall(
+        r"^\| (`.*?) \|", page.split("## On CUDA")[1].split("\n## ")[0], re.MULTILINE
+    )
+    assert set(re.findall(r"\w+", " ".join(cells))) == catalog.cuda_forms()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

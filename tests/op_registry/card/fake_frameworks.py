@@ -103,6 +103,7 @@ class Tensor:
 class TorchTensor(Tensor):
     __module__ = "torch"
     requires_grad = property(lambda self: False)
+    device = property(lambda self: self.card)
 
     def is_neg(self):
         return False
@@ -156,9 +157,9 @@ class Unknown(Tensor):
     """Of no framework that Oarlock has heard of."""
 
 
-def _jax_from_dlpack(array):
-    array.__dlpack__(stream=JAX_STREAM)
-    return JaxArray.over(foreign.as_device_array(array))
+def _from_dlpack(kind, array):
+    array.__dlpack__(stream=JAX_STREAM if kind is JaxArray else kind.stream or cuda.DEFAULT_STREAM)
+    return kind.over(foreign.as_device_array(array))
 
 
 JAX_STREAM = 55
@@ -167,9 +168,14 @@ MODULES = {
     "torch": SimpleNamespace(
         Tensor=TorchTensor,
         nn=SimpleNamespace(Parameter=None),
+        cuda=SimpleNamespace(
+            current_stream=lambda _: SimpleNamespace(cuda_stream=TorchTensor.stream)
+        ),
+        from_dlpack=lambda array: _from_dlpack(TorchTensor, array),
         **{name: name for name in ("float16", "float32", "int64")},
     ),
     "cupy": SimpleNamespace(
+        from_dlpack=lambda array: _from_dlpack(CupyArray, array),
         empty=lambda *spec: CupyArray.over(cuda.empty(*spec, CupyArray.current_card)),
         cuda=SimpleNamespace(get_current_stream=lambda: SimpleNamespace(ptr=CupyArray.stream)),
     ),
@@ -179,5 +185,5 @@ MODULES = {
             zeros=lambda size, dtype, device: JaxArray.put(np.zeros(size, dtype), device)
         ),
     ),
-    "jax.dlpack": SimpleNamespace(from_dlpack=_jax_from_dlpack),
+    "jax.dlpack": SimpleNamespace(from_dlpack=lambda array: _from_dlpack(JaxArray, array)),
 }
