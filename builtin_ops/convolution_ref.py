@@ -182,7 +182,7 @@ _AFFINE_MAPS = st.just({}) | st.fixed_dictionaries(
 
 
 @st.composite
-def _convolutions(draw: st.DrawFn, transposed: bool) -> Arguments:
+def convolutions(draw: st.DrawFn, transposed: bool) -> Arguments:
     special = _DISJOINT if transposed else _WINOGRAD | _SLIDING
     size, kernel, (groups, i, o), geometry = draw(special | _any_layers(transposed))
     x = (draw(st.sampled_from([1, 2, 1, 3, 1, 0])), *size, groups * i)
@@ -206,7 +206,7 @@ def _convolutions(draw: st.DrawFn, transposed: bool) -> Arguments:
     }
 
 
-@ol.reference(inputs=_convolutions(transposed=False))
+@ol.reference(inputs=convolutions(transposed=False))
 def conv(
     x: Array,
     weight: Array,
@@ -275,7 +275,7 @@ def pointwise_depthwise_conv(
     return _finished(y, bias, None, activation, alpha, beta) * scale + shift
 
 
-@ol.reference(inputs=_convolutions(transposed=True))
+@ol.reference(inputs=convolutions(transposed=True))
 def conv_transpose(
     x: Array,
     weight: Array,

@@ -1,0 +1,95 @@
+// From floats to bytes, four vectors at a time, and the scales and zero points that say how.
+#pragma once
+
+#include <oarlock/op.h>
+#include <oarlock/vec.h>
+
+namespace builtin::integer {
+
+using Floats = ol::Vec<float>;
+using Words = ol::Vec<int32_t>;
+
+// So many elements are four vectors of floats, and one of bytes.
+inline constexpr int kLanes = Floats::size, kChunk = 4 * kLanes;
+
+// A scale or a zero point that a whole tensor shares.
+template <class T>
+T one_value(const char* name, ol::In<T> tensor, T if_absent = 0) {
+  OL_CHECK(!tensor || tensor.size() == 1, name, " has shape ", tensor, ", expected one value");
+  return tensor ? tensor[0] : if_absent;
+}
+
+// NaN becomes `low`.
+OL_VEC_INLINE Floats saturate(Floats x, Floats low, Floats high) {
+#ifdef __SSE2__
+  x.raw = x.raw > low.raw ? x.raw : low.raw;
+  return Floats(x.raw < high.raw ? x.raw : high.raw);
+#else
+  return min(select(x > low, x, low), high);
+#endif
+}
+
+// Rounds to the nearest integer, ties to even, then adds the zero point and saturates to Q.
+template <class Q>
+struct Rounder {
+  int zero_point;
+  float low, high;  // before the zero point is added
+
+  explicit Rounder(int zero = 0) : zero_point(zero), low((Q(-1) < 0 ? -128 : 0) - zero) {
+    high = low + 255;
+  }
+
+  // Clamps to these bounds first.
+  Rounder within(float least, float most) const {
+    Rounder narrower = *this;
+    narrower.low = saturate(least, low, high)[0], narrower.high = saturate(most, low, high)[0];
+    return narrower;
+  }
+
+  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits of a float.
+  OL_VEC_INLINE Words operator()(Floats x) const {
+    return ol::bit_cast<int32_t>(saturate(x, low, high) + 0x1.8p23f) + zero_point;
+  }
+
+  // Stores kChunk elements. value(i) is the vector that starts at element i.
+  template <class F>
+  OL_VEC_INLINE void store_chunk(Q* y, F value) const {
+#ifdef OL_VEC_AVX2
+    const auto pair = [&](int i) __attribute__((always_inline)) {
+      return __builtin_ia32_packssdw256(
+          __builtin_ia32_cvtps2dq256(saturate(value(i), low, high).raw),
+          __builtin_ia32_cvtps2dq256(saturate(value(i + kLanes), low, high).raw));
+    };
+    // The packs work on each half of a vector by itself, which the last step undoes.
+    const Words packed(Words::Raw(__builtin_ia32_packuswb256(
+        pair(0) + int16_t(zero_point + (Q(-1) < 0 ? 128 : 0)),
+        pair(2 * kLanes) + int16_t(zero_point + (Q(-1) < 0 ? 128 : 0)))));
+    const Words bytes(__builtin_ia32_permvarsi256(packed.raw, Words::Raw{0, 4, 1, 5, 2, 6, 3, 7}));
+    (ol::bit_cast<Q>(bytes) ^ Q(Q(-1) < 0 ? -128 : 0)).store(y);
+#else
+#pragma GCC unroll 4
+    for (int i = 0; i < kChunk; i += kLanes) (*this)(value(i)).store(y + i);
+#endif
+  }
+
+  // Stores n elements. value(i, lanes) is as above.
+  template <class F>
+  OL_VEC_INLINE void store(Q* y, int64_t n, F value) const {
+    const Rounder self = *this;  // which no store to y can change
+    int64_t i = 0;
+    for (; i + kChunk <= n; i += kChunk) {
+      self.store_chunk(y + i, [&](int j) { return value(i + j, ol::AllLanes<kLanes>()); });
+    }
+    for (; i < n; i += kLanes) self(value(i, n - i)).store(y + i, n - i);
+  }
+};
+
+// ONNX's QuantizeLinear. It divides, since a product with 1 / scale would move some ties.
+template <class Q>
+[[gnu::noinline]] void quantize_run(const float* x, int64_t n, float scale, int zero_point, Q* y) {
+  Rounder<Q>(zero_point).store(y, n, [=](int64_t i, auto lanes) {
+    return Floats::load(x + i, lanes) / scale;
+  });
+}
+
+}  // namespace builtin::integer

@@ -1,0 +1,210 @@
+// Conversions between floats and 8-bit integers, which stand for `(q - zero_point) * scale`.
+#include <oarlock/op.h>
+#include <oarlock/vec.h>
+
+#include "detail/activation.h"
+#include "detail/axes.h"
+#include "detail/gemm_shapes.h"
+#include "detail/integer_rounding.h"
+
+namespace {
+
+using namespace builtin::integer;
+
+// Elements that are worth a thread.
+constexpr int64_t kGrain = 1 << 15;
+
+int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// Which of the scales each element of x[outer, length, inner] has.
+struct Scaling {
+  int64_t length = 1, inner, block = 0, blocks = 0;
+  bool shares_zero_point;
+
+  Scaling(ol::Shape x, ol::Shape scale, ol::Shape zero_point, int64_t axis, int64_t block_size)
+      : inner(x.size()), shares_zero_point(!zero_point || zero_point.size() == 1) {
+    OL_CHECK(shares_zero_point || builtin::gemm::same_dims(zero_point, scale),
+             "zero_point has shape ", zero_point, ", expected one value or scale's shape, ", scale);
+    if (scale.size() == 1) return;
+    const int index = builtin::axis_index(axis, x.rank());
+    length = x.dim(index), inner = builtin::dims_product(x, index + 1, x.rank());
+    ol::Dims expected({length});
+    if ((block = block_size)) {
+      expected = ol::Dims(x);
+      expected[index] = blocks = length / block + (length % block != 0);
+    }
+    OL_CHECK(builtin::gemm::same_dims(scale, expected), "scale has shape ", scale,
+             ", expected one value or the shape ", expected, " for axis ", axis, " of x ", x);
+  }
+
+  // Calls function(first, count, scale, zero_point), with the places of the last two, on runs of
+  // elements that share them.
+  template <class F>
+  void for_runs(int64_t size, F function) const {
+    ol::parallel_for(size, kGrain, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin, count; i < end; i += count) {
+        const int64_t row = i / inner, column = i % inner, along = row % length;
+        int64_t place = along;
+        count = inner - column;
+        if (block) {
+          place = (row / length * blocks + along / block) * inner + column;
+          count = inner > 1 ? 1 : least(block - along % block, length - along);
+        }
+        count = least(count, end - i);
+        function(i, count, place, shares_zero_point ? 0 : place);
+      }
+    });
+  }
+};
+
+template <class Q>
+void quantize(ol::In<float> x, ol::In<float> scale, ol::In<Q> zero_point, int64_t axis,
+              int64_t block_size, ol::Out<Q> y) {
+  Scaling(x, scale, zero_point, axis, block_size)
+      .for_runs(x.size(), [&](int64_t i, int64_t count, int64_t s, int64_t z) {
+        if (count > 1) return quantize_run(&x[i], count, scale[s], zero_point[z], &y[i]);
+        y[i] = Q(Rounder<Q>(zero_point[z])(x[i] / scale[s])[0]);
+      });
+}
+
+template <class Q>
+void dequantize(ol::In<Q> x, ol::In<float> scale, ol::In<Q> zero_point, int64_t axis,
+                int64_t block_size, ol::Out<float> y) {
+  Scaling(x, scale, zero_point, axis, block_size)
+      .for_runs(x.size(), [&](int64_t first, int64_t count, int64_t s, int64_t z) {
+        const Q* const __restrict from = &x[first];
+        float* const __restrict to = &y[first];
+        const Q zero = zero_point ? zero_point[z] : 0;
+        const float factor = scale[s];
+        for (int64_t i = 0; i < count; ++i) {
+          to[i] = (sizeof(Q) < 4 ? float(from[i] - zero) : float(int64_t(from[i]) - zero)) * factor;
+        }
+      });
+}
+
+struct Span {
+  float low, high;
+
+  void spread_over_bytes(float& scale, uint8_t& zero_point) const {
+    scale = (high - low) / 255;
+    if (scale == 0) scale = 1;
+    zero_point = uint8_t(Rounder<uint8_t>()(-low / scale)[0]);
+  }
+};
+
+// The least and the greatest of some elements and 0. Both are NaN if an element is.
+[[gnu::noinline]] Span span_of(const float* x, int64_t n) {
+  Floats lows[4], highs[4];
+  Floats::Mask is_nan;
+  const auto take = [&](int j, Floats v) {
+    lows[j].raw = v.raw < lows[j].raw ? v.raw : lows[j].raw;
+    highs[j].raw = v.raw > highs[j].raw ? v.raw : highs[j].raw;
+    is_nan |= v != v;
+  };
+  int64_t i = 0;
+  for (; i + kChunk <= n; i += kChunk) {
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) take(j, Floats::load(x + i + j * kLanes));
+  }
+  for (; i < n; i += kLanes) take(0, Floats::load(x + i, n - i));
+  if (any(is_nan)) return {__builtin_nanf(""), __builtin_nanf("")};
+  return {reduce_min(min(min(lows[0], lows[1]), min(lows[2], lows[3]))),
+          reduce_max(max(max(highs[0], highs[1]), max(highs[2], highs[3])))};
+}
+
+void dynamic_shape(ol::Shape x, bool per_row, ol::OutShape scale, ol::OutShape zero_point) {
+  ol::Dims dims;
+  if (per_row) dims = ol::Dims(x), dims[-1] = 1;
+  scale.set(dims), zero_point.set(dims);
+}
+
+void dynamic_quantize(ol::In<float> x, bool per_row, ol::Out<uint8_t> y, ol::Out<float> scale,
+                      ol::Out<uint8_t> zero_point) {
+  if (per_row) {
+    const int64_t n = x.dim(-1);
+    return ol::parallel_for(x.rows(), kGrain / 2 / (n + 1) + 1, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        span_of(x.data() + row * n, n).spread_over_bytes(scale[row], zero_point[row]);
+        quantize_run(x.data() + row * n, n, scale[row], zero_point[row], y.data() + row * n);
+      }
+    });
+  }
+  constexpr int64_t kPart = kGrain / 4;
+  const int64_t parts = (x.size() + kPart - 1) / kPart;
+  const ol::Scratch<float> ends(2 * parts);
+  ol::parallel_for(parts, 2, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const Span span = span_of(&x[i * kPart], least(kPart, x.size() - i * kPart));
+      ends[2 * i] = span.low, ends[2 * i + 1] = span.high;
+    }
+  });
+  span_of(ends.data(), ends.size()).spread_over_bytes(scale[0], zero_point[0]);
+  ol::parallel_for(x.size(), kGrain / 2, [&](int64_t begin, int64_t end) {
+    quantize_run(&x[begin], end - begin, scale[0], zero_point[0], &y[begin]);
+  });
+}
+
+void quantized_add(ol::In<uint8_t> a, ol::In<float> a_scale, ol::In<uint8_t> a_zero_point,
+                   ol::In<uint8_t> b, ol::In<float> b_scale, ol::In<uint8_t> b_zero_point,
+                   ol::In<float> y_scale, ol::In<uint8_t> y_zero_point, ol::Str activation,
+                   ol::Optional<double> alpha, ol::Optional<double> beta, ol::Out<uint8_t> y) {
+  const builtin::Activation<float> function(activation, alpha, beta);
+  const auto reader = [](ol::In<uint8_t> x, float scale, int zero) {
+    return [=, data = x.data()](int64_t i, auto lanes) {
+      return ol::convert<float>(Words::load(data + i, lanes) - zero) * scale;
+    };
+  };
+  const auto left =
+      reader(a, one_value("a_scale", a_scale), one_value("a_zero_point", a_zero_point));
+  const auto right =
+      reader(b, one_value("b_scale", b_scale), one_value("b_zero_point", b_zero_point));
+  const float scale = one_value("y_scale", y_scale);
+  const int zero_point = one_value("y_zero_point", y_zero_point);
+  ol::parallel_for(y.size(), kGrain, [&](int64_t begin, int64_t end) {
+    constexpr int64_t kPiece = 1024;
+    alignas(64) float sums[kPiece];
+    for (int64_t first = begin; first < end; first += kPiece) {
+      const int64_t count = least(kPiece, end - first);
+      ol::for_lanes<float>(count, [=, &sums](int64_t i, auto lanes) {
+        (left(first + i, lanes) + right(first + i, lanes)).store(sums + i);
+      });
+      function.apply(sums, count);
+      quantize_run(sums, count, scale, zero_point, &y[first]);
+    }
+  });
+}
+
+}  // namespace
+
+// `round(x / scale) + zero_point`, with ties to even, saturated to the zero point's dtype. NaN
+// gives its lowest value. `scale` has one value, or one for each index along `axis`. With a
+// `block_size` it has the shape of `x`, but along `axis` one value for each block of so many.
+// `zero_point` has one value, or the shape of `scale`. ONNX: QuantizeLinear.
+OL_OP(quantize,
+      "(x: f32[...], scale: f32[?], zero_point: Q[?], axis: int = -1, block_size: int = 0)"
+      " -> (y: Q[...]) where block_size >= 0",
+      quantize<uint8_t>, quantize<int8_t>);
+
+// `(x - zero_point) * scale`, whose shapes are as in `quantize`. ONNX: DequantizeLinear.
+OL_OP(dequantize,
+      "(x: Q[...], scale: f32[?], zero_point: Q[?] | None = None, axis: int = -1,"
+      " block_size: int = 0) -> (y: f32[...]) where block_size >= 0",
+      dequantize<uint8_t>, dequantize<int8_t>, dequantize<int32_t>);
+
+// `quantize`, with the scale and zero point that spread the range of `x` and 0 over 0 to 255. They
+// are scalars, or with `per_row` have the shape of `x` with 1 for its last dim. Zeros alone get the
+// scale 1, and a NaN makes the scale NaN. ONNX: DynamicQuantizeLinear.
+OL_OP(dynamic_quantize,
+      "(x: f32[...], per_row: bool = False) -> (y: u8[...], scale: f32[?], zero_point: u8[?])"
+      " where not per_row or rank(x) >= 1",
+      dynamic_quantize);
+OL_SHAPE(dynamic_quantize, dynamic_shape);
+
+// `quantize(activation(dequantize(a) + dequantize(b)))`. Each scale and zero point has one value.
+OL_OP(quantized_add,
+      "(a: u8[...], a_scale: f32[?], a_zero_point: u8[?], b: u8[...], b_scale: f32[?],"
+      " b_zero_point: u8[?], y_scale: f32[?], y_zero_point: u8[?], activation: str = 'none',"
+      " alpha: float | None = None, beta: float | None = None) -> (y: u8[...])"
+      " where activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
+      " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
+      quantized_add);
