@@ -2,9 +2,9 @@
 
     ROOT/builds-1/graphs/SLOT/{files.json, CONTENTS.oarlock}
 
-SLOT covers the model's path, the options and our own code. `files.json` lists the files that the
-importer read, and CONTENTS is the digest of them all. So a graph is only ever found by the contents
-that it was made of. The builder evicts a slot as it does a build.
+SLOT covers the model's path and the options. `files.json` lists the files that the importer read,
+and CONTENTS is the digest of them all and of our own code. So a graph is only ever found by what it
+was made of, and a newer one takes its place. The least recently used slots go first.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ from pathlib import Path
 
 from oarlock.builder import cache, files
 from oarlock.builtin_ops import catalog
-from oarlock.op_registry import _native
 from oarlock.runtime import model_file
 from oarlock.runtime.graph import Graph, ModelError
 from oarlock.runtime.importers import user_rules
@@ -31,7 +30,8 @@ from oarlock.runtime.validation import validate
 
 FORMAT_VERSION = 1
 _LIST = "files.json"
-_MOST_OF_THE_CACHE = 0.5
+# Graphs are large and quick to make again, so they must not push the builds out.
+_SHARE_OF_THE_CAP = 0.5
 # The coarsest clock of a file system. A file that is younger may have changed while it was read.
 _SETTLED_SECONDS = 2
 
@@ -54,11 +54,7 @@ def optimized(model: Graph | str | os.PathLike[str], without: Collection[str] = 
     start, stamp = time.time(), files.stamp(str(path))
     # Which model a folder stands for depends on what else lies there.
     listing = sorted(os.listdir(path)) if path.is_dir() else None
-    # A loaded library's op stands in for an ONNX function of its name.
-    ops = sorted(name for name in _native.registered_names() if not builtin_name(name))
-    key = files.digest_of(
-        FORMAT_VERSION, str(path.absolute()), listing, sorted(without), ops, _own_code()
-    )
+    key = files.digest_of(FORMAT_VERSION, __file__, str(path.absolute()), listing, sorted(without))
     slot = _folder() / key
     if graph := _find(slot):
         return graph
@@ -104,8 +100,8 @@ def _store(
 ) -> Graph:
     from oarlock.builder import upkeep
 
-    cap_bytes = upkeep.size_cap()
-    if sum(x.nbytes for x in graph.constants.values()) >= _MOST_OF_THE_CACHE * cap_bytes:
+    room = _SHARE_OF_THE_CAP * upkeep.size_cap() - sum(x.nbytes for x in graph.constants.values())
+    if room <= 0:
         return graph
     slot.mkdir(0o700, parents=True, exist_ok=True)  # The weights may be private.
     listed = [str(source.absolute()) for source in sources]
@@ -114,9 +110,12 @@ def _store(
         return graph
     for stale in {*slot.glob("*.oarlock")} - {target}:
         stale.unlink(missing_ok=True)
+    for entry in upkeep.entries()[::-1]:
+        is_rival = entry.path.parent == slot.parent and entry.path != slot
+        if is_rival and (room := room - entry.size_bytes) < 0:
+            upkeep.discard(entry.path)
     graph.save(target)
     files.write_atomically(str(slot / _LIST), json.dumps(listed).encode())
-    upkeep.trim_if_due(cap_bytes)
     return model_file.read(target)
 
 
@@ -125,7 +124,7 @@ def _name_for(sources: Iterable[str]) -> str:
     for source in sources:
         with open(source, "rb", buffering=0) as file:
             digests.append(hashlib.file_digest(file, "sha256").digest())
-    return f"{files.digest(b''.join(digests))}.oarlock"
+    return f"{files.digest_of(digests, _own_code())}.oarlock"
 
 
 @functools.cache

@@ -37,6 +37,8 @@ def plain_attribute(param: Param, value: Any) -> Any:
     """The value as plain data of the parameter's type. Raises TypeError if it has another."""
     if value is None and param.optional:
         return None
+    if _is_plain(param, value):
+        return value[:] if param.is_list else value
     convert = _CONVERSIONS[param.kind]
     try:
         if not param.is_list and param.kind != "shape":
@@ -48,6 +50,13 @@ def plain_attribute(param: Param, value: Any) -> Any:
         return [convert(value)]
     except (TypeError, OverflowError, UnicodeError):
         raise TypeError(f"{param.name} is {value!r:.80}, expected {param.text}") from None
+
+
+def _is_plain(param: Param, value: Any) -> bool:
+    """A quick test that nearly every attribute passes: each is checked several times in a load."""
+    if param.kind == "int" and param.is_list:
+        return type(value) is list and all(type(n) is int and abs(n) < 2**62 for n in value)
+    return not param.is_list and type(value) is _PLAIN_TYPES.get(param.kind)
 
 
 def _require(condition: object) -> None:
@@ -83,6 +92,7 @@ def _dtype(value: Any) -> str:
     return dtypes.NUMPY_NAMES[str(name)]
 
 
+_PLAIN_TYPES = {"float": float, "bool": bool}
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "int": _int,
     "shape": _int,

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import graphlib
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -29,9 +31,10 @@ def validate(graph: Graph) -> dict[str, Schema]:
             schemas[op] = schema_of(op)
     problems = [*_unknown_ops({op: n for op, n in uses.items() if op not in schemas})]
     problems += [*_tensors(graph), *_values(graph)]
+    forms = {op: _Form(schema) for op, schema in schemas.items()}
     for index, node in enumerate(graph.nodes):
-        if node.op in schemas:
-            problems += [f"{_node(graph, index)}: {x}" for x in _arguments(node, schemas[node.op])]
+        if node.op in forms:
+            problems += [f"{_node(graph, index)}: {x}" for x in _arguments(node, forms[node.op])]
     if len(problems) > 1:
         rest = [f"and {len(problems) - _MOST_SHOWN} more"] * (len(problems) > _MOST_SHOWN)
         head = f"the graph has {len(problems)} problems:"
@@ -73,10 +76,16 @@ def _tensors(graph: Graph) -> Iterator[str]:
     for name, array in graph.constants.items():
         if not isinstance(array, np.ndarray | np.generic):
             yield f"the constant {name} is of type {type(array).__name__}, expected a numpy array"
-        elif array.dtype.name not in dtypes.NUMPY_NAMES.values():
+        elif not _is_known(array.dtype):
             yield f"the constant {name} has dtype {array.dtype}, which no op takes"
         elif array.ndim > MOST_DIMS:
             yield f"the constant {name} has {array.ndim} dims, expected at most {MOST_DIMS}"
+
+
+@functools.lru_cache(maxsize=64)
+def _is_known(dtype: np.dtype[Any]) -> bool:
+    """numpy works out a dtype's name each time, which costs more than the rest of a node."""
+    return dtype.name in dtypes.NUMPY_NAMES.values()
 
 
 def _spec(spec: Spec) -> Iterator[str]:
@@ -125,11 +134,21 @@ def _cycle(graph: Graph, writer: dict[str, int]) -> list[str]:
     return []
 
 
-def _arguments(node: Node, schema: Schema) -> Iterator[str]:
-    inputs = {param.name: param for param in schema.inputs}
-    tensors = {name: param for name, param in inputs.items() if param.kind in ("tensor", "shape")}
-    yield from _connections(node.inputs, tensors, "tensor input")
-    yield from _connections(node.outputs, {param.name: param for param in schema.outputs}, "output")
+class _Form:
+    """A schema's parameters, sorted once for all of an op's nodes."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self.inputs = {param.name: param for param in schema.inputs}
+        self.tensors = {k: x for k, x in self.inputs.items() if x.kind in ("tensor", "shape")}
+        self.needed = {k: x for k, x in self.inputs.items() if x.mut or not _may_lack(x)}
+        self.outputs = {param.name: param for param in schema.outputs}
+
+
+def _arguments(node: Node, form: _Form) -> Iterator[str]:
+    schema, inputs = form.schema, form.inputs
+    yield from _connections(node.inputs, form.tensors, "tensor input")
+    yield from _connections(node.outputs, form.outputs, "output")
     for name, value in node.attributes.items():
         param = inputs.get(name)
         if param is None or param.kind == "tensor" or (param.kind == "shape" and param.is_list):
@@ -139,10 +158,10 @@ def _arguments(node: Node, schema: Schema) -> Iterator[str]:
             plain_attribute(param, value)
         except TypeError as error:
             yield str(error)
-    for name, param in inputs.items():
+    for name, param in form.needed.items():
         if param.mut:
             yield f"it changes {name} in place, which no node of a graph may"
-        elif not (name in node.inputs or name in node.attributes or _may_lack(param)):
+        elif name not in node.inputs and name not in node.attributes:
             yield f"{name} is missing, expected {param.text}"
     for param in schema.outputs:
         if param.is_list and param.name not in node.outputs and not _may_lack(param):

@@ -217,13 +217,13 @@ def bind(op: str, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any])
     names = [param.name for param in schema.inputs]
     if len(args) > len(names):
         raise TypeError(f"{op} takes {len(names)} arguments, but got {len(args)}")
-    if unknown := sorted(kwargs.keys() - set(names[len(args) :])):
+    if kwargs and (unknown := sorted(kwargs.keys() - names[len(args) :])):
         raise TypeError(f"{op} got an unexpected {unknown[0]!r}; its schema is {schema.text}")
     given = dict(zip(names, args, strict=False), **kwargs)
     for param in schema.inputs:
         if param.mut:
             raise TypeError(f"{op} changes {param.name} in place, which no node of a graph may")
-        if given.get(param.name) is None and not (param.has_default or param.optional):
+        if not (param.has_default or param.optional) and given.get(param.name) is None:
             raise TypeError(f"{op} got no {param.name!r}; its schema is {schema.text}")
     return {name: argument for name, argument in given.items() if argument is not None}
 

@@ -34,13 +34,14 @@ _NAMELESS = ("", "?", "None")
 
 
 def read(path: Path, files: list[Path]) -> Graph:
-    """The graph of an ONNX file. It adds those that it has read to `files`."""
+    """The graph of an ONNX file. If files alone determine it, they are added to `files`."""
     try:
         storage = Storage(path)
-        graph = convert(storage.model(), storage)
+        graph = convert(model := storage.model(), storage)
     except MemoryError as error:
         raise ModelError(f"its tensors don't fit in memory: {error}") from error
-    files += storage.files()
+    # What becomes of a function depends on the ops that are loaded too.
+    files += [] if model.functions else storage.files()
     return graph
 
 

@@ -16,6 +16,17 @@ from oarlock.runtime.passes.sizes import Sizes
 FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 """The dtypes that every fused op takes."""
 
+ELEMENTWISE = (
+    *("abs", "cast", "ceil", "clip", "erf", "exp", "floor", "isnan", "log", "logical_not"),
+    *("negative", "reciprocal", "sqrt", "tanh"),
+    *("gelu", "hard_sigmoid", "hard_swish", "leaky_relu", "relu", "sigmoid", "silu"),
+)
+BROADCASTING = (
+    *("add", "divide", "maximum", "minimum", "multiply", "power", "subtract", "where"),
+    *("equal", "greater", "greater_equal", "less", "less_equal"),
+    *("logical_and", "logical_or", "logical_xor"),
+)
+
 
 @dataclass(eq=False, repr=False, slots=True)
 class Tensor(Value):
@@ -66,7 +77,9 @@ class Call:
         self.reads, self.writes = flat(self.inputs), flat(self.outputs)
 
     def __getitem__(self, param: str) -> Any:
-        return self.arguments[param] if param not in self.inputs else self.inputs[param]
+        if param in self.inputs:
+            return self.inputs[param]
+        return self.attributes[param] if param in self.attributes else self.arguments[param]
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
@@ -76,7 +89,7 @@ class Call:
 
 def flat(tensors: Mapping[str, Tensor | list[Tensor]]) -> list[Tensor]:
     """The tensors of these parameters, in order."""
-    return [x for part in tensors.values() for x in (part if isinstance(part, list) else [part])]
+    return [x for part in tensors.values() for x in (part if isinstance(part, list) else (part,))]
 
 
 def items_of(array: np.ndarray[Any, Any]) -> Sizes | None:
@@ -87,7 +100,7 @@ def items_of(array: np.ndarray[Any, Any]) -> Sizes | None:
 
 def from_front(axes: Sequence[int] | None, rank: int | None) -> list[int] | None:
     """The axes, none of them negative. None if they are unknown, repeated or out of range."""
-    if axes is None or rank is None or not all(-rank <= axis < rank for axis in axes):
+    if axes is None or rank is None or (axes and not -rank <= min(axes) <= max(axes) < rank):
         return None
     counted = [axis % rank for axis in axes]
     return counted if len(set(counted)) == len(counted) else None

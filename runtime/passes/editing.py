@@ -85,19 +85,17 @@ class Editor(Builder):
             return
         pending, self.calls = self.calls, []
         revised: set[Tensor] = set()
+        general = rules.get(ANY_OP, ())
         for call in pending:
             if not call.is_live:
                 continue
-            if any(x.successor or x in revised for x in call.reads):
-                call.inputs = _each(call.inputs, _current)
-                call.reads = flat(call.inputs)
-                before = [(y.dtype, y.sizes, y.items) for y in call.writes]
-                infer(call)
-                if before != [(y.dtype, y.sizes, y.items) for y in call.writes]:
-                    revised.update(call.writes)
+            if [x for x in call.reads if x.successor or x in revised]:
+                _reconnect(call, revised)
             self._source, self._origin = call.name, call.origin
-            offers = (*rules.get(call.builtin or call.op, ()), *rules.get(ANY_OP, ()))
-            if not any(self._apply(rule, call) for rule in offers):
+            for rule in (*rules.get(call.builtin or call.op, ()), *general):
+                if self._apply(rule, call):
+                    break
+            else:
                 self.calls.append(call)
 
     def graph(self) -> Graph:
@@ -170,6 +168,23 @@ class Editor(Builder):
                     if not x.readers:
                         x.array = None
                         pending += [x.writer] if x.writer else []
+
+
+def _reconnect(call: Call, revised: set[Tensor]) -> None:
+    """Makes a call read what has replaced its inputs, and infers again only if that tells more."""
+    old, call.inputs = call.reads, _each(call.inputs, _current)
+    call.reads = flat(call.inputs)
+    if revised.isdisjoint([*old, *call.reads]) and _facts(old) == _facts(call.reads):
+        return
+    before = _facts(call.writes)
+    infer(call)
+    if before != _facts(call.writes):
+        revised.update(call.writes)
+
+
+def _facts(tensors: list[Tensor]) -> list[Any]:
+    """All that inference reads of them. To numpy, None equals float64."""
+    return [(x.dtype is None, x.dtype, x.sizes, x.items, x.array is None) for x in tensors]
 
 
 def _current(x: Tensor) -> Tensor:

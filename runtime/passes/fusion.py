@@ -132,7 +132,7 @@ def _gated_residual(g: Editor, call: Call) -> Any:
         product = gated.only_from("multiply")
         for same, gate in operand_pairs(product) if product and is_float(x) else ():
             if same is x and is_repeated(gate, gated):
-                return g.multiply(x, _in_store(g, gate, 1, 1) or g.add(gate, 1))
+                return g.multiply(x, _in_store(g, gate, 1, 1) or g.add(gate, np.ones((), x.dtype)))
     return None
 
 

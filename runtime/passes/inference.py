@@ -9,7 +9,16 @@ from typing import Any
 from oarlock.op_registry import dtypes
 from oarlock.op_registry.schema import Expr, Param
 from oarlock.runtime.importers.values import MAX_RANK, output_shape, variable_dtype
-from oarlock.runtime.passes.calls import Call, Tensor, flat, from_front, per_axis, permutation
+from oarlock.runtime.passes.calls import (
+    BROADCASTING,
+    ELEMENTWISE,
+    Call,
+    Tensor,
+    flat,
+    from_front,
+    per_axis,
+    permutation,
+)
 from oarlock.runtime.passes.sizes import (
     Size,
     Sizes,
@@ -294,6 +303,8 @@ _SIZES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(("adaptive_average_pool", "adaptive_max_pool"), _adaptive_pool),
     **dict.fromkeys(("average_pool", "max_pool"), _pool),
     **dict.fromkeys(("max", "mean", "min", "sum"), _reduction),
+    **dict.fromkeys(ELEMENTWISE, lambda call: call["x"].sizes),
+    **dict.fromkeys(BROADCASTING, lambda call: broadcast([x.sizes for x in call.reads])),
     "arange": _arange,
     "attention": _attention,
     "batch_norm": lambda call: call["x"].sizes,

@@ -9,20 +9,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from oarlock.runtime.passes.calls import Call, Tensor, from_front, permutation
+from oarlock.runtime.passes.calls import (
+    BROADCASTING,
+    ELEMENTWISE,
+    Call,
+    Tensor,
+    from_front,
+    permutation,
+)
 from oarlock.runtime.passes.editing import Editor, Rule, Rules
 from oarlock.runtime.passes.simplifying import merge_transposes
 
-ELEMENTWISE = (
-    *("abs", "cast", "ceil", "clip", "erf", "exp", "floor", "isnan", "log", "logical_not"),
-    *("negative", "reciprocal", "sqrt", "tanh"),
-    *("gelu", "hard_sigmoid", "hard_swish", "leaky_relu", "relu", "sigmoid", "silu"),
-)
-BROADCASTING = (
-    *("add", "divide", "maximum", "minimum", "multiply", "power", "subtract", "where"),
-    *("equal", "greater", "greater_equal", "less", "less_equal"),
-    *("logical_and", "logical_or", "logical_xor"),
-)
 _WINDOWS = (
     *("adaptive_average_pool", "adaptive_max_pool", "average_pool", "max_pool"),
     *("conv", "conv_transpose"),

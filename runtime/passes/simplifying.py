@@ -17,6 +17,7 @@ from oarlock.runtime.passes.reshaping import RESHAPES, product_of_rows, shorter_
 SPARE_BYTES = 1 << 20
 """Folding may add this much to a graph's constants, and as much again as they took at first."""
 _SMALL_BYTES = 256
+_MOST_COMPARED = 16
 
 
 def folding(constant_bytes: int) -> Rule:
@@ -26,7 +27,7 @@ def folding(constant_bytes: int) -> Rule:
     def fold(g: Editor, call: Call) -> Any:
         nonlocal allowance
         reads = call.reads
-        if not call.builtin or any(x.array is None for x in reads):
+        if not call.builtin or [x for x in reads if x.array is None]:
             return None
         arguments = call.attributes | {
             param: [part.array for part in x] if isinstance(x, list) else x.array
@@ -103,19 +104,19 @@ def merge_transposes(g: Editor, call: Call) -> Any:
 
 def deduplication() -> Rule:
     """The rule that reuses an earlier call with the same arguments. It serves one sweep."""
-    seen: dict[Hashable, Call] = {}
+    seen: dict[Hashable, list[Call]] = {}
 
     def reuse(g: Editor, call: Call) -> Any:
         inputs = frozenset(
             (param, tuple(map(_identity, x)) if isinstance(x, list) else _identity(x))
             for param, x in call.inputs.items()
         )
-        # repr tells -0.0 from 0.0.
-        key = (call.op, inputs, repr(call.arguments), *call.outputs, len(call.writes))
-        earlier = seen.get(key)
-        if earlier and earlier.is_live:
-            return earlier.writes
-        seen[key] = call
+        alike = seen.setdefault((call.op, inputs, *call.outputs, len(call.writes)), [])
+        for earlier in alike[-_MOST_COMPARED:]:
+            # repr tells -0.0 from 0.0.
+            if earlier.is_live and repr(earlier.arguments) == repr(call.arguments):
+                return earlier.writes
+        alike.append(call)
         return None
 
     return reuse

@@ -58,8 +58,8 @@ def scaled(size: Size, offset: int, divisor: int) -> Size:
 
 def broadcast(shapes: Iterable[Sizes]) -> Sizes:
     """numpy's rule, for shapes that obey it."""
-    columns = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
-    return tuple(_widest(column) for column in columns)[::-1]
+    columns = zip_longest(*[shape[::-1] for shape in shapes], fillvalue=1)
+    return tuple(map(_widest, columns))[::-1]
 
 
 def _widest(sizes: Sequence[Size]) -> Size:

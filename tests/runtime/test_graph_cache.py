@@ -1,7 +1,5 @@
 """An optimised graph is kept, and found again only by what it was made of."""
 
-import shutil
-
 import numpy as np
 import pytest
 
@@ -96,11 +94,16 @@ def test_a_cache_that_cannot_be_written_costs_only_time(imports, tmp_path):
     assert result(save(tmp_path / "m.onnx", 1)) == 2
 
 
-def test_the_size_cap_holds_for_graphs_too(imports, tmp_path, monkeypatch):
-    result(path := save(tmp_path / "m.onnx", 1))
+def test_graphs_keep_within_half_of_the_cap(imports, tmp_path, monkeypatch):
+    paths = [save(tmp_path / f"{i}.onnx", i) for i in range(3)]
+    result(paths[0])
     monkeypatch.setenv("OARLOCK_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("OARLOCK_CACHE_SIZE", "2K")
-    result(shutil.copy(path, tmp_path / "too_large.onnx"))
-    assert len(entries(tmp_path)) == 1
+    result(paths[1])
+    [first] = entries(tmp_path)
+    monkeypatch.setenv("OARLOCK_CACHE_SIZE", "4K")
+    result(paths[2])
+    [last] = entries(tmp_path)
+    assert last != first
     upkeep.clear()
     assert entries(tmp_path) == []

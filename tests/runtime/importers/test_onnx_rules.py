@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx_models import assert_agrees, normal, onnx, parse, save
 
+import oarlock as ol
 from oarlock import runtime as rt
 
 WEIGHTS = {
@@ -137,3 +138,13 @@ def test_a_node_that_cannot_be_honoured_is_refused(opset, nodes, message, tmp_pa
     model = parse(f"(float[n, 4, h, w] x) => (y) {{{nodes}}}", opset, **WEIGHTS)
     with pytest.raises(rt.ModelError, match=rf"model.onnx: node 'y' \(\w+\): .*{message}"):
         rt.load(save(model, tmp_path))
+
+
+@pytest.mark.parametrize("operator", ["GatherElements", "GatherND"])
+def test_an_index_beyond_its_own_axis_is_refused_though_it_lies_inside_the_tensor(
+    operator, tmp_path
+):
+    text = f"(float[3, 2] x, int64[1, 2] i) => (y) {{y = {operator}(x, i)}}"
+    predictor = rt.Predictor(save(parse(text), tmp_path))
+    with pytest.raises(ol.KernelError, match="index 3 is out of range"):
+        predictor.run({"x": normal(3, 2), "i": np.int64([[0, 3]])})
