@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from graphs import SOURCE, graph, node, ramp
+from graphs import SOURCE, graph, node, ops, ramp
 
 from oarlock import runtime as rt
 from oarlock.cli.main import main
+from oarlock.op_registry import _native, introspection
 from oarlock.runtime import inspection, predictor
+from oarlock.tuner.candidates import candidates_for, for_node
 
 NAME = "<script>alert(1)</script>"
 RUN = "run", "model.oarlock", "--input", "x=x.npy"
@@ -70,7 +72,7 @@ def test_the_page_draws_every_edge_and_keeps_names_as_text(oarlock):
 def test_compare_names_the_first_node_that_the_passes_broke(oarlock, monkeypatch):
     status, report = oarlock(*RUN, "--compare")
     assert (status, report["compare"]["passed"]) == (0, True)
-    monkeypatch.setattr(predictor, "optimize", lambda _: model(k=2.01))
+    monkeypatch.setattr(predictor, "optimized", lambda *_: model(k=2.01))
     status, report = oarlock(*RUN, "--compare")
     difference = report["compare"]["first_difference"]
     assert (status, difference["node"], difference["value"]) == (1, "second", "b")
@@ -123,3 +125,23 @@ def test_tune_takes_each_distinct_call_at_its_real_shapes(monkeypatch, tmp_path)
 def test_bad_usage_is_named(oarlock, words, message):
     status, report = oarlock(*words)
     assert status == 2 and message in report["error"]
+
+
+def test_tune_times_a_node_as_the_executor_runs_it_with_its_constants_prepared_once():
+    x, w = ramp(3, 4), ramp(4)
+    nodes = [node("either", "a", x="x", weight="w"), node("either", "y", x="x", weight="z")]
+    calls = inspection.node_calls(graph(nodes, ["a", "y"], "xz", w=w), {"x": x, "z": w})
+    (op, arguments, constant), (_, _, varying) = sorted(calls, key=lambda x: len(x[2].varying))
+    assert (constant, varying) == (({"x"}, "packed"), ({"x", "weight"}, "default"))
+    everything = candidates_for(op, arguments, 1)
+    assert {x.name for x in for_node(everything, constant)} == {"packed"}
+    assert for_node(everything, varying) == everything
+
+    def prepares(use):
+        keeper, before = _native.Keeper({*use.varying}), ops().counters()[0]
+        for _ in range(3):
+            y = introspection.run(op.using("packed"), arguments, services=keeper)["y"]
+        np.testing.assert_array_equal(y, op(x, w))
+        return ops().counters()[0] - before
+
+    assert (prepares(constant), prepares(varying)) == (1, 3)
