@@ -9,6 +9,9 @@
 #include "detail/convolution_passes.h"
 #include "detail/convolution_winograd.h"
 #include "detail/gemm_shapes.h"
+#ifdef BUILTIN_ONEDNN
+#include "detail/convolution_onednn.h"
+#endif
 
 namespace {
 
@@ -92,6 +95,19 @@ void conv(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> residual, Int
       builtin::sliding_window(x, kernel_shape(x, weight), {strides, pads, dilations, auto_pad});
   Compute(forward_pass(window, x, y.dim(-1)), call.operands);
 }
+
+#ifdef BUILTIN_ONEDNN
+void conv_by_onednn(ol::In<float> x, ol::In<float> weight, ol::In<float> bias,
+                    ol::In<float> residual, Ints strides, Ints pads, Ints dilations,
+                    ol::Str auto_pad, int64_t groups, ol::Str activation, MaybeFloat alpha,
+                    MaybeFloat beta, double scale, double shift, ol::Out<float> y) {
+  const Call<float> call(x, weight, bias, residual, groups,
+                         builtin::Activation<float>(activation, alpha, beta, scale, shift), y);
+  const builtin::Window window =
+      builtin::sliding_window(x, kernel_shape(x, weight), {strides, pads, dilations, auto_pad});
+  onednn::convolve(window, x, weight, call.operands);
+}
+#endif
 
 template <class T, TileFor<T> Tile = gemm::fitting_tile<T>>
 void pack_weight(ol::In<T> weight, int64_t groups) {
@@ -223,7 +239,8 @@ OL_VARIANT_IF(conv, winograd2, WINOGRAD_APPLIES "6", conv<float, by_winograd<2>>
 OL_PREPARE(conv, winograd2, "(weight)", winograd::transform_weight<2>);
 OL_VARIANT_KNOB(conv, winograd2, patches, 48, 12, 24, 96);
 
-// Its weights take four times the memory, and so is left to layers that have at most 9 MiB then.
+// Its transformed weight takes four times the memory, so it is left to layers where that is 9 MiB
+// at most.
 OL_VARIANT_IF(conv, winograd4, WINOGRAD_APPLIES "10 and i * o <= 65536",
               conv<float, by_winograd<4>>);
 OL_PREPARE(conv, winograd4, "(weight)", winograd::transform_weight<4>);
@@ -231,6 +248,11 @@ OL_VARIANT_KNOB(conv, winograd4, patches, 24, 12, 48, 96);
 
 OL_VARIANT_IF(conv, depthwise, "i == 1, o == groups", conv<float, by_channel>,
               conv<double, by_channel>);
+
+#ifdef BUILTIN_ONEDNN
+OL_VARIANT(conv, onednn, conv_by_onednn);
+OL_PREPARE(conv, onednn, "(weight, groups)", onednn::pack_weight);
+#endif
 
 // A pointwise `conv`, whose arguments start with `first_`, and then a depthwise one. What lies
 // between them is made a few lines at a time, and never leaves the cache.

@@ -198,6 +198,10 @@ OL_VEC_INLINE void add_terms(ol::Vec<T> (&sums)[Rows][Vectors], const Segment<T>
   BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) a[r] = segment.a[r];
   const T* b = panel + segment.k * kWidth;
   for (const T* const end = b + segment.depth * kWidth; b != end; i += step, b += kWidth) {
+#ifndef __arm__
+    // gcc would make a second loop for a step of 1, which advances each row's pointer by itself.
+    __asm__("" : "+r"(i));
+#endif
     if constexpr (Rows * Vectors >= 6) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
       ahead += ahead_step;

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock as ol
-from oarlock.builtin_ops import convolution_ref
+from oarlock.builtin_ops import convolution_build, convolution_ref
 
 # (batch and spatial dims, input channels, output channels, kernel, attributes)
 LAYERS = [
@@ -189,6 +189,16 @@ def test_a_filter_for_each_channel_takes_the_depthwise_path():
     x, weight = whole_numbers((1, 8, 8, 4), (3, 3, 1, 4))
     for op in (ol.ops.conv, ol.ops.conv_transpose):
         assert op.explain(x, weight, groups=4).variant.startswith("depthwise")
+
+
+@pytest.mark.parametrize(("size", "c", "o", "kernel", "attributes"), LAYERS, ids=str)
+def test_onednn_is_a_variant_that_runs_only_when_picked(size, c, o, kernel, attributes):
+    if not convolution_build.options():
+        pytest.skip("onednn-devel-cpu-gomp is not installed")
+    x, weight, bias = whole_numbers((*size, c), (*kernel, c // attributes.get("groups", 1), o), o)
+    assert not ol.ops.conv.explain(x, weight, **attributes).variant.startswith("onednn")
+    y = ol.ops.conv.using("onednn")(x, weight, bias, activation="relu", **attributes)
+    assert_array_equal(y, convolution_ref.conv(x, weight, bias, activation="relu", **attributes))
 
 
 def test_huge_strides_pads_and_dilations_read_nothing_outside():
