@@ -26,7 +26,7 @@ def test_check_of_a_typical_op(race, tmp_path_factory):
     peaks = [0]
 
     def check(cache):
-        command = [sys.executable, "-m", "oarlock.cli", "check", EXAMPLE]
+        command = [sys.executable, "-m", "oarlock.cli", "check", EXAMPLE, "--device=cpu"]
         environment = {**os.environ, "OARLOCK_CACHE": str(cache), "CCACHE_DISABLE": "1"}
         ended = threading.Event()
         start = time.perf_counter()

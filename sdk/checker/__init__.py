@@ -4,7 +4,7 @@
 |---|---|
 | what to try | `space`, `sweep`, `values`, `draws`, `cases` |
 | running kernels, in a child process | `child`, `worker`, `builds`, `diagnosis` |
-| CUDA: its builds, and the simulated device that watches them | `devices`; `simulation`, `watcher/` |
+| CUDA: its builds, and the device that watches them | `devices`; `simulation`, `watcher/` |
 | what is right | `references`, `oracle`, `tolerance`, `allowances`, `differences` |
 | one input; all inputs; the smallest | `trial`; `campaign`; `shrinking` |
 | telling the user | `checking`, `parts`, `report`, `wording`, `replay` |

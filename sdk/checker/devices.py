@@ -22,7 +22,16 @@ _WATCHER = Recipe(
     libraries=("dl",),
 )
 _WATCHED_FLAGS = (
-    *(cudasim.WATCHED, "-O1", "-g1", "-gdwarf-4", "-w", "-fno-plt", "-U_FORTIFY_SOURCE"),
+    *(
+        cudasim.WATCHED,
+        "-O1",
+        "-g1",
+        "-gdwarf-4",
+        "-w",
+        "-fno-plt",
+        "-fno-lto",
+        "-U_FORTIFY_SOURCE",
+    ),
     *("-fsanitize=thread,alignment", "-fsanitize-recover=alignment"),
 )
 # Every access must be reported as the source has it: none moved, merged or folded away.

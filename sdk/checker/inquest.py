@@ -142,7 +142,7 @@ class Inquest:
             if run.chunking == "reversed" and kind != "race":
                 yield "it fails only when blocks and threads run from the last to the first"
             if run.placement == "shifted":
-                yield "it fails only when a tensor is aligned to no more than its element, as x[1:] is"
+                yield "it fails only when a tensor is aligned to its element alone, as x[1:] is"
         elif run.chunking not in ("whole", "threads"):
             order = "" if run.chunking == "grain" else f" in {run.chunking} order"
             yield f"it fails only with {run.threads} threads, or with several chunks{order}"

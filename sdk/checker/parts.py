@@ -35,7 +35,7 @@ DEVICES = ("cpu", "cudasim", "cuda")
 
 @dataclass(frozen=True)
 class Part:
-    """A share of one op's check on one device. It can be pickled, for a process with these files."""
+    """A share of one op's check on one device. A process that sees these files can unpickle it."""
 
     op: Op
     reference: Function | None
@@ -122,7 +122,7 @@ def run_parts(parts: Sequence[Part], progress: Progress = lambda *_: None) -> It
         builds_of = functools.cache(lambda *args: stack.enter_context(Builds(*args)))
         background = stack.enter_context(ThreadPoolExecutor(1))
         # Without a card, all that can be done for one is to compile, and that needn't hold us up.
-        compiled = functools.cache(functools.partial(background.submit, _compile_for_a_card))
+        compiled = functools.cache(lambda library: background.submit(_compile_for_a_card, library))
         for part in parts:
             if part.effort.device == "cuda":
                 compiled(introspection.library_of(part.op))
@@ -166,7 +166,7 @@ def _without_running(part: Part, compiled: Future[str | None], parts: Sequence[P
         )
         return findings
     if any(other.effort.device == "cudasim" for other in parts):
-        findings.note("there is no GPU here, so the simulator (cudasim) stands in for one")
+        findings.note("there is no GPU here, so CUDA kernels are left to the simulator (cudasim)")
     else:
         findings.skipped.append(f"the CUDA kernels of {name} cannot run: {cuda.missing()}")
     if archs:

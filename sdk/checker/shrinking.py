@@ -39,6 +39,8 @@ def shrink(
 
 def _candidates(subject: Subject, plan: Plan, call: Call) -> Iterator[tuple[Plan, Call]]:
     space = subject.space
+    if call.run.device != "cpu":  # It may get few attempts, and the hints rest on these.
+        yield from ((plan, plainer) for plainer in _plainer_calls(subject, call) if plainer != call)
     for simpler in _smaller_examples(space, plan) if plan.drawn else _smaller(space, plan, True):
         yield simpler, call
     for plainer in _plainer_calls(subject, call):

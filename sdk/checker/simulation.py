@@ -47,7 +47,7 @@ class Device:
         """Ends the call."""
         texts = (ctypes.c_char_p * 4)()
         self._library.oarlock_sim_end(texts)
-        kind, message, *suspects = (text.decode(errors="replace") for text in texts)
+        kind, message, *suspects = ((x or b"").decode(errors="replace") for x in texts)
         return Sighting(kind, message, "\n".join(filter(None, suspects)))
 
 

@@ -185,9 +185,10 @@ def call(op: Op, request: Request, shapes: dict[str, Any], run: Run) -> Outcome:
 
     def place(label: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         if shifted and zlib.crc32(label.encode(), seed) % 3:
-            whole: Array = probe.place(label, (math.prod(shape) + 1,), dtype)
-            return whole[1:].reshape(shape)
-        return probe.place(label, shape, dtype)
+            placed: Array = probe.place(label, (math.prod(shape) + 1,), dtype)[1:].reshape(shape)
+        else:
+            placed = probe.place(label, shape, dtype)
+        return placed
 
     def copy(label: str, array: Array) -> Array:
         placed = place(label, array.shape, array.dtype)

@@ -78,6 +78,9 @@ class Device : public Block<Device> {
       const std::string rest = fault.text + std::strlen("a launch");
       return fault.set("launch", "a launch%s%s", module_.place_of_caller().c_str(), rest.c_str());
     }
+    if (module_.thread_locals.empty()) {
+      return fault.set("error", "%s", "the simulator needs the library's symbols: don't strip it");
+    }
     if (!begin(launch, settings_.backwards)) return fault.text;
     prepare_shared(launch);
     order_.begin_launch();

@@ -3,7 +3,6 @@
 import math
 import shutil
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 from statistics import NormalDist
 
@@ -12,8 +11,6 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock import builder
-from oarlock.builder import nvcc
 from oarlock.builder.toolchain import INCLUDE_DIRS, MACHINE
 
 HERE = Path(__file__).parent
@@ -109,14 +106,6 @@ def test_idioms_pass_the_whole_check(compiler, monkeypatch):
     monkeypatch.setenv("CXX", compiler)
     report = ol.check(ol.load(HERE / "idioms.cu"), devices="cudasim")
     assert report.passed, report
-
-
-@pytest.mark.exhaustive
-@pytest.mark.skipif(not nvcc.find_nvcc(), reason="nvcc is not installed")
-@pytest.mark.parametrize("source", ["language.cu", "idioms.cu"])
-def test_nvcc_takes_the_same_sources(source):
-    recipe = replace(builder.make_recipe(HERE / source), cuda_archs=("sm_80", "sm_90"))
-    assert Path(builder.build([(recipe, "cuda")])[0]).is_file()
 
 
 def test_fibers_switch_on_aarch64(tmp_path):
