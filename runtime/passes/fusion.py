@@ -63,11 +63,12 @@ def _affine(g: Editor, x: Tensor, scale: Array | None, shift: Array | None) -> A
     if product["bias"] and (bias is None or bias.shape != (x.shape or ())[-1:]):
         return None
     if scale is not None:
-        # A matmul's weight is large beside its result, and may be mapped from a file.
-        weight = None if product.builtin == "matmul" else product["weight"].array
-        if weight is None or (product.builtin != "conv" and product["groups"] != 1):
+        param = "b" if product.builtin == "matmul" else "weight"
+        weight, is_transposed = product[param].array, product.builtin == "conv_transpose"
+        if weight is None or (is_transposed and product["groups"] != 1):
             return None
-        changes["weight"] = weight * (scale if product.builtin == "conv" else scale[:, None])
+        has_output_rows = is_transposed or product.arguments.get("transpose_b")
+        changes[param] = weight * (scale[:, None] if has_output_rows else scale)
         bias = None if bias is None else bias * scale
     if shift is not None:
         bias = shift.copy() if bias is None else bias + shift

@@ -108,13 +108,19 @@ _MOVES = {
 }
 
 
+def _leaves_channels_last(transpose: Call) -> bool:
+    """After a window, or where the model itself goes back to channels first, as ConvNeXt does."""
+    x = transpose["x"]
+    return bool(x.written_by(*_WINDOWS) or (x.writer and transpose["perm"] == [0, 3, 1, 2]))
+
+
 def rules() -> Rules:
     """For one sweep. Other transposes, such as an attention's, stay where they are."""
     moving: set[Call | None] = set()
 
     def transposed(x: Tensor) -> _Moved | None:
         writer = x.written_by("transpose")
-        if writer and (writer in moving or writer["x"].written_by(*_WINDOWS)):
+        if writer and (writer in moving or _leaves_channels_last(writer)):
             perm = permutation(writer)
             return _Moved(writer["x"], perm) if perm else None
         return None

@@ -103,7 +103,8 @@ def exact_quotient(factors: Sequence[Size], divisors: Sequence[Size]) -> Size | 
 
 
 def _factored(sizes: Sequence[Size]) -> tuple[int, list[Unknown]]:
-    multiple, unknowns = 1, []
+    multiple = 1
+    unknowns: list[Unknown] = []
     for size in sizes:
         if isinstance(size, int):
             multiple *= size

@@ -124,3 +124,29 @@ def test_activations_agree_with_pytorch(name, torch_name, options):
     x = np.linspace(-120, 120, 100_003, dtype=np.float32)
     expected = getattr(torch.nn.functional, torch_name)(torch.tensor(x).double(), **options)
     assert_allclose(getattr(ol.ops, name)(x, **options), expected, rtol=1e-6, atol=5e-7)
+
+
+def test_a_formula_gives_the_bits_of_its_ops_also_over_its_first_operand():
+    rng = np.random.default_rng(0)
+    x, z = rng.standard_normal((2, 3, 700, 24), np.float32)
+    gate = rng.standard_normal((3, 1, 24), np.float32)
+    expected = ol.ops.subtract(ol.ops.tanh(ol.ops.add(ol.ops.multiply(z, gate), x)), x)
+    ol.ops.elementwise(x, [z, gate], "1 2 multiply 0 add tanh 0 subtract", out=x)
+    np.testing.assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("", "leaves one value"),
+        ("0", "ends in a function"),
+        ("0 1 relu", "leaves one value"),
+        ("0 add", "add lacks a value"),
+        ("0 2 add", "word 2 .* an operand from 0 to 1"),
+        ("0 1 ad", "word 3 .* neither a function"),
+        ("0" + " abs" * 32, "more than 32 words"),
+    ],
+)
+def test_a_bad_formula_is_refused(formula, message):
+    with pytest.raises(ValueError, match=message):
+        ol.ops.elementwise(np.ones(3), [np.ones(3)], formula)

@@ -30,7 +30,7 @@ def assert_agrees_with_paddle(folder, tolerance):
 def test_mobilenet_v1_is_its_convolutions_and_little_else():
     graph = assert_agrees_with_paddle(model_zoo.folder("paddle_mobilenet") / "mobilenet_v1", 1e-3)
     others = [node.op.removeprefix("oarlock.") for node in graph.nodes if "conv" not in node.op]
-    assert others == ["transpose", "adaptive_average_pool", "transpose", "flatten", "matmul"]
+    assert others == ["transpose", "adaptive_average_pool", "reshape", "matmul"]
 
 
 @pytest.mark.parametrize(

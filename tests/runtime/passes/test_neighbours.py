@@ -50,6 +50,22 @@ def test_projections_with_something_between_them_stay_two(between):
     assert optimized(lambda g, x: conv(g, conv(g, x, **between)), PIXELS) == ["conv", "conv"]
 
 
+@pytest.mark.parametrize("transpose_b", [False, True])
+def test_a_matmul_takes_a_scale_by_column_and_then_its_residual(transpose_b):
+    def net(g, x):
+        return x + normal(4) * g.matmul(x, normal(4, 4), normal(4), transpose_b=transpose_b)
+
+    assert optimized(net, PIXELS) == ["matmul"]
+
+
+def test_a_model_that_goes_channels_last_by_itself_keeps_no_transposes_inside():
+    def net(g, x):
+        y = g.channels_first(g.layer_norm(conv(g, x)), 4)
+        return conv(g, g.channels_last(g.abs(y) * normal(4, 1, 1), 4))
+
+    assert "transpose" not in optimized(net, PIXELS)
+
+
 def test_a_gated_residual_is_one_multiplication():
     def net(g, x):
         return x + x * g.hard_sigmoid(conv(g, g.adaptive_average_pool(x)))
