@@ -13,7 +13,6 @@ from oarlock.builtin_ops import catalog, families
 from oarlock.op_registry import introspection
 
 FAMILIES = sorted(path.stem for path in catalog.FOLDER.glob("*.cu"))
-SECONDS_PER_FAMILY = 1
 
 
 @pytest.fixture(params=["cudasim", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -40,7 +39,7 @@ def shifted(x):
 def assert_agrees(op, label, *arguments, knobs=None, tolerance=0, **attributes):
     expected = op(*arguments, **attributes)
     got = op.using(label, **knobs or {})(*arguments, **attributes)
-    note = f"{op.__name__} {[np.shape(x) for x in arguments[:2]]} {attributes} {knobs}"
+    note = f"{op.__name__} {[x.shape for x in arguments if isinstance(x, np.ndarray)]} {attributes} {knobs}"
     np.testing.assert_allclose(got, expected, tolerance, tolerance, err_msg=note, strict=True)
 
 
@@ -60,10 +59,16 @@ def test_the_docs_list_the_ops_that_have_a_cuda_form(repo):
     assert set(re.findall(r"\w+", " ".join(cells))) == catalog.cuda_forms()
 
 
+@pytest.mark.parametrize("name", ["softmax", "matmul"])
+def test_the_shared_row_and_tile_code_passes_a_brief_check_for_races(name):
+    report = ol.check(getattr(ol.ops, name), budget=1, devices="cudasim")
+    assert report.passed and not report.skipped, str(report)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_passes_a_brief_check(family, target):
-    library = families.open_family(family)
-    report = ol.check(library, budget=SECONDS_PER_FAMILY, sanitizers=False, devices=target)
+def test_a_family_passes_a_brief_check_on_the_card(family):
+    report = ol.check(families.open_family(family), budget=5, devices="cuda")
     assert report.passed and not report.skipped, str(report)
 
 
@@ -72,6 +77,45 @@ def test_a_family_passes_a_brief_check(family, target):
 def test_an_op_passes_the_full_check_in_the_simulator(name):
     report = ol.check(getattr(ol.ops, name), devices="cudasim")
     assert report.passed and not report.skipped, str(report)
+
+
+def examples():
+    """Arguments for the ops that no other test here calls."""
+    x, image = normal(3, 5, 12), normal(2, 9, 8, 5)
+    unary = "abs negative reciprocal sqrt floor ceil exp log tanh erf relu leaky_relu sigmoid silu"
+    for name in [*unary.split(), "gelu", "hard_sigmoid", "hard_swish"]:
+        yield from [(name, normal(35)), (name, shifted(x))]
+    for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum", "power"):
+        yield from [(name, x, normal(5, 1)), (name, normal(7), normal(4, 1))]
+    yield "multiply", np.int64([2**62, -3]), np.int64([[4], [5]])
+    yield "clip", x, np.float32(-0.5), None
+    for to in ("float16", "float64", "int8", "uint8", "int64", "bool"):
+        yield from [("cast", x * 200, to), ("cast", whole(9, dtype=np.int32) * 99, to)]
+    yield "batch_norm", x, *abs(normal(4, 5)), 1e-5, 1
+    for name in ("mean", "max", "min"):
+        yield from [(name, x, [0, 2]), (name, x, [1])]
+    yield "max_pool", image, [3, 2], [2], [1], [1, 2], "none", True
+    yield "average_pool", image, [3, 2], [2], [1], [1, 2], "none", True, True
+    yield from [(name, image, [4, 3]) for name in ("adaptive_max_pool", "adaptive_average_pool")]
+    yield from [("transpose", normal(2, 35, 41), [0, 2, 1]), ("transpose", x, [1, 0, 2])]
+    yield "gather", x, np.int64([[4, -5], [0, 2]]), 1
+    yield "slice", x, [-1, 4], [-9, 12], [0, 2], [-2, 1]
+    yield "concat", [x, x[:, :0], x[:, :2]], 1
+    yield "split", x, None, 2, 3
+    yield "broadcast_to", x[:, :1], [2, 3, 4, 12]
+    for mode in ("constant", "reflect", "edge", "wrap"):
+        yield "pad", x, [1, -1, 0, 7, 2, 1], mode, np.float32(3)
+    q, k, v = normal(2, 37, 40), normal(70, 40), normal(2, 70, 133)
+    yield from [
+        ("attention", q, k, v, normal(37, 70) > 0, True),
+        ("attention", q, k, v, normal(70)),
+    ]
+    yield "self_attention", normal(2, 35, 18), normal(2, 1, 1, 35), 3
+
+
+def test_each_op_gives_what_the_cpu_gives(target):
+    for name, *arguments in examples():
+        assert_agrees(getattr(ol.ops, name), f"default@{target}", *arguments, tolerance=1e-5)
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "layer_norm", "rms_norm"])
