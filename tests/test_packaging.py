@@ -12,6 +12,8 @@ import pytest
 
 PIP = ["-m", "pip", "--disable-pip-version-check", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+EXPORT_READS = ["op_registry/core", "runtime/core", "runtime/include"]
+EXPORT_READS += ["runtime/capi", "runtime/bench", "runtime/exporting"]
 USE_PLUGIN = """
 import ctypes, numpy as np, oarlock as ol
 op = ol.registry["squash.squash"]
@@ -60,6 +62,10 @@ def test_installed_from_a_wheel_it_checks_a_users_file_and_builds_a_plugin(clone
     run(sys.executable, "-m", "build", "--no-isolation", cwd=clone, CXXFLAGS="-g0")
     python = new_environment(tmp_path / "venv")
     run(python, *PIP, "install", *OFFLINE, "-I", *clone.glob("dist/*.whl"), cwd=tmp_path)
+    [installed] = tmp_path.glob("venv/lib/python*/site-packages/oarlock")
+    for folder in EXPORT_READS:
+        wanted = {x.relative_to(clone) for x in (clone / folder).rglob("*.*")}
+        assert wanted and [x for x in wanted if not (installed / x).exists()] == []
     shutil.rmtree(clone)
     check_a_users_file(python, tmp_path)
     run(python, *PIP, "install", "--no-index", "./squash", cwd=tmp_path)

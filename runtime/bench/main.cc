@@ -1,6 +1,5 @@
 // oarlock-bench. It times a model through the C API, as a user's program would run it.
 #include <oarlock/predictor.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -147,6 +146,17 @@ std::vector<NodeTime> profile(const Predictor& predictor, const std::vector<Arra
   return rows;
 }
 
+// getrusage would count the process that started this one too.
+int64_t peak_memory_bytes() {
+  const std::unique_ptr<FILE, int (*)(FILE*)> status(std::fopen("/proc/self/status", "re"),
+                                                     std::fclose);
+  long kibibytes = 0;
+  for (char line[256]; status && std::fgets(line, sizeof line, status.get());) {
+    std::sscanf(line, "VmHWM: %ld", &kibibytes);
+  }
+  return int64_t{kibibytes} * 1024;
+}
+
 NamedShape describe(const Array& array) {
   return {array.name(), oarlock_type_name(array.type()), array.shape()};
 }
@@ -190,9 +200,7 @@ int run(const Options& options) {
   if (options.profile) {
     report.profile = profile(predictor, feeds, std::min(report.seconds.size(), kMostProfiledRuns));
   }
-  if (rusage used; !getrusage(RUSAGE_SELF, &used)) {
-    report.peak_memory_bytes = int64_t{used.ru_maxrss} * 1024;
-  }
+  report.peak_memory_bytes = peak_memory_bytes();
   options.json ? print_json(report) : print_text(report);
   const auto has_record = [](const TunedCall& call) { return call.record.has_value(); };
   return std::all_of(report.tuned.begin(), report.tuned.end(), has_record) ? 0 : kFailedCheck;

@@ -17,11 +17,11 @@ from oarlock.builder import compilation, cross
 from oarlock.builder.toolchain import INCLUDE_DIRS
 from oarlock.op_registry.library import Library
 from oarlock.runtime.exporting import linking, sources
-from oarlock.runtime.loading import naming
 from oarlock.runtime.predictor import Model, Predictor
 
 FORMAT_VERSION = 1
 _FIRST_LINE = "oarlock-export: "
+_ASIDE = ".oarlock-*.part"
 _HERE = Path(__file__).parent
 _TEMPLATES = {
     "oarlock.pc": "lib/pkgconfig",
@@ -38,6 +38,8 @@ class Exported(NamedTuple):
     platform: str
     compiler: str
     targets: list[str]
+    float64: bool
+    """Whether the built-ins take it."""
     ops: list[str]
 
 
@@ -57,63 +59,67 @@ def export(
     platform = cross.find_platform(target)
     toolchain = cross.toolchain_for(platform)
     compiler = compilation.probe(toolchain)
-    with _staging(Path(out).resolve()) as folder, linking.linker_for(platform, toolchain) as linker:
-        libraries = list(libraries)
-        graph = Predictor(model, optimize=optimize).graph
-        with naming(model) if isinstance(model, str | os.PathLike) else contextlib.nullcontext():
-            linked = sources.op_libraries((node.op for node in graph.nodes), libraries)
+    out = Path(out).resolve()
+    _require_usable(out)
+    libraries = list(libraries)
+    graph = Predictor(model, optimize=optimize).graph
+    float64 = sources.may_have_float64(graph)
+    linked = sources.op_libraries((node.op for node in graph.nodes), libraries, float64=float64)
+    exported = Exported(
+        __version__,
+        _commit(),
+        platform.triple,
+        f"{compiler.family} {compiler.version}",
+        list(platform.targets),
+        float64,
+        sorted(op for library in linked for op in library.ops),
+    )
+    with linking.linker_for(platform, toolchain) as linker:
         [bench] = linker.compile(linked, [sources.bench_recipe()])
-        for name in ("bin", *_TEMPLATES.values()):
-            (folder / name).mkdir(parents=True, exist_ok=True)
-        linker.static_library(folder / "lib/liboarlock.a")
-        linker.shared_library(folder / "lib/liboarlock.so")
-        linker.program(bench, folder / "bin/oarlock-bench")
-        graph.save(folder / "model.oarlock")
-        exported = Exported(
-            __version__,
-            _commit(),
-            platform.triple,
-            f"{compiler.family} {compiler.version}",
-            list(platform.targets),
-            sorted(op for library in linked for op in library.ops),
-        )
-        _write_headers(folder / "include")
-        _write_descriptions(folder, exported, [*linker.op_link_flags, *linker.system_libraries()])
+        with _staging(out) as folder:
+            for name in ("bin", *_TEMPLATES.values()):
+                (folder / name).mkdir(parents=True, exist_ok=True)
+            linker.static_library(folder / "lib/liboarlock.a")
+            linker.shared_library(folder / "lib/liboarlock.so")
+            linker.program(bench, folder / "bin/oarlock-bench")
+            graph.save(folder / "model.oarlock")
+            _write_headers(folder / "include")
+            _write_descriptions(folder, exported, linker.static_link_flags())
     return exported
+
+
+def _nearest_folder(out: Path) -> Path:
+    return next(path for path in (out, *out.parents) if path.exists())
+
+
+def _require_usable(out: Path) -> None:
+    nearest = _nearest_folder(out)
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise ValueError(f"{nearest} is no folder that can be written to")
+    described = out / "version.txt"
+    is_export = described.is_file() and described.read_bytes().startswith(_FIRST_LINE.encode())
+    if nearest == out and not is_export and not all(x.match(_ASIDE) for x in out.iterdir()):
+        raise ValueError(f"{out} is neither empty nor an earlier export; pick another folder")
 
 
 @contextlib.contextmanager
 def _staging(out: Path) -> Iterator[Path]:
     """An empty folder, whose files then become those of `out`."""
-    exists = out.exists()
-    if exists and any(out.iterdir()) and not _is_export(out):
-        raise ValueError(f"{out} is neither empty nor an earlier export; pick another folder")
-    # One that exists stays itself: it may be a mount, a shell's folder, or hold the user's files.
-    nearest = next(path for path in (out, *out.parents) if path.exists())
-    aside = nearest / f".oarlock-{os.urandom(8).hex()}.part"
-    try:
-        aside.mkdir()
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(out)) from None
+    aside = _nearest_folder(out) / _ASIDE.replace("*", os.urandom(8).hex())
+    aside.mkdir()
     try:
         yield aside
-        if not exists:
+        if aside.parent != out:
             out.parent.mkdir(parents=True, exist_ok=True)
             aside.rename(out)
             return
+        # It stays itself: it may be a mount, a shell's working directory, or hold the user's files.
         for path in sorted(path for path in aside.rglob("*") if path.is_file()):
             placed = out / path.relative_to(aside)
             placed.parent.mkdir(parents=True, exist_ok=True)
             path.replace(placed)
     finally:
         shutil.rmtree(aside, ignore_errors=True)
-
-
-def _is_export(folder: Path) -> bool:
-    described = folder / "version.txt"
-    if described.is_file():
-        return described.read_bytes().startswith(_FIRST_LINE.encode())
-    return all(path.match(".oarlock-*.part") for path in folder.iterdir())  # One that was killed.
 
 
 def _commit() -> str:
@@ -143,7 +149,7 @@ def _write_descriptions(folder: Path, exported: Exported, link_flags: list[str])
         (folder / place / name).write_bytes(os.fsencode(template.substitute(values)))
     lines = [f"{_FIRST_LINE}{FORMAT_VERSION}"]
     for key, value in exported._asdict().items():
-        lines.append(f"{key}: {value if isinstance(value, str) else ' '.join(value)}")
+        lines.append(f"{key}: {' '.join(value) if isinstance(value, list) else value}")
     (folder / "version.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
     licence = importlib.metadata.distribution("nlohmann-json").read_text("licenses/LICENSE")
     (folder / "NOTICE.txt").write_text(

@@ -53,8 +53,7 @@ class Linker:
         self.platform, self.toolchain, self._work = platform, toolchain, work
         self._objcopy = cross.binutil(platform, toolchain, "objcopy")
         self._objects: list[str] = []
-        self.op_link_flags: list[str] = []
-        """What the op libraries link, other than their own code."""
+        self._op_link_flags: list[str] = []
 
     def compile(self, libraries: Sequence[OpLibrary], programs: Sequence[Recipe]) -> list[str]:
         """Makes the library's objects, and gives those of the programs."""
@@ -69,20 +68,22 @@ class Linker:
         includes = [f"-I{folder}" for folder in sources.INCLUDE_DIRS]
         self._drive("-fPIC", "-fvisibility=hidden", *includes, "-c", "linked.cc", "-o", "linked.o")
         self._objects.append("linked.o")
-        self.op_link_flags = [flag for x in libraries for flag in _final_link_flags(x.recipe)]
+        self._op_link_flags = [flag for x in libraries for flag in _final_link_flags(x.recipe)]
         return paths[: len(programs)]
 
     def static_library(self, path: Path) -> None:
         """One object, in which only the C API is global."""
         self._drive("-r", "-nostdlib", *self._objects, "-o", "all.o")
-        self._keep_global("oarlock_*", "all.o", "oarlock.o")
+        # The core's constructors go before a program's own, which may open a model.
+        first = "--rename-section=.init_array=.init_array.00101"
+        self._keep_global("oarlock_*", "all.o", "oarlock.o", first)
         self._run(cross.binutil(self.platform, self.toolchain, "ar"), "rcsD", path, "oarlock.o")
 
     def shared_library(self, path: Path) -> None:
         """It is never unloaded, since the pool's threads stay in it."""
         (self._work / "exports.map").write_text(_EXPORTS)
         options = f"-Wl,--version-script=exports.map,-soname={path.name},-z,nodelete"
-        flags = (*self.toolchain.compile_flags, *self.op_link_flags)
+        flags = (*self.toolchain.compile_flags, *self._op_link_flags)
         # clang leaves a sanitizer's runtime to the program.
         whole = [] if any(x.startswith("-fsanitize") for x in flags) else ["-Wl,-z,defs"]
         self._link(path, "-shared", options, *whole)
@@ -92,11 +93,11 @@ class Linker:
         is_static = not (self.platform.is_host or self.platform.is_android)
         self._link(path, main, *(["-static"] if is_static else []))
 
-    def system_libraries(self) -> list[str]:
+    def static_link_flags(self) -> list[str]:
         """What a C compiler must be told to link beside the static library."""
         if self.platform.is_android:
-            return ["-lc++_static", "-lc++abi", "-lm", "-ldl"]
-        return ["-lstdc++", "-lm", "-ldl", "-pthread"]
+            return [*self._op_link_flags, "-lc++_static", "-lc++abi", "-lm", "-ldl"]
+        return [*self._op_link_flags, "-lstdc++", "-lm", "-ldl", "-pthread"]
 
     def _link(self, path: Path, *words: str) -> None:
         flags = ["-pthread", "-Wl,--gc-sections,--as-needed,-z,noexecstack"]
@@ -104,7 +105,7 @@ class Linker:
             flags.append("-s")
         if self.platform.is_android:  # Devices from Android 15 on may have 16 KiB pages.
             flags += ["-static-libstdc++", "-Wl,-z,max-page-size=16384"]
-        libraries = [*self.op_link_flags, *self.toolchain.link_flags, "-ldl"]
+        libraries = [*self._op_link_flags, *self.toolchain.link_flags, "-ldl"]
         self._drive(*flags, *words, *self._objects, *libraries, "-o", path)
 
     def _isolate(self, path: str, name: str) -> str:
@@ -114,8 +115,8 @@ class Linker:
         self._drive("-r", "-nostdlib", f"-Wl,-T,{name}.ld", f"{name}.local.o", "-o", f"{name}.o")
         return f"{name}.o"
 
-    def _keep_global(self, pattern: str, source: str, output: str) -> None:
-        keep = ("--wildcard", f"--keep-global-symbol={pattern}")
+    def _keep_global(self, pattern: str, source: str, output: str, *options: str) -> None:
+        keep = ("--wildcard", f"--keep-global-symbol={pattern}", *options)
         self._run(self._objcopy, "--remove-section=.group", *keep, source, output)
 
     def _drive(self, *words: str | Path) -> None:

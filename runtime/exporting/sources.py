@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import nlohmann_json
 
 from oarlock import op_registry
 from oarlock.builder import Recipe, cache
 from oarlock.builtin_ops import catalog
-from oarlock.op_registry import introspection
+from oarlock.op_registry import dtypes, introspection
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.registry import registry
-from oarlock.runtime.graph import ModelError
+from oarlock.runtime.graph import Graph, ModelError
+from oarlock.runtime.schemas import schema_of
 
 RUNTIME = Path(__file__).parent.parent
 CORE = Path(op_registry.__file__).parent
@@ -76,16 +76,36 @@ def piece(name: str, files: Iterable[Path], level: str) -> Recipe:
     return Recipe(name, (source,), (*flags, json_flag), INCLUDE_DIRS)
 
 
-def op_libraries(names: Iterable[str], also: Iterable[Library] = ()) -> list[OpLibrary]:
-    """The libraries of these registered ops, and those others. Refuses any without C++ sources."""
+def may_have_float64(graph: Graph) -> bool:
+    """Whether an input, a constant, a dtype attribute or an op's fixed output brings it in."""
+    found: list[Any] = [spec.dtype for spec in graph.inputs]
+    if any(dtype is None for dtype in found):
+        return True
+    found += [array.dtype for array in graph.constants.values()]
+    for node in graph.nodes:
+        schema = schema_of(node.op)
+        found += [
+            node.attributes.get(x.name, x.default) for x in schema.inputs if x.kind == "dtype"
+        ]
+        found += [x.dtype for x in schema.outputs]
+    return "f64" in map(dtypes.parse, found)
+
+
+def op_libraries(
+    names: Iterable[str], also: Iterable[Library] = (), *, float64: bool = True
+) -> list[OpLibrary]:
+    """The libraries of these registered ops, and those others. Refuses any without C++ sources.
+
+    Without `float64`, the built-ins lose their kernels for it: a third of their size.
+    """
     called: dict[Library, list[Op]] = {library: [] for library in also}
     for op in map(registry.__getitem__, sorted(set(names))):
         called.setdefault(introspection.library_of(op), []).append(op)
-    by_unit = {library._handle.unit: _op_library(library, ops) for library, ops in called.items()}
+    by_unit = {x._handle.unit: _op_library(x, ops, float64) for x, ops in called.items()}
     return list(by_unit.values())
 
 
-def _op_library(library: Library, called: list[Op]) -> OpLibrary:
+def _op_library(library: Library, called: list[Op], float64: bool) -> OpLibrary:
     name, origin = introspection.name_of(library), introspection.origin_of(library)
     if isinstance(origin, str):
         raise ModelError(
@@ -93,18 +113,20 @@ def _op_library(library: Library, called: list[Op]) -> OpLibrary:
             "their sources: give those with --ops"
         )
     if not isinstance(origin, Recipe):
-        raise ModelError(f"{name} is written in Python, and an export runs without it")
+        first = (called or list(library))[0]
+        raise ModelError(f"{first.name} is written in Python, and an export runs without it")
     targets = introspection.targets_of(library)
     ops = [op for op in library if targets and introspection.variants_of(op, targets[0])]
     if lacking := [op.name for op in called or ([] if ops else library) if op not in ops]:
         raise ModelError(f"{lacking[0]} has only a CUDA form, and an export runs on the CPU")
     recipe = origin
     if name == catalog.LIBRARY:
-        # Without the family's options, which link other libraries for optional variants.
-        recipe = Recipe(name, origin.sources)
+        flags = ["-include", str(Path(__file__).with_name("trimming.h"))]
+        flags += [] if float64 else ["-DOL_WITHOUT_FLOAT64"]
         if not any(map(introspection.forward_of, called)):
             ops = [op for op in ops if not introspection.forward_of(op)]
-            header = Path(__file__).with_name("inference_only.h")
-            recipe = replace(recipe, flags=("-include", str(header)))
+            flags.append("-DOL_INFERENCE_ONLY")
+        # Without the family's options, which link other libraries for optional variants.
+        recipe = Recipe(name, origin.sources, tuple(flags))
     handle = library._handle
     return OpLibrary(recipe, handle.unit, handle.fingerprint, [op.name for op in ops])

@@ -17,6 +17,13 @@ void require(bool holds, const char* what) {
   std::_Exit(1);
 }
 
+// A program's static objects may use the library.
+const char* const kTarget = [] {
+  const char* target = nullptr;
+  oarlock::check(oarlock_cpu_target(&target));
+  return target;
+}();
+
 const std::vector<float> kValues = [] {
   std::vector<float> values;
   for (int i = 0; i < 4 * kMostRows; ++i) values.push_back(float(i % 7 - 3) / 4);
@@ -95,6 +102,7 @@ void run_damaged(const char* path) {
 }  // namespace
 
 int main(int, char** argv) {
+  require(*kTarget, "there is no target");
   run_under_swaps(argv + 1);
   run_damaged(argv[1]);
   std::puts("passed");

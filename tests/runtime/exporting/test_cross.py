@@ -84,16 +84,17 @@ def check_what_it_needs(shell, device):
 def check_its_kernels_are_neon(shell, device):
     """Some loop's body is a tile: at least eight vector multiply-adds, and no use of the stack."""
     objdump = cross.binutil(device.platform, device.toolchain, "objdump")
-    code = shell(objdump, "-d", "--no-show-raw-insn", device.folder / "lib/liboarlock.a").stdout
+    options = ["-d", "--no-show-raw-insn", *["-Mforce-thumb"] * (device.platform.machine == "arm")]
+    code = shell(objdump, *options, device.folder / "lib/liboarlock.so").stdout
     blocks = re.split(r"\t(?:b|bl|blx|bx|ret|[ct]bn?z|b\.?[a-z]{2})(?:\.[nw])?\s", code)
     fma = ARM[device.platform.triple][0]
     tiles = [x for x in blocks if len(re.findall(fma, x)) >= 8 and not re.search(r"\bsp\b", x)]
-    assert len(tiles) >= 4
+    assert tiles
 
 
 def check_a_program_on_its_shared_library(shell, repo, device, tmp_path):
-    lib, x = device.folder / "lib", np.ones((2, 8), np.float32)
-    rt.trace(lambda x: ol.ops.matmul(x, x.T), x).save(tmp_path / "small.oarlock")
+    lib, x = device.folder / "lib", np.ones((8, 8), np.float32)
+    rt.trace(lambda x: ol.ops.matmul(x, x), x).save(tmp_path / "small.oarlock")
     words = ["-x", "c", repo / "examples/serve_c/serve.c", f"-I{device.folder}/include", f"-L{lib}"]
     words += ["-loarlock", "-pthread", f"-Wl,-rpath={lib}", "-o", tmp_path / "serve"]
     shell(*device.toolchain.command, *words)

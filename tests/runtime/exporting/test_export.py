@@ -16,7 +16,7 @@ from oarlock.builder import compiler_command, prebuilt
 from oarlock.builder.toolchain import MACHINE
 from oarlock.builtin_ops import catalog
 from oarlock.op_registry import _native, introspection
-from oarlock.runtime.exporting import export
+from oarlock.runtime.exporting import export, sources
 
 EXPORT = [sys.executable, "-m", "oarlock.cli", "export"]
 OLD_CPUS = {"Nehalem": ("baseline", 16), "Haswell": ("avx2", 32)}
@@ -45,6 +45,23 @@ def test_version_txt_lists_the_models_families_and_no_others(folder, ops):
     family = [f"oarlock.{x.name}" for x in catalog.entries().values() if x.family == "softmax"]
     family = [name for name in family if not name.endswith("_grad")]
     assert facts["ops"].split() == sorted([*family, *(op.name for op in ops)])
+
+
+def test_float64_stays_out_unless_the_model_may_have_it(shell, folder, ops, tmp_path):
+    x = np.ones(2, np.float32)
+    for function, example, expected in [
+        (lambda x: ol.ops.softmax(x), x, False),
+        (lambda x: ol.ops.softmax(x), x.astype("f8"), True),
+        (lambda x: ol.ops.add(ol.ops.cast(x, "f64"), ol.ops.cast(x, "f64")), x, True),
+        (lambda x: ops.echo(x, 0, 0.0, True, "", [0, 0], [0.0, 0.0]), x, True),
+    ]:
+        assert sources.may_have_float64(rt.trace(function, example)) == expected
+    assert sources.may_have_float64(rt.Graph([rt.Spec("x")]))
+    assert sources.may_have_float64(rt.Graph(constants={"w": np.ones(1)}))
+    rt.trace(lambda x: ol.ops.softmax(x), np.ones(2)).save(tmp_path / "wide.oarlock")
+    done = shell(folder / "bin/oarlock-bench", tmp_path / "wide.oarlock", status=2)
+    assert "x has dtype float64, expected float" in done.stderr
+    assert "float64: False\n" in (folder / "version.txt").read_text()
 
 
 def test_both_libraries_offer_the_headers_functions_and_nothing_else(shell, folder):
@@ -158,3 +175,17 @@ def test_ops_without_cxx_sources_are_refused_by_name(ops, tmp_path):
     built = ol.load(tmp_path / "built", name="shipped")
     with pytest.raises(rt.ModelError, match=r"shipped is already built.*--ops"):
         export(rt.trace(lambda x: built.twice(x), x), tmp_path / "sdk")
+
+
+def test_the_manuals_programs_give_pythons_answer(shell, repo, folder, tmp_path):
+    manual = (repo / "docs/c-api.md").read_text(encoding="utf-8")
+    programs = re.findall(r"^```(c|cpp)\n(.*?)^```", manual, re.MULTILINE | re.DOTALL)
+    feeds = {"x": np.float32([[1, 2, 3, 4]]), "shift": np.ones(4, "f4")}
+    y = rt.Predictor(folder / "model.oarlock").run(feeds)["y"]
+    assert len(programs) == 2
+    for language, code in programs:
+        (tmp_path / "source").write_text(code)
+        words = ["-x", language.replace("p", "+"), "source", f"-I{folder}/include", "-o", "run"]
+        shell(*compiler_command(), *words, f"-L{folder}/lib", "-loarlock", cwd=tmp_path)
+        done = shell(tmp_path / "run", folder / "model.oarlock", LD_LIBRARY_PATH=f"{folder}/lib")
+        assert done.stdout == f"y[0] = {y[0, 0]:g}\n"
