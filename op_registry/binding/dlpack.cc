@@ -46,7 +46,7 @@ struct ExchangeApi {
   void* allocator;
   int (*from_object)(void* object, Versioned** managed);
   int (*to_object)(Versioned* managed, void** object);
-  void* describe_object;
+  int (*describe_object)(void* object, DLTensor* tensor);  // may be null
   int (*current_stream)(int32_t device_type, int32_t device_id, void** stream);
 };
 
@@ -255,6 +255,26 @@ Loan borrow_quickly(PyObject* object) {
   Loan loan = loan_of(tensor, dtype, managed->is_writable(), object, owner);
   loan.stream = stream;
   return loan;
+}
+
+const void* glimpse(PyObject* object, const Tensor& expected) {
+  const Exchange exchange = exchange_of(Py_TYPE(object));
+  if (!exchange.api || !exchange.api->describe_object) return nullptr;
+  DLTensor tensor;
+  if (!passes_guards(exchange, object) || exchange.api->describe_object(object, &tensor)) {
+    PyErr_Clear();
+    return nullptr;
+  }
+  if (tensor.device_type != OARLOCK_DEVICE_CPU || !tensor.data || tensor.rank != expected.rank ||
+      find_dtype(tensor.dtype) != expected.type) {
+    return nullptr;
+  }
+  for (int64_t axis = tensor.rank - 1, stride = 1; axis >= 0; stride *= tensor.shape[axis--]) {
+    if (tensor.shape[axis] != expected.shape[axis]) return nullptr;
+    if (tensor.strides && tensor.shape[axis] > 1 && tensor.strides[axis] != stride) return nullptr;
+  }
+  const char* data = static_cast<const char*>(tensor.data) + tensor.offset_bytes;
+  return reinterpret_cast<uintptr_t>(data) & (itemsize(expected.type) - 1) ? nullptr : data;
 }
 
 Loan borrow(py::handle tensor, const std::string& label, void* stream) {

@@ -17,6 +17,9 @@ struct Loan {
 
 // By the C exchange API, with no Python code. The array is null unless all is plain sailing.
 Loan borrow_quickly(PyObject* tensor);
+// Cheaper still, with no array: the data of a tensor that is dense in host memory and has this
+// dtype and shape, or null. It is valid while the tensor lives and is not resized.
+const void* glimpse(PyObject* tensor, const Tensor& expected);
 // By `__dlpack__`. If the producer has no current stream, it makes `stream` wait for the data.
 Loan borrow(py::handle tensor, const std::string& label, void* stream);
 // The tensor that a card's array was borrowed from.

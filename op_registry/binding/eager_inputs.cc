@@ -4,6 +4,16 @@
 #include "binding/eager.h"
 
 namespace oarlock::binding {
+namespace {
+
+// Whether its inputs need no arrays: nothing can overlap them, and no result is a view of one.
+bool only_reads(const Definition& op) {
+  const std::vector<Param>& params = op.schema.params;
+  return !op.is_view() &&
+         std::none_of(params.begin(), params.end(), [](const Param& param) { return param.mut; });
+}
+
+}  // namespace
 
 EagerCall::EagerCall(const Handle& handle)
     : handle_(handle),
@@ -113,13 +123,18 @@ bool EagerCall::infer_again() {
     }
     if (!given) return false;
     PyArrayObject* array = as_array(given);
+    Tensor* tensor = static_cast<Tensor*>(call_.slots[i]);
     if (!PyArray_Check(given)) {
+      if (!foreign_) foreign_ = given;
+      if (const void* data = !out_ && only_reads(call_.op) ? glimpse(given, *tensor) : nullptr) {
+        tensor->owner = nullptr;
+        tensor->data = const_cast<void*>(data);
+        continue;
+      }
       Loan loan = borrow_quickly(given);
       if (!loan.array || loan.card) return false;
       array = as_array(hold(std::move(loan.array)));
-      if (!foreign_) foreign_ = given;
     }
-    Tensor* tensor = static_cast<Tensor*>(call_.slots[i]);
     if (dtype_of(array) != tensor->type || PyArray_NDIM(array) != tensor->rank) return false;
     for (int axis = 0; axis < tensor->rank; ++axis) {
       if (PyArray_DIM(array, axis) != tensor->shape[axis]) return false;

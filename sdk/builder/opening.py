@@ -13,7 +13,7 @@ from oarlock.builder.cache import Contents, Job
 from oarlock.builder.jobs import obtain
 from oarlock.builder.recipe import DEVICE_TARGETS, Recipe
 from oarlock.builder.toolchain import Toolchain, current_toolchain
-from oarlock.op_registry import _native, cuda
+from oarlock.op_registry import _native
 from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.library import Library, open_library
 
@@ -106,6 +106,7 @@ def _declares(texts: includes.Texts) -> bool:
 def _build_declarations(toolchain: Toolchain, recipe: Recipe, notice: bool) -> tuple[str, str]:
     """A device's target that builds here, whether or not it can run, and its shared object."""
     from oarlock.builder import nvcc
+    from oarlock.op_registry import cuda
 
     def build(target: str, built: Recipe = recipe) -> tuple[str, str]:
         return target, obtain(toolchain, [Job(built, target)], notice=notice)[0].path

@@ -143,3 +143,18 @@ def test_paddle_tensors_pass_as_themselves(forms):
     x.stop_gradient = False
     with pytest.raises(TypeError, match=r"reverse: x requires grad.*ol\.to_paddle"):
         forms.reverse(x)
+
+
+def test_a_repeated_call_looks_at_each_torch_tensor_anew(forms, torch):
+    x = torch.tensor(X[:, :3].copy())
+    misaligned = torch.frombuffer(bytearray(b"\0" + x.numpy().tobytes()), dtype=x.dtype, offset=1)
+    for other in (x.T, x[:2], x[:1].expand(3, 3), misaligned.view(3, 3), 2 * x):
+        forms.reverse(x)
+        assert torch.equal(forms.reverse(other), other.flip(0, 1))
+    for refused in (torch._neg_view(x), x.clone().requires_grad_()):
+        forms.reverse(x)
+        with pytest.raises(TypeError, match=r"resolve_neg|requires grad"):
+            forms.reverse(refused)
+    expected = x.flip(0, 1)
+    forms.reverse(x)
+    assert torch.equal(forms.reverse(x, out=x), expected)
