@@ -2,10 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# The tests start hundreds of interpreters, which would each compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
 PACKAGING := setup.py pyproject.toml
-NATIVE := $(shell find op_registry runtime sdk/adapters/ort -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name '*.c')
+NATIVE := $(shell find op_registry runtime/binding runtime/core sdk/adapters/ort \
+	-name '*.cc' -o -name '*.h')
 CXX_FILES = $(shell find $(wildcard benchmarks builtin_ops examples op_registry runtime sdk tests) \
-	-name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' -o -name '*.c')
+	-name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.c')
 
 .PHONY: demo test test-all test-gpu bench lint format peers clean
 
@@ -59,8 +63,9 @@ $(VENV)/.oarlock: $(PACKAGING) $(NATIVE) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-# Installs one extra's requirements without building the package again.
+# Installs one extra's requirements without building the package again. Most of their modules are
+# never imported, so none is compiled ahead.
 $(VENV)/.extra-%: pyproject.toml | $(VENV)/.oarlock
 	$(BIN)/python tools/requirements.py $* > $@.txt
-	$(BIN)/python -m pip install --quiet --requirement $@.txt
+	$(BIN)/python -m pip install --quiet --no-compile --requirement $@.txt
 	touch $@

@@ -12,8 +12,9 @@ import pytest
 
 PIP = ["-m", "pip", "--disable-pip-version-check", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
-EXPORT_READS = ["op_registry/core", "runtime/core", "runtime/include"]
-EXPORT_READS += ["runtime/capi", "runtime/bench", "runtime/exporting"]
+FLOORS = ["builtin_ops", "cli", "op_registry", "runtime", "sdk"]
+# These are compiled with the package. Every other file may be read or compiled on a user's machine.
+BUILT_FROM = ["op_registry/binding", "runtime/binding", "sdk/adapters/ort"]
 USE_PLUGIN = """
 import ctypes, numpy as np, oarlock as ol
 op = ol.registry["squash.squash"]
@@ -57,15 +58,24 @@ def check_a_users_file(python, folder):
     run(oarlock, "check", "squash/squash.cc", cwd=folder)
 
 
+def test_the_sdist_has_every_file_and_installs_all_that_are_read_later(clone, tmp_path):
+    files = [x.relative_to(clone) for name in FLOORS for x in (clone / name).rglob("*.*")]
+    run(sys.executable, "-m", "build", "--no-isolation", "--sdist", cwd=clone)
+    shutil.unpack_archive(*clone.glob("dist/*.tar.gz"), tmp_path / "sdist")
+    [sdist] = tmp_path.glob("sdist/*")
+    assert [x for x in files if not (sdist / x).exists()] == []
+    run(sys.executable, "setup.py", "--quiet", "build_py", "--build-lib", tmp_path, cwd=sdist)
+    wanted = [x for x in files if not any(map(x.is_relative_to, BUILT_FROM))]
+    installed = [tmp_path / "oarlock" / str(x).removeprefix("sdk/") for x in wanted]
+    assert len(installed) > 300 and [x for x in installed if not x.exists()] == []
+
+
+@pytest.mark.exhaustive
 def test_installed_from_a_wheel_it_checks_a_users_file_and_builds_a_plugin(clone, tmp_path):
     # `build` makes the wheel from the sdist, so a file that either lacks shows here.
     run(sys.executable, "-m", "build", "--no-isolation", cwd=clone, CXXFLAGS="-g0")
     python = new_environment(tmp_path / "venv")
     run(python, *PIP, "install", *OFFLINE, "-I", *clone.glob("dist/*.whl"), cwd=tmp_path)
-    [installed] = tmp_path.glob("venv/lib/python*/site-packages/oarlock")
-    for folder in EXPORT_READS:
-        wanted = {x.relative_to(clone) for x in (clone / folder).rglob("*.*")}
-        assert wanted and [x for x in wanted if not (installed / x).exists()] == []
     shutil.rmtree(clone)
     check_a_users_file(python, tmp_path)
     run(python, *PIP, "install", "--no-index", "./squash", cwd=tmp_path)
