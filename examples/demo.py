@@ -25,8 +25,8 @@ def main() -> int:
     library = ol.load(HERE / "custom_op" / "rms_norm.cc")
     print(f"{library} in {time.perf_counter() - start:.2f} s")
 
-    print("\n2. Check values, gradient, memory and races on every variant", flush=True)
-    report = ol.check(library)
+    print("\n2. Check values, gradient, memory and races on every CPU variant", flush=True)
+    report = ol.check(library, devices="cpu")
     print(report)
     if not report.passed:
         return 1
@@ -35,7 +35,7 @@ def main() -> int:
     x, weight = RANDOM.standard_normal((4096, 512), np.float32), RANDOM.random(512, np.float32)
     peer = milliseconds(rms_norm, x, weight)
     print(f"{'numpy':<18}{peer:6.2f} ms")
-    for variant in library.rms_norm.variants:
+    for variant in (label for label in library.rms_norm.variants if "@cuda" not in label):
         ours = milliseconds(library.rms_norm.using(variant), x, weight)
         print(f"{variant:<18}{ours:6.2f} ms  {peer / ours:4.1f} times numpy's speed")
 

@@ -9,9 +9,14 @@ import pytest
 
 import oarlock as ol
 from oarlock.cli.main import main
+from oarlock.op_registry import introspection
 from oarlock.tuner import comparison
 
 pytestmark = pytest.mark.usefixtures("tuning_file")
+
+
+def cpu_variants(name):
+    return [variant.label for variant in introspection.variants_of(ol.registry[name])]
 
 
 @pytest.fixture
@@ -66,7 +71,7 @@ def test_bench_gives_each_variant_beside_numpy_and_the_bandwidth(run, tuning_fil
     [result] = report["results"]
     assert (status, result["call"]) == (0, "x: f32[8, 100], weight: f32[100], eps=1e-06")
     assert result["bytes"] == (800 + 100 + 800) * 4
-    assert [x["variant"] for x in result["variants"]] == ol.registry[result["op"]].variants
+    assert [x["variant"] for x in result["variants"]] == cpu_variants(result["op"])
     for variant in result["variants"]:
         assert variant["gb_per_second"] == pytest.approx(6800 / variant["seconds"] / 1e9)
     assert result["reference_seconds"] > 0 < report["bandwidth_gb_per_second"]
@@ -107,7 +112,7 @@ def test_the_page_of_bench_plots_time_against_size(run, tmp_path):
     assert run(line)[0] == 0
     page, contenders = (
         Page(tmp_path / "page.html"),
-        1 + len(ol.registry["rms_norm.rms_norm"].variants),
+        1 + len(cpu_variants("rms_norm.rms_norm")),
     )
     assert page.tags.count("polyline") == contenders
     assert page.tags.count("circle") == 2 * contenders
