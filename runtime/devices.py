@@ -74,7 +74,7 @@ def run_on_card(
     for index, x in resident.items():
         if x.card != card:
             raise ValueError(f"the input {names[index]} is on cuda:{x.card}, expected cuda:{card}")
-    described = {i: (dtypes.parse(x.dtype), x.shape, x.address) for i, x in resident.items()}
+    described = {i: (str(dtypes.parse(x.dtype)), x.shape, x.address) for i, x in resident.items()}
     return [
         _hand_over(
             cuda.DeviceArray(address, shape, dtypes.to_numpy(dtype), card, owner),

@@ -39,7 +39,8 @@ def shifted(x):
 def assert_agrees(op, label, *arguments, knobs=None, tolerance=0, **attributes):
     expected = op(*arguments, **attributes)
     got = op.using(label, **knobs or {})(*arguments, **attributes)
-    note = f"{op.__name__} {[x.shape for x in arguments if isinstance(x, np.ndarray)]} {attributes} {knobs}"
+    shapes = [x.shape for x in arguments if isinstance(x, np.ndarray)]
+    note = f"{op.__name__} {shapes} {attributes} {knobs}"
     np.testing.assert_allclose(got, expected, tolerance, tolerance, err_msg=note, strict=True)
 
 
