@@ -117,7 +117,7 @@ def test_a_saved_failure_is_tried_first_until_it_is_fixed(corpus):
     least = {"budget": 1e-3, "sanitizers": False}
     assert ol.check(library, **least).passed
     folder = Path(ol.check(library, sanitizers=False).failures[0].repro).parent
-    (folder / "damaged.json").write_text('{"version": 1, "plan": [')
+    (folder / "cpu-damaged.json").write_text('{"version": 1, "plan": [')
     assert not ol.check(library, seed=9, **least).passed
     assert ol.check(ol.load(corpus.right("embedding")), **least).passed
     assert not list(folder.glob("*.json"))
