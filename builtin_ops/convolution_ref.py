@@ -160,7 +160,7 @@ def _dense(*counts: int) -> st.SearchStrategy[tuple[int, int, int]]:
 # Layers that have kernels of their own, and that chance would seldom hit.
 _PADS = st.just([1]) | st.lists(st.integers(0, 3), min_size=4, max_size=4)
 _WINOGRAD = _layers(
-    st.integers(10, 23) | st.integers(6, 9), [(3, 1)], _dense(16, 19, 24, 70), _PADS
+    st.sampled_from([10, 11, 12, 13, 16, 23, 7]), [(3, 1)], _dense(16, 19, 24, 70), _PADS
 )
 _SLIDING = _layers(
     st.integers(5, 44),

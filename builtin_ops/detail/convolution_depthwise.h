@@ -110,6 +110,7 @@ inline bool is_large(int64_t elements) { return elements > 1024 * gemm::kBlockKi
 
 // Some pixels of one line of the output. Lines are counted through all the images, and
 // x_line(index) says where one of x lies. Its pixels have `channels` of their `pass.x_channels`.
+// `operands.x` is null if those lines are in the cache.
 template <class LineOf>
 void slide_line(SlideKernel kernel, const Pass& pass, const Operands<float>& operands,
                 int64_t channels, int64_t line, Range pixels, LineOf x_line) {

@@ -35,14 +35,10 @@ inline PairPlan plan_pair(const gemm::Tile<float>& tile, const Pass& pass, int64
   const int64_t for_each_image = gemm::ceil_div(threads, pass.images);
   const bool by_bands = h.in >= 6 * shared * for_each_image || most_panels < 2 * for_each_image;
   const gemm::Split bands = gemm::Split{h.out, 1, 1}.into(by_bands ? for_each_image : 1);
-  const int64_t parts =
+  const int64_t fitting =
       gemm::ceil_div((ring * w.in + inputs) * outputs, gemm::block_elements<float>());
-  return {
-      bands,
-      {outputs, tile.width(), gemm::round_up(gemm::most(parts, 1), by_bands ? 1 : for_each_image)},
-      group,
-      ring,
-      threads};
+  const int64_t parts = gemm::round_up(gemm::most(fitting, 1), by_bands ? 1 : for_each_image);
+  return {bands, {outputs, tile.width(), parts}, group, ring, threads};
 }
 
 // `pass` and `operands` are the depthwise one's, but for x and its channels.
@@ -58,9 +54,9 @@ inline void convolve_pair(const Pointwise& first, const Pass& pass,
     Pass second = pass;
     const int64_t stride = second.x_channels = gemm::odd_lines(channels.size());
     const ol::Scratch<float> ring(plan.ring_lines * w.in * stride);
-    const Operands<float> own{
-        nullptr, operands.zeros,       operands.weight + channels.begin, outputs,
-        outputs, operands.weight_taps, operands.store.at(channels.begin)};
+    Operands<float> own = operands;
+    own.x = nullptr, own.weight += channels.begin, own.store = own.store.at(channels.begin);
+    const float* const bias = first.bias ? first.bias + channels.begin : nullptr;
     const SlideKernel kernel = slide_kernel(second);
     const float* const b = first.packed + channels.begin * inputs;
     const int64_t top = gemm::most(h.origin(band.begin), 0);
@@ -72,15 +68,15 @@ inline void convolve_pair(const Pointwise& first, const Pass& pass,
     for (int64_t line = band.begin; line < band.end; ++line) {
       for (; made < gemm::least(h.origin(line) + h.kernel, bottom); made += plan.group_lines) {
         const int64_t pixels = gemm::least(plan.group_lines, bottom - made) * w.in;
-        const bool fetches_weights = made + plan.group_lines >= bottom && channels.end < outputs;
-        gemm::multiply_block<float>(
-            tile, {operands.x + (image * h.in + made) * w.in * inputs, inputs}, pixels, {0, inputs},
-            b, inputs, channels.size(),
-            {in_ring(made), first.bias ? first.bias + channels.begin : nullptr, nullptr,
-             first.activation},
-            stride,
-            fetches_weights ? look_at_b(tile, pixels, inputs, b + channels.size() * inputs, inputs)
-                            : gemm::Lookahead{});
+        const gemm::Matrix<float> x{operands.x + (image * h.in + made) * w.in * inputs, inputs};
+        const gemm::Store<float> store{in_ring(made), bias, nullptr, first.activation,
+                                       /*is_cached=*/true};
+        gemm::Lookahead lookahead;
+        if (made + plan.group_lines >= bottom && channels.end < outputs) {
+          lookahead = look_at_b(tile, pixels, inputs, b + channels.size() * inputs, inputs);
+        }
+        multiply_block(tile, x, pixels, {0, inputs}, b, inputs, channels.size(), store, stride,
+                       lookahead);
       }
       slide_line(kernel, second, own, channels.size(), image * h.out + line, {0, w.out},
                  [&](int64_t index) { return in_ring(index - image * h.in); });

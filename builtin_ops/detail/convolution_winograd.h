@@ -254,10 +254,11 @@ void convolve(const Pass& pass, const Operands<float>& operands, const float* tr
           const float* const next = first + band < columns.end ? b + (first + band) * inputs
                                     : place + 1 < kPlaces ? b + size + columns.begin * inputs
                                                           : transformed + columns.begin * inputs;
-          gemm::multiply_block<float>(tile, {product + step, stride}, patches.size(), {0, inputs},
-                                      b + first * inputs, inputs, width,
-                                      {product + first - columns.begin}, stride,
-                                      gemm::look_at_b(tile, patches.size(), inputs, next, inputs));
+          gemm::multiply_block<float>(
+              tile, {product + step, stride}, patches.size(), {0, inputs}, b + first * inputs,
+              inputs, width,
+              {product + first - columns.begin, nullptr, nullptr, nullptr, /*is_cached=*/true},
+              stride, gemm::look_at_b(tile, patches.size(), inputs, next, inputs));
         }
       }
       for (int64_t i = 0; i < patches.size(); ++i) {

@@ -83,11 +83,12 @@ struct Store {
   const T* bias = nullptr;
   const T* addend = nullptr;
   const Activation<T>* activation = nullptr;
+  bool is_cached = false;  // y is scratch memory that is used over and over
 
   // The same, seen from a column, and from a row that lies `row_offset` elements into y.
   Store at(int64_t column, int64_t row_offset = 0) const {
     return {y + row_offset + column, bias ? bias + column : nullptr,
-            addend ? addend + row_offset + column : nullptr, activation};
+            addend ? addend + row_offset + column : nullptr, activation, is_cached};
   }
 
   // Does all but a costly activation. each(f) calls f(sums, row_offset, column) on some vectors.
@@ -153,11 +154,11 @@ template <class T>
 }
 
 // Stores a tile whose first column is `first`, as far as the strip's rows and `columns` reach. Its
-// rows lie `shift` elements beyond the strip's.
+// rows lie `shift` elements beyond the strip's. A tile of full width may have its bias already.
 template <class T, int Rows, int Vectors>
 OL_VEC_INLINE void store_tile(ol::Vec<T> (&sums)[Rows][Vectors], const Strip<T>& strip,
                               const Store<T>& store, int64_t first, int64_t columns,
-                              int64_t shift = 0) {
+                              int64_t shift = 0, bool starts_from_bias = false) {
   using V = ol::Vec<T>;
   const auto each = [&](auto function) __attribute__((always_inline)) {
     BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -174,7 +175,9 @@ OL_VEC_INLINE void store_tile(ol::Vec<T> (&sums)[Rows][Vectors], const Strip<T>&
     }
     return store_ragged(spilled, Vectors, strip, store, first, columns, shift);
   }
-  store.put_each(each, ol::AllLanes<V::size>());
+  const Store<T> rest{store.y, starts_from_bias ? nullptr : store.bias, store.addend,
+                      store.activation};
+  rest.put_each(each, ol::AllLanes<V::size>());
 }
 
 // Asks for a tile's part of y or of the addend.
@@ -184,6 +187,14 @@ OL_VEC_INLINE void prefetch_tile(const Strip<T>& strip, const T* corner) {
     BUILTIN_UNROLL for (int i = Width - 1; i >= 0; i -= 64 / sizeof(T)) {
       __builtin_prefetch(corner + strip.offsets[r] + i);
     }
+  }
+}
+
+template <class T, int Rows, int Vectors>
+OL_VEC_INLINE void start_from(ol::Vec<T> (&sums)[Rows][Vectors], const T* bias) {
+  BUILTIN_UNROLL for (int v = 0; v < Vectors; ++v) {
+    const ol::Vec<T> first = ol::Vec<T>::load(bias + v * ol::Vec<T>::size);
+    BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = first;
   }
 }
 
@@ -234,16 +245,17 @@ void multiply_tiles(const Strip<T>& strip, const T* panels, int64_t depth, const
     const T* panel = panels;
     for (int64_t first = begin; first < end; first += kWidth, panel += depth * kWidth) {
       const int64_t next = shift + strip.y_advance + first;
-      prefetch_tile<T, Rows, kWidth>(strip, store.y + next);
+      if (!store.is_cached) prefetch_tile<T, Rows, kWidth>(strip, store.y + next);
       if (store.addend) prefetch_tile<T, Rows, kWidth>(strip, store.addend + next);
       ol::Vec<T> sums[Rows][Vectors];
+      if (store.bias && end - first >= kWidth) start_from(sums, store.bias + first);
       uintptr_t fetched = ahead;
       for (int64_t s = 0; s < strip.segment_count; ++s) {
         add_terms(sums, strip.segments[s], a_first, strip.a_step, panel, fetched,
                   lookahead.term_step);
       }
       ahead += lookahead.tile_step;
-      store_tile(sums, strip, store, first, end - first, shift);
+      store_tile(sums, strip, store, first, end - first, shift, /*starts_from_bias=*/true);
     }
   }
 }

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock as ol
@@ -126,6 +127,21 @@ def test_winograd_keeps_what_is_not_finite_where_the_definition_has_it(variant, 
     y = ol.ops.conv.using(variant)(x, weight, pads=[1], activation="relu")
     assert 0 < np.isfinite(expected).mean() < 1
     assert_allclose(y, expected, atol=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_winograd_passes_the_checker_on_layers_that_all_reach_it():
+    def layer(height, width, c, o, pad):
+        return {"x": (1, height, width, c), "weight": (3, 3, c, o), "bias": (o,), "pads": [pad]}
+
+    sides, channels = st.integers(10, 15), st.integers(16, 25)
+
+    @ol.reference(inputs=st.builds(layer, sides, sides, channels, channels, st.integers(0, 2)))
+    def reference(**arguments):
+        return convolution_ref.conv(**arguments)
+
+    report = ol.check(ol.ops.conv, reference, budget=20, sanitizers=False, devices="cpu")
+    assert all("depthwise" in failure.variant for failure in report.failures), report  # not reached
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,13 @@ def test_adaptive_pooling_agrees_with_torch(torch, shape, sizes):
     assert_array_equal(ol.ops.adaptive_max_pool(x, sizes), expected)
 
 
+@pytest.mark.parametrize("shape", [(3, 17, 19, 45), (2, 256, 8), (1, 7, 8, 9, 1)])
+def test_a_global_average_in_pieces_counts_each_pixel_once(shape):
+    x = random(shape)
+    expected = x.mean(tuple(range(1, x.ndim - 1)), float, keepdims=True)
+    assert_allclose(ol.ops.adaptive_average_pool(x), expected, atol=1e-6)
+
+
 def test_a_large_global_average_keeps_its_digits():
     x = 1000 + random((1, 1000, 1000, 2))
     assert_allclose(ol.ops.adaptive_average_pool(x)[0, 0, 0], x.mean((0, 1, 2), float), rtol=1e-5)
