@@ -24,6 +24,7 @@ COMMANDS = {
     "tune": "find and record the fastest right variant, knobs and threads",
     "bench": "time each variant beside the numpy reference, or a whole model",
     "run": "run a model, profile it, or compare it with and without the passes",
+    "quantize": "round a model to 8-bit integers, and show each layer's error",
     "export": "write a C library that runs a model, for this machine or an ARM device",
     "doctor": "show the CPU, compilers, GPU and cache, and try a build",
 }

@@ -14,6 +14,7 @@ from oarlock.runtime.tracing import trace
 if TYPE_CHECKING:
     from oarlock.runtime import nn
     from oarlock.runtime.gradients import grad, value_and_grad
+    from oarlock.runtime.quantization import quantize
 
 __all__ = [
     "Graph",
@@ -27,6 +28,7 @@ __all__ = [
     "load",
     "nn",
     "onnx_backend",
+    "quantize",
     "registry",
     "trace",
     "value_and_grad",
@@ -37,6 +39,7 @@ _LAZY = {
     "grad": "gradients",
     "nn": "nn",
     "onnx_backend": "onnx_backend",
+    "quantize": "quantization",
     "value_and_grad": "gradients",
 }
 

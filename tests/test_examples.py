@@ -46,7 +46,8 @@ def train(repo, script, *arguments):
 
 def test_lenet_learns_digits_through_its_own_op(repo, tmp_path):
     printed = train(repo, "mnist.py", tmp_path)
-    assert float(re.search(r"reads ([\d.]+)% of the 1000", printed)[1]) >= 96
+    trained, quantized = map(float, re.findall(r"reads ([\d.]+)% of the 1000", printed))
+    assert trained >= 96 and round(trained - quantized, 1) <= 0.5
     assert (tmp_path / "curves.png").stat().st_size
     assert ol.check(ol.load(repo / "examples/training/swish.cc"), budget=1, sanitizers=False).passed
 

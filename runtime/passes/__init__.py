@@ -12,6 +12,8 @@ from oarlock.runtime.passes import (
     attention,
     chains,
     fusion,
+    integer_forms,
+    integers,
     layout,
     pairs,
     reshaping,
@@ -36,6 +38,8 @@ _USER_REWRITES: dict[Callable[..., Any], Rewrite] = {}
 _BRINGS_IN = {
     "clip": ("hard_swish",),
     "conv": ("expand_dims",),
+    "dequantize": ("quantized_matmul",),
+    "dynamic_quantize": ("quantized_matmul",),
     "erf": ("gelu",),
     "power": ("multiply",),
     "shape": ("gather",),
@@ -100,7 +104,10 @@ def _sweeps(g: Editor, fold: Rule, fuse: bool, without: Collection[str]) -> Iter
     def is_wanted(op: str, sign: str) -> bool:
         return fuse and f"oarlock.{op}" not in without and any(x.builtin == sign for x in g.calls)
 
-    yield simplifying.rules(fold)
+    if any(x.builtin in ("cast", "dequantize") for x in g.calls):
+        yield integer_forms.RULES
+    fold = integer_forms.sparing_weights(fold)
+    yield _joined(integer_forms.WEIGHTS, simplifying.rules(fold))
     yield _spelled(g)
     if is_wanted("attention", "softmax"):
         yield {"shape": [reshaping.shared_shape], "matmul": [attention.spelled_out]}
@@ -116,6 +123,8 @@ def _sweeps(g: Editor, fold: Rule, fuse: bool, without: Collection[str]) -> Iter
             "attention": [attention.of_one_projection],
             "transpose": [simplifying.merge_transposes, reshaping.idle_transposes],
         }
+    if any(x.builtin == "dequantize" for x in g.calls):
+        yield integers.RULES
     yield _joined({} if "oarlock.elementwise" in without else chains.RULES, chains.IN_PLACE)
     if is_wanted("pointwise_depthwise_conv", "conv"):
         yield {"conv": [pairs.pointwise_depthwise]}

@@ -16,6 +16,7 @@ from oarlock.runtime.passes.calls import (
     scalar,
 )
 from oarlock.runtime.passes.editing import Editor
+from oarlock.runtime.passes.integer_forms import side_by_side
 from oarlock.runtime.passes.reshaping import MOST_STEPS, RESHAPES
 from oarlock.runtime.passes.simplifying import is_float
 from oarlock.runtime.passes.sizes import Sizes
@@ -181,21 +182,20 @@ def _joined(g: Editor, parts: list[_Part]) -> Any:
         return None
     weights, biases = [], []
     for product in products:
-        b, bias = product["b"].array, product["bias"]
+        b, bias = product["b"], product["bias"]
         if product["a"] is not products[0]["a"] or product["transpose_a"] or product["residual"]:
             return None
-        if (
-            b is None
-            or b.ndim != 2
-            or (bias and bias.array is None)
-            or product["activation"] != "none"
-        ):
+        if b.ndim != 2 or (bias and bias.array is None) or product["activation"] != "none":
             return None
-        weights.append(b.T if product["transpose_b"] else b)
-        biases.append(bias.array if bias else np.zeros(weights[-1].shape[1], b.dtype))
-        if weights[-1].shape != weights[0].shape or biases[-1].shape != weights[0].shape[1:]:
+        width = b.shape[0 if product["transpose_b"] else 1]
+        biases.append(bias.array if bias else np.zeros(width or 0, b.dtype))
+        if not biases[-1].shape == biases[0].shape == (width,):
             return None
-    return g.matmul(products[0]["a"], np.concatenate(weights, 1), np.concatenate(biases))
+        if b.array is not None:
+            weights.append(b.array.T if product["transpose_b"] else b.array)
+    is_float_weight = len(weights) == len(products) and len({w.shape for w in weights}) == 1
+    weight = np.concatenate(weights, 1) if is_float_weight else side_by_side(g, products)
+    return None if weight is None else g.matmul(products[0]["a"], weight, np.concatenate(biases))
 
 
 def of_one_projection(g: Editor, call: Call) -> Any:

@@ -320,6 +320,7 @@ _SIZES: dict[str, Callable[[Call], Any]] = {
     "matmul": _matmul,
     "pad": _pad,
     "pointwise_depthwise_conv": _conv,
+    "quantized_conv": _conv,
     "reshape": _reshape,
     "resize": _resize,
     "self_attention": _self_attention,

@@ -74,6 +74,18 @@ def _along_axis(g: Editor, call: Call, moved: _Moved) -> Any:
     return [g.transpose(y, moved.perm) for y in (made if isinstance(made, list) else [made])]
 
 
+def _conversion(g: Editor, call: Call, moved: _Moved) -> Any:
+    """`quantize` or `dequantize`. Scales for blocks have the layout of `x`."""
+    return None if call["block_size"] else _along_axis(g, call, moved)
+
+
+def _dynamic_quantize(g: Editor, call: Call, moved: _Moved) -> Any:
+    if call["per_row"] or len(call.writes) < 3:
+        return None
+    y, *grid = g.again(call, x=moved.x)
+    return [g.transpose(y, moved.perm), *grid]
+
+
 def _along_axes(g: Editor, call: Call, moved: _Moved) -> Any:
     """Bounds, widths and scales are listed in the order of `axes`, so they stay as they are."""
     axes = call["axes"]
@@ -103,7 +115,9 @@ _MOVES = {
     **dict.fromkeys(("batch_norm", "log_softmax", "softmax", "split"), _along_axis),
     **dict.fromkeys(("pad", "resize", "slice"), _along_axes),
     **dict.fromkeys(("max", "mean", "min", "sum"), _reduction),
+    **dict.fromkeys(("dequantize", "quantize"), _conversion),
     "concat": _concat,
+    "dynamic_quantize": _dynamic_quantize,
     "shape": _shape,
 }
 

@@ -86,6 +86,16 @@ def test_the_other_node_tests_pass_or_are_refused_for_a_dtype_or_for_training(ca
     assert [text for text in refusals if text and not any(cause in text for cause in causes)] == []
 
 
+@pytest.mark.parametrize("optimize", [False, True])
+def test_the_node_tests_of_quantised_operators_pass_for_8_bit_integers(cases, optimize):
+    from oarlock.runtime.importers.onnx_quantized import RULES
+
+    other_types = re.compile("e4m3|e5m2|float4|float6|int2|int4|int16")
+    ours = [x for x in cases if operators(x) & RULES.keys() and not other_types.search(x.name)]
+    assert set().union(*map(operators, ours)) >= RULES.keys()
+    assert [text for case in ours if (text := refusal(case, optimize))] == []
+
+
 def test_inputs_and_outputs_go_by_place_or_by_name():
     model = parse(
         "(float[n] a, float[n] b) => (float[n] d, float[n] s) {d = Sub(a, b) s = Add(a, b)}"
