@@ -68,6 +68,7 @@ def dequantize(
     return np.asarray((x.astype(np.float64) - zero) * _spread(scale, x.shape, axis, block_size))
 
 
+@ol.reference(inputs=st.fixed_dictionaries({"x": _SHAPES, "per_row": st.booleans()}))
 def dynamic_quantize(x: Array, per_row: bool = False) -> tuple[Array, Array, Array]:
     x, axis = x.astype(np.float32), -1 if per_row else None
     low, high = (end(x, axis, keepdims=per_row, initial=0) for end in (np.min, np.max))
@@ -78,7 +79,7 @@ def dynamic_quantize(x: Array, per_row: bool = False) -> tuple[Array, Array, Arr
 
 
 def scaled_bytes(rng: np.random.Generator, name: str, shape: Shape | None = None) -> Arguments:
-    """A scale near 1 / 50 and a zero point for the tensor of this name, and with a shape its bytes."""
+    """A scale and a zero point for the tensor of this name, and with a shape its bytes too."""
     return {
         **({} if shape is None else {name: rng.integers(0, 256, shape, np.uint8)}),
         f"{name}_scale": np.asarray(rng.uniform(0.01, 0.03), np.float32),

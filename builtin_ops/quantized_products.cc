@@ -20,13 +20,13 @@ using I8 = ol::In<int8_t>;
 using Compute = void (*)(const Layer&, const Ending&);
 
 template <class R>
-Scaled scaled_residual(ol::In<R> residual, F32 scale, U8 zero_point) {
+[[gnu::noinline]] Scaled scaled_residual(ol::In<R> residual, F32 scale, U8 zero_point) {
   return {residual.data(), sizeof(R) == 1, one_value("residual_scale", scale, 1.0f),
           one_value("residual_zero_point", zero_point)};
 }
 
 template <class Y>
-Scaled scaled_result(ol::Out<Y> y, F32 scale, U8 zero_point) {
+[[gnu::noinline]] Scaled scaled_result(ol::Out<Y> y, F32 scale, U8 zero_point) {
   OL_CHECK(sizeof(Y) == 1 || (!scale && !zero_point),
            "y_scale or y_zero_point is given for a float32 result, expected to='u8' with them");
   return {y.data(), sizeof(Y) == 1, one_value("y_scale", scale, 1.0f),
@@ -62,13 +62,17 @@ void pack_b(I8 b, int64_t weight_bits) {
   pack_weight<Method>(b, 1, weight_bits);
 }
 
+[[gnu::noinline]] builtin::Window window_of(ol::Shape x, ol::Shape weight,
+                                            const builtin::WindowAttributes& given) {
+  return builtin::sliding_window(x, kernel_shape(x, weight), given);
+}
+
 void conv_shape(ol::Shape x, ol::Shape, ol::Shape, ol::Shape weight, ol::Shape, ol::Shape,
                 ol::Shape, ol::Shape residual, ol::Shape, ol::Shape, ol::Shape, ol::Shape,
                 Ints strides, Ints pads, Ints dilations, ol::Str auto_pad, int64_t, ol::Str,
                 MaybeFloat, MaybeFloat, double, double, int64_t, ol::DType, ol::OutShape y) {
-  const ol::Dims dims =
-      builtin::sliding_window(x, kernel_shape(x, weight), {strides, pads, dilations, auto_pad})
-          .output_dims(x.dim(0), weight.dim(-1));
+  const ol::Dims dims = window_of(x, weight, {strides, pads, dilations, auto_pad})
+                            .output_dims(x.dim(0), weight.dim(-1));
   builtin::gemm::check_residual(residual, dims);
   y.set(dims);
 }
@@ -80,8 +84,7 @@ void quantized_conv(U8 x, F32 x_scale, U8 x_zero_point, I8 weight, F32 weight_sc
                     Ints dilations, ol::Str auto_pad, int64_t groups, ol::Str activation,
                     MaybeFloat alpha, MaybeFloat beta, double scale, double shift, int64_t,
                     ol::DType, ol::Out<Y> y) {
-  const builtin::Window window =
-      builtin::sliding_window(x, kernel_shape(x, weight), {strides, pads, dilations, auto_pad});
+  const builtin::Window window = window_of(x, weight, {strides, pads, dilations, auto_pad});
   const float one_scale = one_value("x_scale", x_scale);
   const uint8_t one_zero_point = one_value("x_zero_point", x_zero_point);
   const int64_t n = y.dim(-1);

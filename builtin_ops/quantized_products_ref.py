@@ -1,4 +1,4 @@
-"""References for quantized_products.cc: the float ops on whole numbers, which float64 sums exactly."""
+"""References for quantized_products.cc: the float ops on whole numbers, summed in float64."""
 
 import numpy as np
 from hypothesis import assume
@@ -45,7 +45,7 @@ def _check_bits(weight: Array, bits: int) -> None:
 
 @st.composite
 def _weights(draw: st.DrawFn, name: str, shape: Shape) -> Arguments:
-    """Bell-shaped, flat, or all at the ends of their range, with scales that give results near 1."""
+    """Bell-shaped, flat, or all at the ends of their range, with scales for results near 1."""
     rng, bits = draw(GENERATORS), draw(st.sampled_from([7, 8]))
     low, high = (-64, 64) if bits == 7 else (-128, 127)
     spread = draw(st.sampled_from([0.3, 0.6, 100]))

@@ -14,7 +14,7 @@ inline constexpr int kLanes = Floats::size, kChunk = 4 * kLanes;
 
 // A scale or a zero point that a whole tensor shares.
 template <class T>
-T one_value(const char* name, ol::In<T> tensor, T if_absent = 0) {
+[[gnu::noinline]] T one_value(const char* name, ol::In<T> tensor, T if_absent = 0) {
   OL_CHECK(!tensor || tensor.size() == 1, name, " has shape ", tensor, ", expected one value");
   return tensor ? tensor[0] : if_absent;
 }
@@ -55,17 +55,20 @@ struct Rounder {
   template <class F>
   OL_VEC_INLINE void store_chunk(Q* y, F value) const {
 #ifdef OL_VEC_AVX2
-    const auto pair = [&](int i) __attribute__((always_inline)) {
-      return __builtin_ia32_packssdw256(
-          __builtin_ia32_cvtps2dq256(saturate(value(i), low, high).raw),
-          __builtin_ia32_cvtps2dq256(saturate(value(i + kLanes), low, high).raw));
+    // The packs saturate, and NaN converts to the lowest integer, so `low` can wait for the bytes.
+    const auto whole = [&](int i) __attribute__((always_inline)) {
+      const Floats x = value(i), top = high;
+      return __builtin_ia32_cvtps2dq256(top.raw < x.raw ? top.raw : x.raw);
     };
-    // The packs work on each half of a vector by itself, which the last step undoes.
-    const Words packed(Words::Raw(__builtin_ia32_packuswb256(
-        pair(0) + int16_t(zero_point + (Q(-1) < 0 ? 128 : 0)),
-        pair(2 * kLanes) + int16_t(zero_point + (Q(-1) < 0 ? 128 : 0)))));
-    const Words bytes(__builtin_ia32_permvarsi256(packed.raw, Words::Raw{0, 4, 1, 5, 2, 6, 3, 7}));
-    (ol::bit_cast<Q>(bytes) ^ Q(Q(-1) < 0 ? -128 : 0)).store(y);
+    constexpr int kLowest = Q(-1) < 0 ? -128 : 0;
+    const int16_t zero = int16_t(zero_point - kLowest);
+    const auto first = __builtin_ia32_packssdw256(whole(0), whole(kLanes)) + zero;
+    const auto second = __builtin_ia32_packssdw256(whole(2 * kLanes), whole(3 * kLanes)) + zero;
+    // They also work on each half of a vector by itself, which this undoes.
+    const Words bytes(__builtin_ia32_permvarsi256(
+        Words::Raw(__builtin_ia32_packuswb256(first, second)), Words::Raw{0, 4, 1, 5, 2, 6, 3, 7}));
+    const uint8_t least = uint8_t((*this)(low)[0] - kLowest);
+    (ol::bit_cast<Q>(max(ol::bit_cast<uint8_t>(bytes), least)) ^ Q(kLowest)).store(y);
 #else
 #pragma GCC unroll 4
     for (int i = 0; i < kChunk; i += kLanes) (*this)(value(i)).store(y + i);

@@ -21,7 +21,8 @@ struct Each {
 
 // An absent tensor gives 0.
 template <class T>
-Each<T> one_or_each(const char* name, ol::In<T> tensor, int64_t count, const char* what) {
+[[gnu::noinline]] Each<T> one_or_each(const char* name, ol::In<T> tensor, int64_t count,
+                                      const char* what) {
   static constexpr T kAbsent = 0;
   OL_CHECK(!tensor || tensor.size() == 1 || tensor.size() == count, name, " has shape ", tensor,
            ", expected one value, or one for each of the ", count, what);
@@ -58,10 +59,9 @@ struct Ending {
 // may wrap, since the whole fits.
 class Store {
  public:
-  // `column_sums` are those of b. The kernels multiply a - `shift` by b, or by b - zb if
-  // `is_centred`.
-  Store(const Ending& ending, int64_t columns, int64_t terms, const int32_t* column_sums, int shift,
-        bool is_centred = false)
+  // `column_sums` are b's. The kernels multiply a - `shift` by b, or by b - zb if `is_centred`.
+  [[gnu::noinline]] Store(const Ending& ending, int64_t columns, int64_t terms,
+                          const int32_t* column_sums, int shift, bool is_centred = false)
       : ending_(ending),
         columns_(columns),
         padded_(columns + kChunk),
@@ -85,11 +85,12 @@ class Store {
     float *const factors = floats_.data(), *const bias = factors + padded_;
     const Each<int8_t> b_zero_point = ending.b_zero_point;
     const Each<float> b_scale = ending.b_scale;
+    const float shared_scale = ending.a_scale.step ? unit : ending.a_scale[0] * unit;
     int any_zero = 0;
     for (int64_t j = 0; j < columns; ++j) any_zero |= zeros[j] = b_zero_point[j];
     for (int64_t j = 0; j < columns; ++j) sums[j] = column_sums[j] - int32_t(terms) * zeros[j];
     for (int64_t j = 0; j < columns; ++j) start[j] = -zero * sums[j];
-    for (int64_t j = 0; j < columns; ++j) factors[j] = b_scale[j] * unit;
+    for (int64_t j = 0; j < columns; ++j) factors[j] = b_scale[j] * shared_scale;
     for (int64_t j = 0; j < columns && ending.bias; ++j) bias[j] = ending.bias[j] * unit;
     needs_row_sums_ = any_zero && !is_centred;
   }
@@ -104,19 +105,23 @@ class Store {
                              int64_t count) const {
     if (needs_row_sums_ || ending_.a_zero_point.step) correct(sums, row_sums, rows, column);
     const Scaled &residual = ending_.residual, &y = ending_.y;
-    const int64_t corner = rows.begin * columns_ + column;
-    const Block whole_residual = block_at(residual, corner), whole_y = block_at(y, corner);
-    if (count == kChunk) return finish(sums, rows, column, whole_residual, whole_y);
-
-    alignas(64) char spare[2][kMostRows * kChunk * 4];
-    const Block from{spare[0], kChunk * whole_residual.itemsize, whole_residual.itemsize};
-    const Block to{spare[1], kChunk * whole_y.itemsize, whole_y.itemsize};
-    if (residual.data) {
-      __builtin_memset(from.data, 0, rows.size() * from.stride);
-      copy(whole_residual, from, rows.size(), count);
+    if (count == kChunk) {
+      return finish(sums, rows, column, block_at(residual, rows.begin, column),
+                    block_at(y, rows.begin, column));
     }
-    finish(sums, rows, column, from, to);
-    copy(to, whole_y, rows.size(), count);
+    // Fewer columns go through buffers that have a whole chunk of them.
+    constexpr int64_t kRows = 16;
+    alignas(64) char spare[2][kRows * kChunk * 4];
+    if (residual.data) __builtin_memset(spare[0], 0, sizeof spare[0]);
+    for (int64_t row = rows.begin; row < rows.end; row += kRows, sums += kRows * kChunk) {
+      const Range some{row, least(row + kRows, rows.end)};
+      const Block addend = block_at(residual, row, column), result = block_at(y, row, column);
+      const Block from{spare[0], kChunk * addend.itemsize, addend.itemsize};
+      const Block to{spare[1], kChunk * result.itemsize, result.itemsize};
+      if (residual.data) copy(addend, from, some.size(), count);
+      finish(sums, some, column, from, to);
+      copy(to, result, some.size(), count);
+    }
   }
 
  private:
@@ -126,10 +131,11 @@ class Store {
     int64_t stride, itemsize;
   };
 
-  Block block_at(const Scaled& tensor, int64_t offset) const {
+  Block block_at(const Scaled& tensor, int64_t row, int64_t column) const {
     const int64_t itemsize = tensor.is_bytes ? 1 : 4;
     char* const data = static_cast<char*>(const_cast<void*>(tensor.data));
-    return {data ? data + offset * itemsize : data, columns_ * itemsize, itemsize};
+    return {data ? data + (row * columns_ + column) * itemsize : data, columns_ * itemsize,
+            itemsize};
   }
 
   static void copy(Block from, Block to, int64_t rows, int64_t count) {
@@ -156,7 +162,8 @@ class Store {
     if (needs_row_sums_) subtract(zeros, [&](int64_t r) { return row_sums[r]; });
   }
 
-  void finish(int32_t* sums, Range rows, int64_t column, Block residual, Block y) const {
+  [[gnu::noinline]] void finish(int32_t* sums, Range rows, int64_t column, Block residual,
+                                Block y) const {
     const bool is_bytes = ending_.y.is_bytes;
     if (is_direct_ && is_bytes) return scale_any<uint8_t>(sums, rows, column, residual, y);
     const Block real = is_bytes ? Block{reinterpret_cast<char*>(sums), 4 * kChunk, 4} : y;
@@ -181,33 +188,53 @@ class Store {
   template <class R, class Y>
   [[gnu::noinline]] void scale(const int32_t* sums, Range rows, int64_t column, Block residual,
                                Block y) const {
-    constexpr bool kHasResidual = !__is_same(R, void);
-    const float *const factors = floats_.data() + column, *const bias = factors + padded_;
+    constexpr bool kHasResidual = !__is_same(R, void), kIsRounded = sizeof(Y) == 1;
     const Each<float> a_scale = ending_.a_scale;
     const Rounder<uint8_t> rounder = rounder_;
     const float residual_scale = residual_scale_, zero = ending_.residual.zero_point;
     const float low = is_direct_ ? ending_.activation.low : -__builtin_inff();
     const float high = is_direct_ ? ending_.activation.high : __builtin_inff();
+    Floats factors[4], bias[4];
+    BUILTIN_UNROLL for (int v = 0; v < 4; ++v) {
+      factors[v] = Floats::load(floats_.data() + column + v * kLanes);
+      bias[v] = Floats::load(floats_.data() + padded_ + column + v * kLanes);
+      // Beside the rounding to bytes, the error that this shortcut brings is nothing.
+      if (kHasResidual && kIsRounded) bias[v] -= zero * residual_scale;
+    }
+    const int64_t y_block = rows.size() * y.stride, residual_block = rows.size() * residual.stride;
     for (int64_t row = rows.begin; row < rows.end; ++row, sums += kChunk, y.data += y.stride) {
       const Floats row_scale = a_scale[row];
       const auto value = [&](int j) __attribute__((always_inline)) {
-        const Floats product = ol::convert<float>(Words::load(sums + j)) * row_scale;
-        Floats x = fma(product, Floats::load(factors + j), Floats::load(bias + j));
+        Floats x = ol::convert<float>(Words::load(sums + j));
+        if (a_scale.step) x *= row_scale;
+        x = fma(x, factors[j / kLanes], bias[j / kLanes]);
         if constexpr (kHasResidual) {
-          x = fma(Floats::load(reinterpret_cast<const R*>(residual.data) + j) - zero,
-                  residual_scale, x);
+          const Floats addend = Floats::load(reinterpret_cast<const R*>(residual.data) + j);
+          x = fma(kIsRounded ? addend : addend - zero, residual_scale, x);
         }
         return x;
       };
       Y* const to = reinterpret_cast<Y*>(y.data);
-      if constexpr (sizeof(Y) == 1) {
+      prefetch_chunk<Y>(y.data, y_block);
+      if constexpr (kIsRounded) {
         rounder.store_chunk(to, value);
       } else {
         BUILTIN_UNROLL for (int j = 0; j < kChunk; j += kLanes) {
           clamp_by_numbers<float>(value(j), low, high).store(to + j);
         }
       }
-      if constexpr (kHasResidual) residual.data += residual.stride;
+      if constexpr (kHasResidual) {
+        prefetch_chunk<R>(residual.data, residual_block);
+        residual.data += residual.stride;
+      }
+    }
+  }
+
+  // Asks for the chunk in the next block of rows, which may lie beyond its tensor.
+  template <class T>
+  static OL_VEC_INLINE void prefetch_chunk(const char* chunk, int64_t block_bytes) {
+    BUILTIN_UNROLL for (unsigned i = 0; i < kChunk * sizeof(T); i += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(chunk) + block_bytes + i), 0, 2);
     }
   }
 
