@@ -5,10 +5,10 @@ from oarlock.op_registry.schema import Schema, Variant
 
 ABI_VERSION: int
 TARGETS: list[str]
-"""Every CPU target of this architecture, best first."""
+"""The CPU targets of this architecture that every library has, best first."""
 
-def cpu_targets() -> list[str]:
-    """The targets that this CPU runs and OARLOCK_MAX_ISA allows, best first."""
+def cpu_targets(dot: bool = False) -> list[str]:
+    """Those that this CPU runs and OARLOCK_MAX_ISA allows. `dot` admits the dot target too."""
 
 def cpu_features() -> list[str]: ...
 def cpu_model() -> str: ...

@@ -79,9 +79,17 @@ void bind_libraries(py::module_& module) {
   module.def("registered_names", registered_names);
 }
 
+// Without the best target, which has a dot product of bytes, and which few libraries are built for.
+std::vector<std::string> usual(std::vector<std::string> targets) {
+  if (targets.size() > 1 && targets[0] == all_targets()[0]) targets.erase(targets.begin());
+  return targets;
+}
+
 void bind_machine(py::module_& module) {
-  module.attr("TARGETS") = all_targets();
-  module.def("cpu_targets", cpu_targets);
+  module.attr("TARGETS") = usual(all_targets());
+  module.def(
+      "cpu_targets", [](bool dot) { return dot ? cpu_targets() : usual(cpu_targets()); },
+      py::arg("dot") = false);
   module.def("cpu_features", cpu_features);
   module.def("cpu_model", cpu_model);
   module.def("usable_cpus", usable_cpus);

@@ -27,7 +27,7 @@ struct Feature {
 
 #if defined(__x86_64__)
 
-const std::vector<std::string> kTargets = {"avx512", "avx2", "baseline"};
+const std::vector<std::string> kTargets = {"avx512vnni", "avx512", "avx2", "baseline"};
 
 // The bits are those of CPUID in Intel's manual; the targets are the psABI's levels v3 and v4.
 std::vector<Feature> detect() {
@@ -61,23 +61,25 @@ std::vector<Feature> detect() {
       {"avx512cd", zmm && bit(extended.ebx, 28), "avx512"},
       {"avx512bw", zmm && bit(extended.ebx, 30), "avx512"},
       {"avx512vl", zmm && bit(extended.ebx, 31), "avx512"},
-      {"avx512vnni", zmm && bit(extended.ecx, 11), nullptr},
+      {"avx512vnni", zmm && bit(extended.ecx, 11), "avx512vnni"},
   };
+}
+
+#elif defined(__aarch64__)
+
+const std::vector<std::string> kTargets = {"neondot", "baseline"};
+
+std::vector<Feature> detect() {
+  const unsigned long capabilities = getauxval(AT_HWCAP);
+  return {{"neon", (capabilities & HWCAP_ASIMD) != 0, nullptr},
+          {"dotprod", (capabilities & HWCAP_ASIMDDP) != 0, "neondot"}};
 }
 
 #else
 
 const std::vector<std::string> kTargets = {"baseline"};
 
-std::vector<Feature> detect() {
-#if defined(__aarch64__)
-  const unsigned long capabilities = getauxval(AT_HWCAP);
-  return {{"neon", (capabilities & HWCAP_ASIMD) != 0, nullptr},
-          {"dotprod", (capabilities & HWCAP_ASIMDDP) != 0, nullptr}};
-#else
-  return {};
-#endif
-}
+std::vector<Feature> detect() { return {}; }
 
 #endif
 

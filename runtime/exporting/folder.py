@@ -70,7 +70,7 @@ def export(
         _commit(),
         platform.triple,
         f"{compiler.family} {compiler.version}",
-        list(platform.targets),
+        max([list(platform.targets), *(platform.targets_for(x.recipe) for x in linked)], key=len),
         float64,
         sorted(op for library in linked for op in library.ops),
     )

@@ -57,7 +57,7 @@ class Linker:
 
     def compile(self, libraries: Sequence[OpLibrary], programs: Sequence[Recipe]) -> list[str]:
         """Makes the library's objects, and gives those of the programs."""
-        ops = [(x, target) for x in libraries for target in self.platform.targets]
+        ops = [(x, target) for x in libraries for target in self.platform.targets_for(x.recipe)]
         jobs = [Job(recipe, "baseline") for recipe in (*programs, *sources.core_recipes())]
         jobs += [Job(_for_partial_link(x.recipe), target) for x, target in ops]
         built = obtain(self.toolchain._replace(relocatable=True), jobs, notice=True)

@@ -9,7 +9,8 @@ import shutil
 import subprocess
 from typing import NamedTuple
 
-from oarlock.builder.recipe import anchor_flags, split_words
+from oarlock.builder.recipe import Recipe, anchor_flags, split_words
+from oarlock.builder.targets import every_target
 from oarlock.builder.toolchain import MACHINE, Toolchain, compiler_command, current_toolchain
 from oarlock.op_registry.errors import BuildError
 
@@ -23,7 +24,7 @@ class Platform(NamedTuple):
     machine: str
     """As qemu names it."""
     targets: tuple[str, ...] = ("baseline",)
-    """Its CPU targets, best first."""
+    """The CPU targets that every library has there, best first."""
     flags: tuple[str, ...] = ()
 
     @property
@@ -33,6 +34,9 @@ class Platform(NamedTuple):
     @property
     def is_host(self) -> bool:
         return self.machine == MACHINE and not self.is_android
+
+    def targets_for(self, recipe: Recipe) -> list[str]:
+        return every_target(recipe, self.targets, self.machine)
 
 
 # The last quiets a note about an ABI change in gcc 7.

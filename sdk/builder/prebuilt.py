@@ -18,6 +18,7 @@ from oarlock.builder.cache import Job
 from oarlock.builder.jobs import obtain
 from oarlock.builder.opening import declares_ops, loaded_contents, require_unchanged
 from oarlock.builder.recipe import Recipe, checked_name
+from oarlock.builder.targets import DOT_TARGETS, every_target
 from oarlock.builder.toolchain import current_toolchain
 from oarlock.op_registry import _native
 from oarlock.op_registry.errors import BuildError
@@ -50,7 +51,7 @@ def targets_for(recipe: Recipe) -> list[str]:
     if not recipe.host_sources:
         return ["cuda"]
     stated = recipe.cuda_archs or os.environ.get("OARLOCK_CUDA_ARCHS", "").strip()
-    return [*_native.TARGETS, *["cuda"] * bool(recipe.cuda_sources and stated)]
+    return [*every_target(recipe), *["cuda"] * bool(recipe.cuda_sources and stated)]
 
 
 def file_names(recipe: Recipe) -> list[str]:
@@ -131,7 +132,8 @@ def cpu_code(library: Library) -> dict[str, bytes]:
     if library in _readers:
         return _readers[library]()
     toolchain, known = current_toolchain(), loaded_contents(library)
-    jobs = [Job(library._origin.part_for(target), target) for target in _native.TARGETS]
+    recipe = library._origin
+    jobs = [Job(recipe.part_for(target), target) for target in every_target(recipe)]
     found = {
         job: cache.find(toolchain, cache.slot_of(toolchain, job, known), known) for job in jobs
     }
@@ -201,7 +203,8 @@ def _read_shared_object(path: str) -> _Manifest:
     with open(path, "rb") as file:
         data = file.read()
     needed = elf.targets_in(path, data)
-    target = next((x for x in (*_native.TARGETS, "cuda") if x in needed), "baseline")
+    known = (*DOT_TARGETS.values(), *_native.TARGETS, "cuda")
+    target = next((x for x in known if x in needed), "baseline")
     name = os.path.basename(path).rpartition(".so")[0].removesuffix(f".{target}")
     digest = files.digest(data)
     return _Manifest(name, digest, {target: path}, *((digest, target) if target == "cuda" else ()))

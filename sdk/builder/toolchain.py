@@ -50,8 +50,10 @@ FAMILY_FLAGS = {
 TARGET_FLAGS = {
     ("x86_64", "baseline"): ("-march=x86-64", "-mno-avx"),
     ("x86_64", "avx2"): ("-march=x86-64-v3", "-mno-avx512f"),
-    ("x86_64", "avx512"): ("-march=x86-64-v4",),
+    ("x86_64", "avx512"): ("-march=x86-64-v4", "-mno-avx512vnni"),
+    ("x86_64", "avx512vnni"): ("-march=x86-64-v4", "-mavx512vnni"),
     ("aarch64", "baseline"): ("-march=armv8-a",),
+    ("aarch64", "neondot"): ("-march=armv8.2-a+dotprod",),
 }
 # At link time these add a constructor that makes the whole process flush denormals to zero.
 NOT_FOR_LINKING = ("-ffast-math", "-Ofast", "-funsafe-math-optimizations")

@@ -48,7 +48,8 @@ def build_proxies(origin: Emulated) -> dict[str, str]:
     toolchain = cross.toolchain_for(platform)
     emulator = cross.emulator(platform, toolchain)
     fields = {name: value for name, value in asdict(origin).items() if name != "triple"}
-    jobs = [Job(Recipe(**fields), target) for target in platform.targets]
+    recipe = Recipe(**fields)
+    jobs = [Job(recipe, target) for target in platform.targets_for(recipe)]
     libraries = obtain(toolchain, jobs, notice=True)
     [guest] = obtain(toolchain._replace(program=True), [Job(_GUEST, "baseline")])
     proxies = [_proxy([*emulator, guest.path, library.path]) for library in libraries]

@@ -8,8 +8,8 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from oarlock.builder.recipe import DEVICE_TARGETS
 from oarlock.checker.arrays import Arguments
-from oarlock.op_registry import _native
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Variant
 from oarlock.tuner import inputs
@@ -56,7 +56,7 @@ def candidates_for(op: Op, arguments: Arguments, cap: int) -> list[Candidate]:
     """The untuned call's choice, then the others. Of each variant's, its defaults come first."""
     found = [untuned(op, arguments, cap)]
     for variant in applicable(op, arguments):
-        counts = thread_counts(cap) if variant.target in _native.TARGETS else [cap]
+        counts = [cap] if variant.target in DEVICE_TARGETS else thread_counts(cap)
         for knobs, threads in itertools.product(_settings(variant), counts):
             found.append(Candidate(variant.name, variant.target, knobs, threads))
     return list(dict.fromkeys(found))
