@@ -78,7 +78,7 @@ void multiply(const gemm::Tile<T>& tile, const Pass& pass, const Operands<T>& op
         };
         strips.select(terms, /*joins=*/groups == 1);
         strips.for_each(pixels, operands.pixel_by_pixel ? 1 : tile.rows,
-                        groups == 1 ? gemm::kMostRepeats : 1, multiply_groups);
+                        groups == 1 ? gemm::kMostRepeats : gemm::kMostRepeats / 4, multiply_groups);
       }
     }
   });

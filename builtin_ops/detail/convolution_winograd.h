@@ -85,12 +85,13 @@ void transform_weight(ol::In<float> weight) {
   const int64_t size = gemm::packed_size<float>(inputs, outputs);
   const gemm::Panels<float> first{ol::allocate_prepared<float>(kSpan * kSpan * size), inputs,
                                   outputs, gemm::fitting_tile<float>(outputs).width()};
-  // The places lie a power of two apart, and so compete for one set of the cache. Hence a few rows
+  // The places lie a power of two apart, and so compete for one set of the cache. Hence some rows
   // of a panel are staged, and then written out place by place.
-  constexpr int64_t kRows = 4, kStaged = kRows * gemm::kMaxTileVectors * V::size;
+  constexpr int64_t kRows = 32;
+  const int64_t step = gemm::odd_lines(kRows * first.width);
   const int threads = gemm::useful_threads<float>(8.0 * kSpan * kSpan * size);
   gemm::share(gemm::ceil_div(inputs, kRows), threads, [&](int64_t begin, int64_t end) {
-    const ol::Scratch<float> staged(kSpan * kSpan * kStaged);
+    const ol::Scratch<float> staged(kSpan * kSpan * step);
     for (int64_t top = begin * kRows; top < end * kRows; top += kRows) {
       const int64_t rows = gemm::least(kRows, inputs - top);
       for (int64_t left = 0; left < outputs; left += first.width) {
@@ -100,17 +101,19 @@ void transform_weight(ol::In<float> weight) {
             const float* const from = weight.data() + (top + r) * outputs + left + c;
             transform_square<3, kSpan, Transforms<Side>::filter>(
                 [&](int i, int j) {
-                  return V::load(from + (i * 3 + j) * inputs * outputs, outputs - left - c);
+                  const float* const tap = from + (i * 3 + j) * inputs * outputs;
+                  prefetch_lines<1>(tap, first.width * sizeof(float));
+                  return V::load(tap, outputs - left - c);
                 },
                 [&](int i, const V(&row)[kSpan]) {
-                  float* const to = staged.data() + i * kSpan * kStaged + r * width + c;
-                  BUILTIN_UNROLL for (int j = 0; j < kSpan; ++j) row[j].store(to + j * kStaged);
+                  float* const to = staged.data() + i * kSpan * step + r * width + c;
+                  BUILTIN_UNROLL for (int j = 0; j < kSpan; ++j) row[j].store(to + j * step);
                 });
           }
         }
         for (int place = 0; place < kSpan * kSpan; ++place) {
           __builtin_memcpy(first.data + place * size + left * inputs + top * width,
-                           staged.data() + place * kStaged, rows * width * sizeof(float));
+                           staged.data() + place * step, rows * width * sizeof(float));
         }
       }
     }
