@@ -37,7 +37,7 @@ def open_for(recipe: Recipe, triple: str) -> Library:
     recipe = recipe.part_for("baseline")
     if cross.find_platform(triple).is_host:
         return builder.open_recipe(recipe)
-    origin = Emulated(**asdict(recipe) | {"triple": triple})
+    origin = Emulated(**asdict(recipe), triple=triple)
     paths = build_proxies(origin)
     return open_library(recipe.name, [*paths], paths.__getitem__, fingerprint="", origin=origin)
 
