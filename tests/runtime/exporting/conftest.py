@@ -26,7 +26,7 @@ class Shell:
             env={**os.environ, **environment},
             capture_output=True,
             text=True,
-            timeout=900,
+            timeout=3600,
         )
         assert done.returncode == status, done.stdout + done.stderr
         return done

@@ -110,12 +110,11 @@ def check_it_tunes_and_unwinds(shell, mobilenet, device, tmp_path):
         rf"\noarlock.matmul \| {source} \| ARM .* baseline \| cap=2", tuning.read_text()
     )
     # An exception that is thrown and caught inside a linked op library.
-    x = np.ones(3, np.float32)
-    graph = rt.trace(lambda x: ol.ops.reshape(x, [3]), x)
+    graph = rt.trace(lambda x: ol.ops.reshape(x, [3]), np.ones(3, np.float32))
+    graph.inputs[0] = rt.Spec("x", np.dtype("f4"), (None,))
     graph.save(tmp_path / "reshape.oarlock")
-    assert (
-        "reshape: " in shell(*bench, tmp_path / "reshape.oarlock", "--shape=x=5", status=2).stderr
-    )
+    done = shell(*bench, tmp_path / "reshape.oarlock", "--shape=x=5", status=2)
+    assert "reshape: " in done.stderr
 
 
 def test_a_missing_cross_compiler_is_named_with_its_package(shell, tmp_path):
