@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import runpy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from oarlock import builder
+from oarlock.builder.targets import every_target, runnable_targets
 from oarlock.builtin_ops import catalog
-from oarlock.op_registry import _native
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.registry import register
@@ -22,12 +22,19 @@ def recipe_of(family: str) -> builder.Recipe:
     return builder.make_recipe(catalog.FOLDER / f"{family}.cc", name=catalog.LIBRARY, **options)
 
 
-def build(families: Iterable[str], targets: Iterable[str]) -> dict[str, dict[str, str]]:
-    """Each family's shared object for each target. One ninja run builds what the cache lacks."""
-    recipes, targets = {family: recipe_of(family) for family in families}, list(targets)
-    jobs = [(recipe, target) for recipe in recipes.values() for target in targets]
+def build(families: Iterable[str], all_targets: bool = False) -> dict[str, dict[str, str]]:
+    """Each family's shared object for the best target, or for each. One ninja run builds all."""
+    return _build(families, every_target if all_targets else lambda x: runnable_targets(x)[:1])
+
+
+def _build(
+    families: Iterable[str], targets_of: Callable[[builder.Recipe], list[str]]
+) -> dict[str, dict[str, str]]:
+    recipes = {family: recipe_of(family) for family in families}
+    targets = {family: targets_of(recipe) for family, recipe in recipes.items()}
+    jobs = [(recipes[family], target) for family in recipes for target in targets[family]]
     paths = iter(builder.build(jobs, notice=True))
-    return {family: {target: next(paths) for target in targets} for family in recipes}
+    return {family: {target: next(paths) for target in targets[family]} for family in recipes}
 
 
 def open_family(family: str) -> Library:
@@ -49,7 +56,7 @@ def load(names: Iterable[str]) -> list[Op]:
     wanted = [catalog.entries()[name] for name in names]
     families = dict.fromkeys(entry.family for entry in wanted)
     if len(lacking := [family for family in families if family not in _opened]) > 1:
-        build(lacking, _native.cpu_targets()[:1])
+        build(lacking)
     libraries = {family: open_family(family) for family in families}
     return [libraries[entry.family][entry.name] for entry in wanted]
 
@@ -57,7 +64,7 @@ def load(names: Iterable[str]) -> list[Op]:
 def build_for_device(names: Iterable[str], target: str) -> None:
     """Builds together the CUDA forms of these built-ins, which would else come one by one."""
     entries = (catalog.entries()[name] for name in names if name in catalog.cuda_forms())
-    build(sorted({entry.family for entry in entries}), [target])
+    _build(sorted({entry.family for entry in entries}), lambda _: [target])
 
 
 def provide(name: str) -> None:

@@ -9,7 +9,6 @@ from oarlock import builder
 from oarlock.builder import prebuilt
 from oarlock.builtin_ops import catalog, families
 from oarlock.cli.common import add_load_options, load_options, print_json
-from oarlock.op_registry import _native
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,8 +55,7 @@ def run(args: argparse.Namespace) -> int:
 def _build_builtins(args: argparse.Namespace) -> int:
     if args.sources or args.out or any(load_options(args).values()):
         raise ValueError("--builtins takes no FILE, --out or options for building")
-    targets = _native.TARGETS if args.all_targets else _native.cpu_targets()[:1]
-    built = families.build(catalog.families(), targets)
+    built = families.build(catalog.families(), args.all_targets)
     if args.json:
         print_json({"families": built, "ops": list(catalog.schemas())})
     else:

@@ -56,7 +56,8 @@ def _versions() -> Finding:
 
 
 def _cpu() -> Finding:
-    model, features, targets = _native.cpu_model(), _native.cpu_features(), _native.cpu_targets()
+    model, features = _native.cpu_model(), _native.cpu_features()
+    targets = _native.cpu_targets(dot=True)
     cpus, threads = _native.usable_cpus(), _native.get_num_threads()
     limit = os.environ.get("OARLOCK_MAX_ISA")
     lines = [

@@ -12,8 +12,8 @@ from oarlock.builder import cache, files, includes
 from oarlock.builder.cache import Contents, Job
 from oarlock.builder.jobs import obtain
 from oarlock.builder.recipe import DEVICE_TARGETS, Recipe
+from oarlock.builder.targets import runnable_targets
 from oarlock.builder.toolchain import Toolchain, current_toolchain
-from oarlock.op_registry import _native
 from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.library import Library, open_library
 
@@ -39,7 +39,7 @@ def open_recipe(
     back generated sources before a later target is built.
     """
     toolchain = current_toolchain()
-    targets = list(targets or _native.cpu_targets()) if recipe.host_sources else []
+    targets = list(targets or runnable_targets(recipe)) if recipe.host_sources else []
     paths: dict[str, str] = {}
     host: Contents = {}
     device: Contents = {}

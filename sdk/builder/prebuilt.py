@@ -211,7 +211,7 @@ def _read_shared_object(path: str) -> _Manifest:
 
 
 def _runnable(path: str, targets: Iterable[str]) -> list[str]:
-    allowed = _native.cpu_targets()
+    allowed = _native.cpu_targets(dot=True)
     runnable = [target for target in allowed if target in targets]
     if not runnable:
         cause = (

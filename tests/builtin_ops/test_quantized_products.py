@@ -1,4 +1,4 @@
-"""The 8-bit products: exact sums on every variant and target, their rounding, and their refusals."""
+"""The 8-bit products: exact sums on every variant and target, rounding, and refusals."""
 
 import itertools
 import platform

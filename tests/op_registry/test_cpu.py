@@ -35,12 +35,14 @@ def test_targets_agree_with_the_kernels_view_of_the_cpu():
         "baseline": set(),
     }
     assert _native.cpu_targets() == [target for target in needs if needs[target] <= flags]
+    has_dot = needs["avx512"] | {"avx512_vnni"} <= flags
+    assert _native.cpu_targets(dot=True) == ["avx512vnni"] * has_dot + _native.cpu_targets()
 
 
 def test_the_setting_caps_the_targets(monkeypatch):
     targets = _native.cpu_targets()
     monkeypatch.setenv("OARLOCK_MAX_ISA", _native.TARGETS[0])
-    assert _native.cpu_targets() == targets
+    assert _native.cpu_targets(dot=True) == targets
     monkeypatch.setenv("OARLOCK_MAX_ISA", "Baseline")
     assert _native.cpu_targets() == ["baseline"]
     monkeypatch.setenv("OARLOCK_MAX_ISA", "avx3")

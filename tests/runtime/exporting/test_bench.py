@@ -19,7 +19,7 @@ def bench(folder):
 def test_by_default_it_runs_for_a_second_on_made_up_inputs(shell, bench):
     report = shell.report(*bench, "--shape", "rows=5", "--threads=1")
     assert [x["shape"] for x in report["inputs"]] == [[5, 4], [4]]
-    assert (report["threads"], report["target"]) == (1, _native.cpu_targets()[0])
+    assert (report["threads"], report["target"]) == (1, _native.cpu_targets(dot=True)[0])
     latency = report["latency_seconds"]
     assert latency["min"] <= latency["p50"] <= latency["p90"] <= latency["p99"] <= latency["max"]
     assert 0.3 < latency["mean"] * report["runs"] < 30

@@ -98,7 +98,8 @@ def test_the_cpp_example_serves_through_cmake(shell, repo, folder, models, tmp_p
     shell("cmake", "-S", repo / "examples/serve_cpp", "-B", tmp_path, *settings)
     shell("cmake", "--build", tmp_path)
     assert ("liboarlock" in shell("readelf", "-d", tmp_path / "serve").stdout) == (static == "OFF")
-    assert f"4 threads of {_native.cpu_targets()[0]}" in shell(tmp_path / "serve", *models).stdout
+    best = _native.cpu_targets(dot=True)[0]
+    assert f"4 threads of {best}" in shell(tmp_path / "serve", *models).stdout
 
 
 @on_x86
