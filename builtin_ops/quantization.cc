@@ -37,21 +37,19 @@ struct Scaling {
              ", expected one value or the shape ", expected, " for axis ", axis, " of x ", x);
   }
 
-  // Calls function(first, count, scale, zero_point), with the places of the last two, on runs of
-  // elements that share them.
+  // Calls function(first, count, place, step) on runs of elements whose scales start at that place,
+  // and lie 0 or 1 apart.
   template <class F>
   void for_runs(int64_t size, F function) const {
     ol::parallel_for(size, kGrain, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin, count; i < end; i += count) {
         const int64_t row = i / inner, column = i % inner, along = row % length;
-        int64_t place = along;
-        count = inner - column;
-        if (block) {
-          place = (row / length * blocks + along / block) * inner + column;
-          count = inner > 1 ? 1 : least(block - along % block, length - along);
-        }
+        const int64_t place =
+            block ? (row / length * blocks + along / block) * inner + column : along;
+        count = inner > 1 ? inner - column : length - along;
+        if (block && inner == 1) count = least(count, block - along % block);
         count = least(count, end - i);
-        function(i, count, place, shares_zero_point ? 0 : place);
+        function(i, count, place, int64_t(block ? inner > 1 : inner == 1));
       }
     });
   }
@@ -60,26 +58,39 @@ struct Scaling {
 template <class Q>
 void quantize(ol::In<float> x, ol::In<float> scale, ol::In<Q> zero_point, int64_t axis,
               int64_t block_size, ol::Out<Q> y) {
-  Scaling(x, scale, zero_point, axis, block_size)
-      .for_runs(x.size(), [&](int64_t i, int64_t count, int64_t s, int64_t z) {
-        if (count > 1) return quantize_run(&x[i], count, scale[s], zero_point[z], &y[i]);
-        y[i] = Q(Rounder<Q>(zero_point[z])(x[i] / scale[s])[0]);
-      });
+  const Scaling scaling(x, scale, zero_point, axis, block_size);
+  scaling.for_runs(x.size(), [&](int64_t first, int64_t count, int64_t place, int64_t step) {
+    const auto zero = [&](int64_t i) {
+      return zero_point[scaling.shares_zero_point ? 0 : place + i];
+    };
+    if (!step) return quantize_run(&x[first], count, scale[place], zero(0), &y[first]);
+    for (int64_t i = 0; i < count; ++i) {
+      y[first + i] = Q(Rounder<Q>(zero(i))(x[first + i] / scale[place + i])[0]);
+    }
+  });
 }
 
 template <class Q>
 void dequantize(ol::In<Q> x, ol::In<float> scale, ol::In<Q> zero_point, int64_t axis,
                 int64_t block_size, ol::Out<float> y) {
-  Scaling(x, scale, zero_point, axis, block_size)
-      .for_runs(x.size(), [&](int64_t first, int64_t count, int64_t s, int64_t z) {
-        const Q* const __restrict from = &x[first];
-        float* const __restrict to = &y[first];
-        const Q zero = zero_point ? zero_point[z] : 0;
-        const float factor = scale[s];
-        for (int64_t i = 0; i < count; ++i) {
-          to[i] = (sizeof(Q) < 4 ? float(from[i] - zero) : float(int64_t(from[i]) - zero)) * factor;
-        }
-      });
+  const Scaling scaling(x, scale, zero_point, axis, block_size);
+  const Q shared_zero = zero_point.size() == 1 ? zero_point[0] : 0;
+  const auto real = [](Q q, Q zero, float factor) {
+    return (sizeof(Q) < 4 ? float(q - zero) : float(int64_t(q) - zero)) * factor;
+  };
+  scaling.for_runs(x.size(), [&](int64_t first, int64_t count, int64_t place, int64_t step) {
+    const Q* const __restrict from = &x[first];
+    float* const __restrict to = &y[first];
+    const Q* const zeros = scaling.shares_zero_point ? nullptr : &zero_point[place];
+    const float* const factors = &scale[place];
+    const Q zero = zeros ? *zeros : shared_zero;
+    if (step) {
+      for (int64_t i = 0; i < count; ++i)
+        to[i] = real(from[i], zeros ? zeros[i] : zero, factors[i]);
+    } else {
+      for (int64_t i = 0; i < count; ++i) to[i] = real(from[i], zero, *factors);
+    }
+  });
 }
 
 struct Span {
