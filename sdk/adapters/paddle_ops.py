@@ -21,16 +21,31 @@ def to_paddle(op: Op) -> Callable[..., Any]:
     """The op as a function of Paddle tensors, whose autograd sees it. For dynamic mode."""
     calls.require_op("ol.to_paddle", op)
     adapter = _Adapter(op)
-    schema = adapter.schema
-    wanted = tuple(not output.saved for output in schema.outputs)
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        if not paddle.in_dynamic_mode():
-            raise TypeError(f"{op.__name__}: ol.to_paddle is for dynamic mode, not a static graph")
-        outputs = adapter.call(calls.bind(op, schema, args, kwargs), wanted)
-        return calls.as_returned([outputs[p.name] for p in schema.outputs if not p.saved])
+        return _call_dynamically(adapter, args, kwargs)
 
     return calls.named_after(op, function)
+
+
+def _call_dynamically(adapter: _Adapter, args: tuple[Any, ...], kwargs: Values) -> Any:
+    op, schema = adapter.op, adapter.schema
+    if not paddle.in_dynamic_mode():
+        raise TypeError(
+            f"{op.__name__}: ol.to_paddle is for dynamic mode, so it cannot be part of a static "
+            "graph, as paddle.jit.save and to_static(full_graph=True) make one"
+        )
+    # `to_static` breaks its graph at this function, but would go on translating what it calls.
+    translator = paddle.framework.core.set_eval_frame(None)
+    try:
+        wanted = [not output.saved for output in schema.outputs]
+        outputs = adapter.call(calls.bind(op, schema, args, kwargs), wanted)
+    finally:
+        paddle.framework.core.set_eval_frame(translator)
+    return calls.as_returned([outputs[p.name] for p in schema.outputs if not p.saved])
+
+
+paddle.jit.marker.force_dynamic(_call_dynamically)
 
 
 class _Adapter:

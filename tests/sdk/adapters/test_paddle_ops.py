@@ -125,3 +125,19 @@ def test_a_gradient_that_would_be_lost_is_an_error(ops):
 def test_handles_keep_their_code(edited):
     x = tensor(np.ones(3, np.float32))
     assert [ol.to_paddle(op)(x).tolist() for op in (edited.old, edited.new)] == [[1], [2, 2]]
+
+
+def test_to_static_runs_the_op_between_its_graphs_but_cannot_hold_it_in_one(ops):
+    cube = ol.to_paddle(ops.cube)
+
+    def model(x):
+        return cube(x * 2) + 1
+
+    static = paddle.jit.to_static(model, full_graph=False)
+    for value in (1.0, 2.0):
+        x = tensor([value], grad=True)
+        y = static(x)
+        y.backward()
+        assert (y.item(), x.grad.item()) == (8 * value**3 + 1, 24 * value**2)
+    with pytest.raises(TypeError, match=r"cube: ol\.to_paddle is for dynamic mode"):
+        paddle.jit.to_static(model, full_graph=True)(x)
