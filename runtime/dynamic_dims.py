@@ -53,6 +53,9 @@ def settle_dims(graph: Graph, read_axes: dict[str, set[int]]) -> Graph:
     for group in (x for dim in example if read for x in _groups(dim, example)):
         if dynamic.issuperset(group) and changes_read(group):
             dynamic.difference_update(group)
+    # Likewise an output's size, which stays as long as one of them has it.
+    for group in {x for dim in example for x in _groups(dim, example) if dynamic.issuperset(x)}:
+        dynamic |= {x for y in plans(group) for x in known if y.get(x) != known[x]}
     graph.inputs = [_opened(spec, dynamic) for spec in graph.inputs]
     graph.outputs = [_opened(spec, dynamic) for spec in graph.outputs]
     return graph

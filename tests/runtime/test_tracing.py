@@ -12,6 +12,11 @@ def run(graph, **feeds):
     return rt.Predictor(graph, optimize=False).run(feeds)
 
 
+def test_an_output_is_as_dynamic_as_the_inputs_that_broadcast_to_it():
+    graph = rt.trace(lambda a, b, c: a + b + c, ramp(2, 5), ramp(2, 5), ramp(2, 5))
+    assert [x.shape for x in (*graph.inputs, *graph.outputs)] == [(None, None)] * 4
+
+
 def test_inputs_are_named_after_parameters_and_other_arrays_are_constants():
     weight = ramp(4)
 
