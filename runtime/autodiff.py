@@ -18,6 +18,8 @@ from oarlock.runtime.schemas import schema_of
 
 # Inputs whose gradient is the output's own wherever they aren't broadcast, which saves a copy.
 _PASSED_ON = {"oarlock.add": ("a", "b"), "oarlock.subtract": ("a",)}
+# Gradients that read inputs and outputs, and are known not to test them for equality.
+_BEARS_ROUNDING = {"oarlock.batch_norm_train"}
 
 
 def differentiate(
@@ -153,12 +155,15 @@ class _Backward:
         for role, params, way in (("grad_output", reached, "from"), ("grad_input", wanted, "by")):
             if lacking := sorted(name for name in params if (role, name) not in sources):
                 raise ModelError(
-                    f"grad: {node.op} has no gradient {way} {lacking[0]}, by way of which the loss "
-                    "depends on what it is differentiated by"
+                    f"grad: {node.op} has no gradient {way} {lacking[0]}, through which the loss "
+                    "depends on the parameters"
                 )
         call = Node(gradient.name, name=f"{node.name}.grad" if node.name else "")
+        # That of `max` looks for y in x, and that of `clip` for its bounds in y.
+        roles = {x.source[0] for x in schema.inputs if x.source and x.kind == "tensor"}
+        is_exact = roles >= {"input", "output"} and node.op not in _BEARS_ROUNDING
         for param in schema.inputs:
-            self._pass(node, param, call)
+            self._pass(node, param, call, is_exact)
         for param in schema.outputs:
             assert param.source
             names = node.inputs.get(param.source[1])
@@ -171,8 +176,8 @@ class _Backward:
                 if value in self.active:
                     self.receive(value, result)
 
-    def _pass(self, node: Node, param: Param, call: Node) -> None:
-        """Gives the gradient's call one of its arguments."""
+    def _pass(self, node: Node, param: Param, call: Node, is_exact: bool) -> None:
+        """Gives the gradient's call one of its arguments, which `is_exact` keeps unrounded."""
         assert param.source
         role, name = param.source
         forward = schema_of(node.op)
@@ -189,7 +194,7 @@ class _Backward:
         elif role == "dtype":
             call.attributes[param.name] = self._dtypes[_all(names)[0]].name
         elif param.kind != "shape":
-            call.inputs[param.name] = _each(names, self._kept)
+            call.inputs[param.name] = names if is_exact else _each(names, self._kept)
         elif isinstance(names, str) and names in self._shapes:
             # As numbers, a shape is no second reader that would keep its value from being fused.
             call.attributes[param.name] = [*self._shapes[names]]

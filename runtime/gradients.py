@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ MOST_SIGNATURES = 16
 """Each holds an arena as large as its activations."""
 
 _LOSS = "the loss"
+_ABSENT = trees.take_apart(None, [])
 
 
 def value_and_grad(
@@ -83,7 +84,8 @@ class Differentiated:
         threads: int | None,
     ) -> None:
         if not callable(function):
-            raise TypeError(f"grad: expected a function, got {type(function).__name__}")
+            hint = ": nn.Imported makes a module of it" if isinstance(function, Graph) else ""
+            raise TypeError(f"grad: expected a function, got {type(function).__name__}{hint}")
         stored = "f32" if activation_dtype is None else dtypes.parse(activation_dtype)
         if stored not in ("f32", "bf16"):
             raise ValueError(
@@ -129,19 +131,20 @@ class Differentiated:
 
     def _make_step(self, of_params: trees.Outline, of_rest: Any, arrays: list[Array]) -> _Step:
         titles = _parameter_names(self._function)
-        params = [*trees.leaves(of_params, next(titles))]
+        params = [x for x in trees.leaves(of_params, next(titles)) if x[1] != _ABSENT]
         _require_floats(params, arrays)
         others = [x for item in of_rest[0][2] for x in trees.leaves(item, next(titles))]
         leaves = [*params, *others, *trees.leaves(of_rest[1], "")]
         inputs = _distinct([name for name, outline in leaves if outline is None])
-        forward, aux = self._trace((of_params, *of_rest), dict(zip(inputs, arrays, strict=True)))
         gradients = {name: f"the gradient by {name}" for name in inputs[: len(params)]}
+        examples = dict(zip(inputs, arrays, strict=True))
+        forward, aux = self._trace((of_params, *of_rest), examples, gradients)
         plain = differentiate(optimize(forward, fuse=False), _LOSS, gradients, self._stored)
         watched = [_LOSS, *gradients.values()] if self._check_nan else []
         return _Step(Predictor(plain, self._threads), plain, inputs, watched, aux)
 
     def _trace(
-        self, outlines: tuple[trees.Outline, ...], examples: dict[str, Array]
+        self, outlines: tuple[trees.Outline, ...], examples: dict[str, Array], by: Iterable[str]
     ) -> tuple[Graph, trees.Outline]:
         with Recording() as recording:
             stand_ins = itertools.starmap(recording.stand_in, examples.items())
@@ -155,6 +158,7 @@ class Differentiated:
             outline = trees.take_apart(aux, extras)
             graph = recording.finish({_LOSS: loss} | {f"aux {i}": x for i, x in enumerate(extras)})
             require_fixed_sizes(graph, recording.read_axes)
+            _require_read(graph, [name for name in by if recording.has_constant(examples[name])])
         return replace(graph, outputs=[Spec(spec.name) for spec in graph.outputs]), outline
 
 
@@ -181,10 +185,22 @@ def _require_floats(params: list[tuple[str, trees.Outline]], arrays: list[Array]
         raise ValueError("grad: the first argument holds no array to differentiate by")
     for name, outline in params:
         if outline is not None:
-            raise TypeError(f"grad: {name} is of type {outline[0].__name__}, expected an array")
+            kind = outline[0]
+            hint = ": for a module, use nn.value_and_grad" if hasattr(kind, "parameters") else ""
+            raise TypeError(f"grad: {name} is of type {kind.__name__}, expected an array{hint}")
     for (name, _), array in zip(params, arrays, strict=False):
         if dtypes.parse(array.dtype) not in dtypes.FLOATS:
             raise TypeError(f"grad: {name} has dtype {array.dtype}, expected a floating-point one")
+
+
+def _require_read(graph: Graph, captured: list[str]) -> None:
+    """A parameter that comes into the graph only as a constant would get a gradient of zero."""
+    read = {name for node in graph.nodes for name in node.reads()}
+    if ignored := [name for name in captured if name not in read]:
+        raise TypeError(
+            f"grad: the function ignores {ignored[0]}, and reads the same array from elsewhere, as "
+            "a constant: take it from the first argument, or for a module use nn.value_and_grad"
+        )
 
 
 def _require_loss(loss: Any) -> None:

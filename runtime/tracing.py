@@ -106,6 +106,10 @@ class Recording:
         values = tuple([*value] if isinstance(value, list) else value for value in values)
         return values[0] if len(values) == 1 else values or None
 
+    def has_constant(self, array: Array) -> bool:
+        """Whether an op was given this very array, which is older than the trace."""
+        return id(array) in self._constants
+
     def finish(self, results: dict[str, Any]) -> Graph:
         """The graph that gives these results, for the examples' shapes."""
         outputs = {name: self._output(name, result) for name, result in results.items()}

@@ -8,7 +8,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from oarlock.runtime.graph import Array
+from oarlock.runtime.traced import Traced
 from oarlock.runtime.trees import MOST_DEPTH
+
+_ARRAYS = (np.ndarray, Traced)  # While a step is traced, traced values stand in the arrays' places.
 
 
 class Module:
@@ -22,6 +25,9 @@ class Module:
     buffers: ClassVar[tuple[str, ...]] = ()
     training = True
     frozen = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"{type(self).__name__} has no __call__, which is a module's forward pass")
 
     def parameters(self) -> dict[str, Array]:
         """The arrays that learn, themselves and not copies, by names such as `layers.0.weight`."""
@@ -58,7 +64,7 @@ class Contents:
         self.arrays: dict[str, Array] = {}
         self.parameters: dict[str, Array] = {}
         self.settings: list[Any] = []
-        """Every other value that a trace could depend on."""
+        """All else that a trace could depend on: the other values, and what stands where."""
         self._places: list[tuple[str, Any, Any]] = []
         self._names: dict[int, str] = {}
         self._visit(root, "", False, 0)
@@ -79,12 +85,15 @@ class Contents:
         buffers: tuple[str, ...] = ()
         if isinstance(holder, Module):
             if id(holder) in self._names:
+                self.settings.append(self._names[id(holder)])
                 return
+            self.settings.append(type(holder))
             self._names[id(holder)] = prefix
             self.modules.append(holder)
             learns, buffers, holder = not holder.frozen, holder.buffers, vars(holder)
         for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-            if isinstance(value, np.ndarray) or (key in buffers and isinstance(value, np.generic)):
+            self.settings.append(key)
+            if isinstance(value, _ARRAYS) or (key in buffers and isinstance(value, np.generic)):
                 self._note(f"{prefix}{key}", holder, key, learns and key not in buffers)
             elif isinstance(value, (Module, dict, list, tuple)):
                 self._visit(value, f"{prefix}{key}.", learns and key not in buffers, depth + 1)
@@ -99,5 +108,6 @@ class Contents:
         if self.arrays.setdefault(name, array) is not array:
             raise ValueError(f"two of the module's arrays would both be named {name}")
         self._places.append((name, holder, key))
+        self.settings.append(name)
         if learns and array.dtype.kind not in "iub":
             self.parameters[name] = array

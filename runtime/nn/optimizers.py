@@ -22,7 +22,7 @@ def arrays_of(model: Learner) -> Mapping[str, Array]:
         return model.state()
     if isinstance(model, Mapping) and all(isinstance(x, np.ndarray) for x in model.values()):
         return model
-    raise TypeError(f"expected an nn.Module or a dict of numpy arrays, got {model!r:.60}")
+    raise TypeError(f"expected an nn.Module or a flat dict of numpy arrays, got {model!r:.60}")
 
 
 class Optimizer(abc.ABC):
@@ -72,9 +72,12 @@ class Optimizer(abc.ABC):
                 raise ValueError(f"{title}: the model has no parameter {name}")
             if not param.flags.writeable or param.dtype.char not in "fd":
                 raise TypeError(f"{title}: {name} is no float32 or float64 array that can change")
-            if not isinstance(grad, np.ndarray) or grad.dtype != param.dtype:
-                came = getattr(grad, "dtype", type(grad).__name__)
-                raise TypeError(f"{title}: the gradient by {name} is {came}, not {param.dtype}")
+            if not isinstance(grad, np.ndarray | np.generic):
+                raise TypeError(f"{title}: the gradient by {name} is {grad!r:.60}, no numpy array")
+            if grad.dtype != param.dtype:
+                raise TypeError(
+                    f"{title}: the gradient by {name} is {grad.dtype}, not {param.dtype}"
+                )
             if grad.shape != param.shape:
                 raise ValueError(
                     f"{title}: the gradient by {name} has shape {grad.shape}, not {param.shape}"

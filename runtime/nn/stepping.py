@@ -7,6 +7,7 @@ from typing import Any
 
 from oarlock.runtime import gradients
 from oarlock.runtime.nn.module import Contents, Module
+from oarlock.runtime.traced import Traced
 
 
 def value_and_grad(
@@ -30,10 +31,7 @@ def value_and_grad(
             updates = contents.reassigned(stand_ins)
         finally:
             contents.assign(contents.arrays)
-        if changed := sorted(updates.keys() & parameters.keys()):
-            raise TypeError(
-                f"grad: the call assigns the parameter {changed[0]}: name it in buffers"
-            )
+        _require_pure(contents, parameters, updates)
         if has_aux and not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError("grad: with has_aux, the function must return (loss, aux)")
         loss, aux = result if has_aux else (result, None)
@@ -52,6 +50,25 @@ def value_and_grad(
         return (loss, aux) if has_aux else loss, grads
 
     return step
+
+
+def _require_pure(before: Contents, parameters: dict[str, Traced], updates: dict[str, Any]) -> None:
+    """Refuses a traced call whose graph would not do what the call does."""
+    for name, stand_in in parameters.items():
+        if name in updates:
+            raise TypeError(f"grad: the call assigns the parameter {name}: name it in buffers")
+        if stand_in.recording.has_constant(before.arrays[name]):
+            raise TypeError(
+                f"grad: the call reads {name} from outside the model, where it has no gradient: "
+                "take it from the model, or from its parameters(), within the call"
+            )
+    after = Contents(before.modules[0])
+    if kept := [name for name, x in after.arrays.items() if isinstance(x, Traced)]:
+        after.assign(dict.fromkeys(kept))
+        raise TypeError(
+            f"grad: the call keeps a traced value in {kept[0]}, which later steps would not "
+            "update: return it with has_aux=True, or make it an array that buffers names"
+        )
 
 
 class _Settings:

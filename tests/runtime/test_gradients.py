@@ -163,6 +163,17 @@ def test_what_has_no_gradient_is_refused(function, error, message):
         rt.grad(function)(np.ones(3))
 
 
+def test_an_absent_parameter_has_no_gradient():
+    params = {"bias": None, "weight": np.ones((2, 1))}
+    grads = rt.grad(lambda p, x: ops.sum(ops.matmul(x, p["weight"], p["bias"])))(params, np.eye(2))
+    np.testing.assert_equal(grads, {"bias": None, "weight": np.ones((2, 1))})
+
+
+def test_a_parameter_may_be_compared_with_its_first_value():
+    start = np.array([1.0, 2.0])
+    assert rt.grad(lambda w: ops.sum(w * start))(start).tolist() == [1, 2]
+
+
 def test_an_op_without_a_gradient_may_work_on_the_data():
     assert rt.grad(lambda w, x: ops.sum(w * plain(x)))(np.ones(1), np.full(1, 3.0)) == 3
 
@@ -217,3 +228,15 @@ def test_bfloat16_activations_keep_the_loss_and_move_gradients_by_a_rounding():
     for got, want in zip(mixed, exact, strict=True):
         assert got.dtype == np.float32
         assert 1e-4 < np.linalg.norm(got - want) / np.linalg.norm(want) < 2e-2
+
+
+@pytest.mark.parametrize(
+    "last", [lambda y: ops.max(y, [1]), lambda y: ops.clip(y, max=np.array(0.7, np.float32))]
+)
+def test_bfloat16_activations_spare_what_a_gradient_compares(last):
+    def loss(bias, x):
+        return ops.sum(last(x + bias))
+
+    bias, x = np.zeros(8, np.float32), normal(16, 8).astype(np.float32)
+    mixed = rt.grad(loss, activation_dtype="bfloat16")(bias, x)
+    np.testing.assert_array_equal(mixed, rt.grad(loss)(bias, x))

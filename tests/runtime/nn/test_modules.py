@@ -48,12 +48,64 @@ def test_a_buffer_is_updated_once_by_each_step_and_a_changed_attribute_is_seen()
     np.testing.assert_allclose(model.seen, 2 * X.sum(0), rtol=1e-5)
 
 
+def test_a_layer_that_is_replaced_or_repeated_is_seen():
+    model = nn.Sequential(nn.Linear(2, 2, rng=0), nn.MaxPool2d(2))
+    step, images = summed(model), X.reshape(-1, 2, 2, 2)
+    first, pool = model.layers
+    for layers in ([first, pool], [first, nn.AvgPool2d(2)], [first, pool, first]):
+        model.layers = layers
+        np.testing.assert_allclose(step(images)[0], np.tanh(model(images)).sum(), rtol=1e-4)
+
+
+def test_a_parameter_that_is_read_from_outside_the_model_is_refused():
+    model = nn.Linear(4, 2)
+    outside = [*model.parameters().values()]
+    with pytest.raises(TypeError, match="reads weight from outside the model"):
+        nn.value_and_grad(model, lambda x: ops.sum(model(x)) + ops.sum(x @ outside[0]))(X)
+    with pytest.raises(TypeError, match=r"ignores params\.weight.*nn\.value_and_grad"):
+        rt.grad(lambda params, x: ops.sum(model(x)))(model.parameters(), X)
+    with pytest.raises(TypeError, match=r"for a module, use nn\.value_and_grad"):
+        rt.grad(lambda model, x: ops.sum(model(x)))(model, X)
+
+
+def test_a_penalty_on_the_parameters_has_its_gradient():
+    def penalty():
+        return sum(ops.sum(x * x) for x in model.parameters().values())
+
+    model = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm(2))
+    expected = {name: 2 * x for name, x in model.parameters().items()}
+    np.testing.assert_equal(nn.value_and_grad(model, penalty)()[1], expected)
+
+
+def test_a_traced_value_that_is_kept_in_an_attribute_is_refused():
+    class Keeper(nn.Linear):
+        def __call__(self, x):
+            self.last = super().__call__(x)
+            return self.last
+
+    with pytest.raises(TypeError, match=r"traced value in layers\.0\.last.*has_aux"):
+        summed(nn.Sequential(Keeper(4, 2)))(X)
+
+
+def test_the_gradient_of_a_scalar_may_be_scaled_before_the_step():
+    params = {"gain": np.array(1.0)}
+    nn.SGD(params, lr=1, max_norm=1).step({"gain": np.array(1.0) / 4})
+    assert params["gain"] == 0.75
+
+
 def test_a_failed_trace_leaves_the_model_as_it_was():
     model = Own()
     before = model.state()
     with pytest.raises(ValueError, match="matmul"):
         summed(model)(X[:, :1])
     assert all(x is before[name] for name, x in model.state().items())
+
+
+def test_a_slice_of_a_sequential_shares_its_layers():
+    model = nn.Sequential(nn.Linear(4, 3), ops.relu, nn.Linear(3, 2))
+    model[:-1].freeze()
+    assert len(model) == 3 and model[:-1](X).shape == (32, 3)
+    assert list(model.parameters()) == ["layers.2.weight", "layers.2.bias"]
 
 
 def test_frozen_layers_get_no_gradient_until_they_thaw():
@@ -122,7 +174,8 @@ def test_a_step_that_is_refused_moves_nothing(bad, message):
     [
         (lambda: nn.SGD({}, lr=-1), "lr >= 0"),
         (lambda: nn.Adam({}, betas=(1, 0.9)), "beta1"),
-        (lambda: nn.SGD([np.ones(1)], lr=1), "nn.Module or a dict"),
+        (lambda: nn.SGD([np.ones(1)], lr=1), "nn.Module or a flat dict"),
+        (lambda: nn.Module()(X), "no __call__"),
         (lambda: nn.Linear(0, 3), "inputs is 0"),
         (lambda: nn.Conv2d(4, 6, 3, groups=4), "4 groups"),
         (lambda: nn.Sequential(nn.Flatten), "layer 0"),
