@@ -176,7 +176,7 @@ _DISJOINT = _layers(
     output_padding=[0],
     output_shape=None,
 )
-_AFFINE_MAPS = st.just({}) | st.fixed_dictionaries(
+_AFFINE_MAPS: st.SearchStrategy[Arguments] = st.just({}) | st.fixed_dictionaries(
     {"scale": st.sampled_from([0.5, -3.0, 1.0, 0.0]), "shift": st.sampled_from([-0.25, 0.0, 2.0])}
 )
 
