@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -98,7 +98,7 @@ class Contents:
             elif isinstance(value, (Module, dict, list, tuple)):
                 self._visit(value, f"{prefix}{key}.", learns and key not in buffers, depth + 1)
             else:
-                self.settings.append(value if type(value).__hash__ else id(value))
+                self.settings.append(value if isinstance(value, Hashable) else id(value))
 
     def _note(self, name: str, holder: Any, key: Any, learns: bool) -> None:
         if isinstance(holder, tuple):
