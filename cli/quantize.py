@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep-worst", type=int, default=0, metavar="N", help="and those with the largest errors"
     )
-    parser.add_argument("--ranges", choices=RANGES, default="mse", help="(default: %(default)s)")
+    parser.add_argument("--ranges", choices=RANGES, default="minmax", help="(default: %(default)s)")
     parser.add_argument(
         "--percentile", type=float, default=99.99, help="for that --ranges (default: %(default)s)"
     )

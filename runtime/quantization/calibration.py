@@ -71,23 +71,9 @@ def _percentile(seen: Statistics, percentile: float) -> tuple[float, float]:
     return (-below, above) if below + above else (seen.low, seen.high)
 
 
-def _least_error(seen: Statistics, percentile: float) -> tuple[float, float]:
-    """What is cut off costs its square, and any other value but 0 costs `step**2 / 12`."""
-    bounds, costs, total = [], [], 0
-    for ends, counts in seen.sides():
-        bounds.append(ends[-1] * np.geomspace(1, 1 / 16, 65))
-        costs.append(np.square(np.maximum(ends - bounds[-1][:, None], 0)) @ counts)
-        total += counts.sum()
-    steps = np.add.outer(*bounds) / 255
-    errors = np.add.outer(*costs) + total * steps**2 / 12
-    below, above = np.unravel_index(errors.argmin(), errors.shape)
-    return -bounds[0][below], bounds[1][above]
-
-
 RANGES: dict[str, Callable[[Statistics, float], tuple[float, float]]] = {
     "minmax": _min_max,
     "percentile": _percentile,
-    "mse": _least_error,
 }
 
 

@@ -67,7 +67,8 @@ def fused(graph: Graph) -> tuple[Graph, list[Layer]]:
     names = Names(node.name for node in result.nodes if node.name not in layers)
     for name, layer in layers.items():
         # An importer names the parts of a node after it, with their op after a slash.
-        short = [x.removesuffix("/" + layer.node.op.rpartition(".")[2]) for x in products[name]]
+        suffix = "/" + layer.node.op.rpartition(".")[2]
+        short = [x.removesuffix(suffix) or x for x in products[name]]
         layer.node.name = names.fresh([*short, name][0])
         layer.names.update(short, products[name], [name, layer.node.name])
     return result, [*layers.values()]
@@ -131,7 +132,7 @@ def _has_weight(node: Node, constants: set[str]) -> bool:
 
 def named_by(patterns: Iterable[str], layers: Sequence[Layer]) -> set[str]:
     """The names of the layers that these names or wildcards stand for."""
-    found = set()
+    found: set[str] = set()
     for pattern in patterns:
         matched = [x for x in layers if pattern in x.names or fnmatch.filter(x.names, pattern)]
         if not matched:

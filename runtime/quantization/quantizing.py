@@ -38,7 +38,7 @@ def quantize(
     graph: Model,
     calibration_feeds: Iterable[Feeds] | None = None,
     *,
-    ranges: str = "mse",
+    ranges: str = "minmax",
     percentile: float = 99.99,
     weight_bits: int = 7,
     keep_float: Iterable[str] = (),
@@ -48,10 +48,10 @@ def quantize(
     """A new graph with 8-bit weights, whose convolutions and matmuls compute in integers.
 
     `calibration_feeds` are typical inputs, each a dict as `Predictor.run` takes. They fix the range
-    of each activation, by `ranges`: `"minmax"`, `"percentile"`, or `"mse"` for the least squared
-    error. Without them, matmuls find each row's range as they run. `weight_bits=8` is finer, but
-    slower on x86 without VNNI. The layers named in `keep_float`, and the `keep_worst` others with
-    the largest errors, stay as they are. `report` is called with each layer's error: try `print`.
+    of each activation: all that was seen, or with `ranges="percentile"` all but its tails. Without
+    them, matmuls find each row's range as they run. `weight_bits=8` is finer, but slower on x86
+    without VNNI. The layers named in `keep_float`, and the `keep_worst` others with the largest
+    errors, stay as they are. `report` is called with each layer's error: try `print`.
     """
     patterns = [keep_float] if isinstance(keep_float, str) else list(keep_float)
     _check_feeds(calibration_feeds)
@@ -77,7 +77,8 @@ def quantize(
     if report or keep_worst:
         errors = _errors(fused, plans, grids_for(plans), samples)
         kept.update(sorted(sorted(errors.keys() - kept), key=lambda x: -errors[x])[:keep_worst])
-        for plan in plans if report else ():
+    if report:
+        for plan in plans:
             name, op = plan.layer.node.name, plan.layer.node.op.rpartition(".")[2]
             report(LayerError(name, op, "float" if name in kept else plan.mode, errors[name]))
     plans = [plan for plan in plans if plan.layer.node.name not in kept]

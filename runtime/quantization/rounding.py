@@ -21,8 +21,6 @@ Grids = Mapping[str, tuple[Array, Array]]
 """By a value's name, its scale and zero point."""
 
 _LIMITS = {7: SEVEN_BITS, 8: 127}
-# Shares of a channel's largest weight, each tried as the end of its range.
-_SHARES = (1.0, 0.97, 0.94, 0.9, 0.85)
 # A matmul rounds each row apart if one range for all would make its steps this many times larger.
 _COARSER = 4
 
@@ -73,19 +71,11 @@ def plan_for(layer: Layer, seen: Statistics | None, weight_bits: int) -> Plan:
 
 
 def _rounded(weight: Array, axis: int, limit: int) -> tuple[Array, Array]:
-    """The codes, and for each index of `axis` the scale with the least squared error."""
-    moved = np.moveaxis(weight, axis, -1)
-    columns = moved.reshape(-1, moved.shape[-1])
-    peaks = np.abs(columns).max(0)
-    widest = np.where(peaks > 0, np.maximum(peaks / limit, np.finfo(np.float32).tiny), 1)
-    steps, errors = columns / widest, []
-    for share in _SHARES:
-        exact = steps / np.float32(share)
-        exact -= np.rint(exact).clip(-limit, limit)
-        errors.append(np.einsum("io,io->o", exact, exact) * share**2)
-    scale = (widest * np.float32(_SHARES)[np.argmin(errors, 0)]).astype(np.float32)
-    codes = np.rint(moved / scale).clip(-limit, limit).astype(np.int8)
-    return np.ascontiguousarray(np.moveaxis(codes, -1, axis)), scale
+    """The codes, and for each index of `axis` the scale that takes its largest to `limit`."""
+    others = tuple(i for i in range(weight.ndim) if i != axis)
+    peaks = np.abs(weight).max(others, keepdims=True)
+    scale = np.where(peaks > 0, np.maximum(peaks / limit, np.finfo(np.float32).tiny), 1)
+    return np.rint(weight / scale).astype(np.int8, order="C"), scale.astype(np.float32).ravel()
 
 
 def values_in_bytes(plans: Collection[Plan]) -> set[str]:
@@ -110,7 +100,7 @@ def with_conversions(graph: Graph, plans: Collection[Plan], grids: Grids) -> Gra
         codes, axis, changes = plan.codes, layer.axis, dict[str, Any]()
         if call.arguments.get("transpose_b"):
             codes, axis, changes["transpose_b"] = np.ascontiguousarray(codes.T), 1, False
-        key = call[layer.weight_param].name, layer.axis, plan.mode == "weights"
+        key = call.op, call[layer.weight_param].name, layer.axis, plan.mode == "weights"
         shared = weights.setdefault(key, g.constant(codes))
         changes[layer.weight_param] = _beside(g.dequantize(shared, plan.scale, None, axis))
         changes[layer.input_param] = _INPUTS[plan.mode](g, x, grids, len(codes))

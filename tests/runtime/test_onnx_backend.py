@@ -34,10 +34,13 @@ def operators(case):
     return {node.op_type for node in case.model.graph.node}
 
 
-def is_promised(case):
+def dtypes_of(case):
     ends = [*case.model.graph.input, *case.model.graph.output]
-    dtypes = {onnx.TensorProto.DataType.Name(end.type.tensor_type.elem_type) for end in ends}
-    is_ordinary = dtypes <= set(ORDINARY) and operators(case) <= set(PROMISED)
+    return {onnx.TensorProto.DataType.Name(end.type.tensor_type.elem_type) for end in ends}
+
+
+def is_promised(case):
+    is_ordinary = dtypes_of(case) <= set(ORDINARY) and operators(case) <= set(PROMISED)
     return is_ordinary and "_expanded" not in case.name
 
 
@@ -81,7 +84,7 @@ def test_the_other_node_tests_pass_or_are_refused_for_a_dtype_or_for_training(ca
         case for case in cases if not is_promised(case) and not rounded_apart.search(case.name)
     ]
     refusals = [refusal(case, True) for case in others]
-    assert refusals.count(None) >= 499
+    assert refusals.count(None) >= 521
     causes = ("the dtype", "only tensors", "training_mode")
     assert [text for text in refusals if text and not any(cause in text for cause in causes)] == []
 
@@ -90,8 +93,8 @@ def test_the_other_node_tests_pass_or_are_refused_for_a_dtype_or_for_training(ca
 def test_the_node_tests_of_quantised_operators_pass_for_8_bit_integers(cases, optimize):
     from oarlock.runtime.importers.onnx_quantized import RULES
 
-    other_types = re.compile("e4m3|e5m2|float4|float6|int2|int4|int16")
-    ours = [x for x in cases if operators(x) & RULES.keys() and not other_types.search(x.name)]
+    dtypes = {*ORDINARY, "FLOAT16"}
+    ours = [x for x in cases if operators(x) & RULES.keys() and dtypes_of(x) <= dtypes]
     assert set().union(*map(operators, ours)) >= RULES.keys()
     assert [text for case in ours if (text := refusal(case, optimize))] == []
 

@@ -1,4 +1,5 @@
 import copy
+import subprocess
 import tracemalloc
 
 import numpy as np
@@ -9,6 +10,7 @@ from small_models import pictures, resnet, sentences, transformer
 import oarlock as ol
 from oarlock import runtime as rt
 from oarlock.runtime import nn
+from oarlock.runtime.exporting import export
 from oarlock.runtime.passes import optimize
 from oarlock.runtime.quantization.calibration import RANGES, Statistics
 
@@ -196,13 +198,6 @@ def test_ranges_follow_their_definitions():
     assert RANGES["minmax"](seen, 99) == RANGES["percentile"](seen, 100) == (x.min(), 40)
     assert RANGES["percentile"](seen, 99) == pytest.approx(np.percentile(x, [1, 99]), 0.02)
 
-    def squared_error(low, high):
-        step = (high - low) / 255
-        return np.square(np.rint(x.clip(low, high) / step) * step - x).sum()
-
-    rivals = [squared_error(x.min(), high) for high in (5, 10, 20, 40)]
-    assert squared_error(*RANGES["mse"](seen, 99)) < min(rivals)
-
 
 def test_memory_does_not_grow_with_the_feeds_which_may_share_a_buffer():
     graph, x = dense(normal(64, 8)), normal(256, 64)
@@ -257,3 +252,14 @@ def test_bad_calibration_data_is_refused(feeds, kind, message):
 def test_a_bad_option_is_named(name, value):
     with pytest.raises(ValueError, match=f"quantize: {name} is .*, expected"):
         rt.quantize(dense(normal(4, 4)), **{name: value})
+
+
+@pytest.mark.exhaustive
+def test_an_exported_model_gives_the_same_values(tmp_path):
+    quantized, feeds = rt.quantize(resnet(), CALIBRATION), pictures(2, 24)
+    export(quantized, out := tmp_path / "out")
+    np.save(tmp_path / "x.npy", feeds["x"])
+    words = ["--input", f"x={tmp_path}/x.npy", "--save", tmp_path, "--seconds=0"]
+    subprocess.run([out / "bin/oarlock-bench", out / "model.oarlock", *words], check=True)
+    expected = rt.Predictor(quantized).run(feeds)["y"]
+    np.testing.assert_allclose(np.load(tmp_path / "0.npy"), expected, atol=1e-5)
