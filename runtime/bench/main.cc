@@ -36,11 +36,17 @@ void require_known_names(const std::vector<oarlock_spec>& specs, const Options& 
     }
   };
   require("--input", options.inputs);
+  const std::set<std::string> inputs = names;
   for (const oarlock_spec& spec : specs) {
     names.insert(spec.dim_names, spec.dim_names + std::max(spec.rank, 0));
   }
   names.erase("");
   require("--shape", options.shapes);
+  for (const auto& [name, sizes] : options.shapes) {
+    if (sizes.size() > 1 && !inputs.count(name)) {
+      bad_usage("--shape: ", name, " is a dim, which takes one size");
+    }
+  }
 }
 
 using Sizes = std::map<std::string, std::vector<int64_t>>;
@@ -52,29 +58,52 @@ HostArray make_up_input(const oarlock_spec& spec, const Sizes& sizes) {
   }
   if (whole != sizes.end()) return made_up(capi::dtype_of(spec.type), whole->second);
   std::vector<int64_t> shape(spec.shape, spec.shape + spec.rank);
+  bool is_guess = false;  // A batch of one is no surprise.
   for (int i = 0; i < spec.rank; ++i) {
     if (shape[i] >= 0) continue;
     const auto named = sizes.find(spec.dim_names[i]);
     shape[i] = named == sizes.end() ? 1 : named->second[0];
-    if (i && named == sizes.end()) {
-      std::fprintf(stderr, "note: %s gets 1 for %s; see --shape\n", spec.name,
-                   *spec.dim_names[i] ? spec.dim_names[i] : "?");
-    }
+    is_guess |= i && named == sizes.end();
+  }
+  if (is_guess) {
+    std::string text;
+    for (const int64_t dim : shape) text += core::concat(text.empty() ? "" : "x", dim);
+    std::fprintf(stderr, "note: dynamic dims get 1, as by --shape %s=%s\n", spec.name,
+                 text.c_str());
   }
   return made_up(capi::dtype_of(spec.type), shape);
 }
 
-// A file's sizes hold for the dims of those names in the other inputs.
+// The sizes of an input that is given, by a file or a whole shape, hold for the dims of those names
+// in the others.
+void note_sizes(const oarlock_spec& spec, const std::vector<int64_t>& shape, const Options& options,
+                Sizes& sizes) {
+  const auto agree = [&](const char* name, const std::vector<int64_t>& value) {
+    const auto asked = options.shapes.find(name);
+    if (asked != options.shapes.end() && asked->second != value) {
+      bad_usage("--shape: ", name, " disagrees with the given ", spec.name, ", of shape ",
+                core::format_shape(capi::dims_of(shape)));
+    }
+  };
+  agree(spec.name, shape);
+  for (int dim = 0; dim < std::min<int>(spec.rank, shape.size()); ++dim) {
+    if (!*spec.dim_names[dim]) continue;
+    agree(spec.dim_names[dim], {shape[dim]});
+    sizes.insert({spec.dim_names[dim], {shape[dim]}});
+  }
+}
+
 std::vector<HostArray> make_inputs(const std::vector<oarlock_spec>& specs, const Options& options) {
   require_known_names(specs, options);
   std::vector<HostArray> inputs(specs.size());
   Sizes sizes = options.shapes;
   for (size_t i = 0; i < specs.size(); ++i) {
-    const auto file = options.inputs.find(specs[i].name);
-    if (file == options.inputs.end()) continue;
-    const std::vector<int64_t>& shape = (inputs[i] = read_npy(file->second)).shape;
-    for (int dim = 0; dim < std::min<int>(specs[i].rank, shape.size()); ++dim) {
-      if (*specs[i].dim_names[dim]) sizes.insert({specs[i].dim_names[dim], {shape[dim]}});
+    const char* name = specs[i].name;
+    if (options.inputs.count(name)) {
+      inputs[i] = read_npy(options.inputs.at(name));
+      note_sizes(specs[i], inputs[i].shape, options, sizes);
+    } else if (options.shapes.count(name)) {
+      note_sizes(specs[i], options.shapes.at(name), options, sizes);
     }
   }
   for (size_t i = 0; i < specs.size(); ++i) {
@@ -202,6 +231,7 @@ int run(const Options& options) {
   }
   report.peak_memory_bytes = peak_memory_bytes();
   options.json ? print_json(report) : print_text(report);
+  if (std::fflush(stdout) || std::ferror(stdout)) capi::refuse_file("the standard output");
   const auto has_record = [](const TunedCall& call) { return call.record.has_value(); };
   return std::all_of(report.tuned.begin(), report.tuned.end(), has_record) ? 0 : kFailedCheck;
 }

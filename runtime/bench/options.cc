@@ -113,8 +113,10 @@ Options parse_options(const std::vector<std::string>& words) {
     }
     const bool takes_next = !option->value.empty() && name == word;
     if (takes_next && ++i == words.size()) expected(word, name, " ", option->value);
+    const std::string value = takes_next ? words[i] : word.substr(word.find('=') + 1);
     try {
-      option->apply(options, takes_next ? words[i] : word.substr(word.find('=') + 1));
+      if (value.empty()) expected(value, option->value);
+      option->apply(options, value);
     } catch (const capi::Refusal& error) {
       capi::refuse(error.status, name, ": ", error.what());
     }

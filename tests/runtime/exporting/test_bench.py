@@ -1,6 +1,7 @@
 """oarlock-bench."""
 
 import json
+import subprocess
 
 import ml_dtypes
 import numpy as np
@@ -31,6 +32,21 @@ def test_by_default_it_runs_for_a_second_on_made_up_inputs(shell, bench):
 )
 def test_it_runs_as_often_as_asked_and_at_least_once(shell, bench, options, runs):
     assert shell.report(*bench, *options.split())["runs"] == runs
+
+
+def test_a_whole_shape_sizes_the_named_dims_of_other_inputs(shell, bench, tmp_path):
+    dims = {"ids": ("batch", "length"), "mask": ("batch", "length", None)}
+    specs = [rt.Spec(name, np.dtype("f4"), shape) for name, shape in dims.items()]
+    rt.Graph(specs, specs).save(model := tmp_path / "same.oarlock")
+    done = shell(bench[0], model, "--shape=ids=2x7", "--runs=1", "--json")
+    assert [x["shape"] for x in json.loads(done.stdout)["inputs"]] == [[2, 7], [2, 7, 1]]
+    assert "--shape mask=2x7x1" in done.stderr
+
+
+def test_a_report_that_cannot_be_written_is_a_failure(bench):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*bench, "--runs=1"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, "No space left" in done.stderr) == (2, True)
 
 
 def test_the_profile_names_ops_nodes_and_variants(shell, bench):
@@ -66,6 +82,10 @@ def test_npy_files_of_every_dtype_and_layout_pass_through(shell, bench, tmp_path
         ("--seconds nan", "--seconds: got 'nan'"),
         ("--input z=x.npy", "there is no z in shift, x"),
         ("--shape cols=3", "there is no cols"),
+        ("--shape rows=2x3", "rows is a dim, which takes one size"),
+        ("--shape rows=5 --input x=x.npy", "rows disagrees with the given x, of shape (2, 4)"),
+        ("--shape x=5x4 --input x=x.npy", "x disagrees with the given x"),
+        ("--save=", "--save: got '', expected DIR"),
         ("--input x=absent.npy", "absent.npy: No such file"),
         ("--input x=short.npy", "short.npy is cut short"),
         ("--input x=text.npy", "text.npy has a dtype that no op takes"),
