@@ -218,7 +218,7 @@ def _weights(conv: Call) -> tuple[Array, Array] | None:
     weight, bias, x = conv["weight"].array, conv["bias"], conv["x"]
     if weight is None or weight.ndim < 3 or not is_float(x) or weight.dtype != x.dtype:
         return None
-    inputs, outputs, groups = *weight.shape[-2:], conv["groups"]
+    inputs, outputs, groups = weight.shape[-2], weight.shape[-1], conv["groups"]
     vector = bias.array if bias else np.zeros(outputs, weight.dtype)
     fits = groups > 0 and outputs % groups == 0 and (x.shape or ())[-1:] == (inputs * groups,)
     return (weight, vector) if fits and np.shape(vector) == (outputs,) else None

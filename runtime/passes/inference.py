@@ -304,7 +304,9 @@ _SIZES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(("average_pool", "max_pool"), _pool),
     **dict.fromkeys(("max", "mean", "min", "sum"), _reduction),
     **dict.fromkeys(ELEMENTWISE, lambda call: call["x"].sizes),
-    **dict.fromkeys(BROADCASTING, lambda call: broadcast([x.sizes for x in call.reads])),
+    **dict.fromkeys(
+        BROADCASTING, lambda call: broadcast([call[param].sizes for param in call.inputs])
+    ),
     "arange": _arange,
     "attention": _attention,
     "batch_norm": lambda call: call["x"].sizes,
