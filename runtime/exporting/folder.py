@@ -130,7 +130,7 @@ def _commit() -> str:
 
 def _write_headers(include: Path) -> None:
     """The op headers too, with which a device's own compiler can build a library to load."""
-    for root in map(Path, (sources.RUNTIME / "include", *INCLUDE_DIRS)):
+    for root in (sources.RUNTIME / "include", *map(Path, INCLUDE_DIRS)):
         for header in root.rglob("*.h"):
             name = header.relative_to(root)
             if "cuda" not in str(name):

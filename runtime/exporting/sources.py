@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import nlohmann_json
+import nlohmann_json  # type: ignore[import-untyped]
 
 from oarlock import op_registry
 from oarlock.builder import Recipe, cache
