@@ -15,7 +15,11 @@ from oarlock.builder.toolchain import INCLUDE_DIRS, LAUNCHERS, Toolchain, identi
 from oarlock.op_registry import cuda
 from oarlock.op_registry.errors import BuildError
 
-FLAGS = ("-std=c++17", "-O3", "--expt-relaxed-constexpr", "--extended-lambda")
+FLAGS = (
+    *("-std=c++17", "-O3", "--expt-relaxed-constexpr", "--extended-lambda"),
+    # nvcc only warns, and leaves the call out of the kernel. In the simulator, such a call works.
+    "--Werror=cross-execution-space-call",
+)
 HOST_FLAGS = ("-fPIC", "-fvisibility=hidden")
 # The static runtime opens the driver by itself, so a library needs nothing else where it runs.
 RUNTIME_LIBRARIES = ("-lcudart_static", "-ldl", "-lrt", "-lpthread")

@@ -24,6 +24,8 @@ _USUAL_ATTEMPTS = 250
 _COSTLY_ATTEMPTS = 25
 _SHORT_SECONDS = 0.2
 _MEMORY_KINDS = ("crash", "out-of-bounds")
+# No negative index explains these.
+_INDEXLESS_KINDS = ("launch", "barrier", "warp-mask", "host-access")
 
 
 class Evidence(NamedTuple):
@@ -172,7 +174,7 @@ class Inquest:
         suspicious = kind != "value" or any(
             x.dtype.kind == "f" for x in flatten(arguments).values()
         )
-        if free and suspicious and not evidence.plan.drawn:
+        if free and suspicious and kind not in _INDEXLESS_KINDS and not evidence.plan.drawn:
             name = name_of(free[0])
             yield (
                 f"{name} has a negative item, which numpy wraps around. If it holds indices, "

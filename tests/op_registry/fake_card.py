@@ -25,7 +25,7 @@ with open("{folder}/nvcc.log", "a") as log:
 if "-ccbin" in words:
     at = words.index("-ccbin")
     del words[at : at + 2]
-own = ("-gencode", "--expt", "--extended", "-O3")
+own = ("-gencode", "--expt", "--extended", "--Werror", "-O3")
 words = [x.removeprefix("-Xcompiler=").strip('"') for x in words if not x.startswith(own)]
 command = {command!r} + ["c++" if x == "cu" else x for x in words]
 os.execv(command[0], command)

@@ -18,7 +18,7 @@ needs_nvcc_alone = pytest.mark.skipif(
 )
 
 SOURCE = """\
-#include <oarlock/cuda.h>
+#include <oarlock/cuda.h>{helpers}
 __global__ void kernel(const float* x, float* y, int n) {{
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   {body}
@@ -38,8 +38,8 @@ CHEVRONS = "kernel<<<n, 64>>>(x.data(), y.data(), n);"
 def twice(tmp_path):
     (tmp_path / "twice_ref.py").write_text("def twice(x):\n    return 2 * x\n")
 
-    def write(body=BODY, launch=LAUNCH):
-        (tmp_path / "twice.cu").write_text(SOURCE.format(body=body, launch=launch))
+    def write(body=BODY, launch=LAUNCH, helpers=""):
+        (tmp_path / "twice.cu").write_text(SOURCE.format(body=body, launch=launch, helpers=helpers))
         return str(tmp_path / "twice.cu")
 
     return write
@@ -97,6 +97,14 @@ def test_rarer_faults_are_named(twice, body, launch, kind, text):
     assert failure.kind == kind and text in failure.message, failure
 
 
+@pytest.mark.exhaustive
+def test_a_launch_beyond_the_limits_is_not_blamed_on_negative_indices(twice):
+    source = Path(twice(launch=LAUNCH.replace("(n + 63) / 64, 64", "1, n + 1")))
+    source.write_text(source.read_text().replace("float", "int").replace("f32", "i32"))
+    [failure] = ol.check(ol.load(source), devices="cudasim").failures
+    assert failure.kind == "launch" and "ol.indices" not in failure.message, failure
+
+
 @pytest.mark.skipif(not cuda.missing(), reason="there is a GPU")
 def test_without_a_gpu_both_the_cpu_and_the_simulator_are_checked(cuda_corpus, no_nvcc, command):
     status, report = command(str(cuda_corpus.right("scale")), "--no-sanitizers")
@@ -107,10 +115,14 @@ def test_without_a_gpu_both_the_cpu_and_the_simulator_are_checked(cuda_corpus, n
 
 
 @needs_nvcc_alone
-def test_a_file_that_nvcc_refuses_fails(twice, command):
-    status, report = command(twice(f"{BODY} if (n < 0) ol::num_threads();"))
+def test_a_kernel_that_reaches_a_host_function_fails_by_nvcc(twice, command):
+    helpers = """
+float on_host(float x) { return 2 * x; }
+template <class T> __host__ __device__ T anywhere(T x) { return on_host(x); }
+"""
+    status, report = command(twice("if (i < n) y[i] = anywhere(x[i]);", helpers=helpers))
     [failure] = report["failures"]
-    assert (status, failure["kind"]) == (1, "build") and "num_threads" in failure["message"]
+    assert (status, failure["kind"]) == (1, "build") and "on_host" in failure["message"]
 
 
 @pytest.mark.exhaustive
