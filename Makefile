@@ -25,6 +25,7 @@ test-all: $(VENV)/.oarlock $(VENV)/.extra-test  ## Those, and the exhaustive one
 # Downloads nothing, and installs nothing into this Python: see docs/cuda.md for what it must have.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 test-gpu: export PYTHONPATH := $(CURDIR)/build/gpu$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu: export HF_HUB_OFFLINE := 1
 test-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE := false
 test-gpu:  ## The tests and benchmarks that need a CUDA card
 	rm -rf build/gpu

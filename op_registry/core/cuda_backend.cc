@@ -16,6 +16,11 @@ constexpr uint64_t kKeptBytes = uint64_t{512} << 20;
 
 Address address_of(const void* data) { return reinterpret_cast<uintptr_t>(data); }
 
+struct Opened {
+  std::once_flag once;
+  Handle context = nullptr, pool = nullptr;
+};
+
 class CudaBackend final : public Backend {
  public:
   void enter(int id) override {
@@ -78,12 +83,15 @@ class CudaBackend final : public Backend {
 
   std::string model(int id) override { return card(id).model; }
 
- private:
-  struct Opened {
-    std::once_flag once;
-    Handle context = nullptr, pool = nullptr;
-  };
+  // For cleaning up, which also happens after the context has failed and while the process exits.
+  template <class Work>
+  void quietly(int id, Work work) noexcept {
+    if (api_.push_context(opened_[id].context)) return;
+    work(opened_[id]);
+    leave();
+  }
 
+ private:
   const Card& card(int id) const {
     if (id < 0 || static_cast<size_t>(id) >= api_.cards.size()) {
       fail(Fault::kValue, "there is no cuda:", id,
@@ -111,24 +119,18 @@ class CudaBackend final : public Backend {
     return state;
   }
 
-  // For cleaning up, which also happens after the context has failed and while the process exits.
-  template <class Work>
-  void quietly(int id, Work work) noexcept {
-    if (api_.push_context(opened_[id].context)) return;
-    work(opened_[id]);
-    leave();
-  }
-
   const Driver& api_ = driver();
   const std::unique_ptr<Opened[]> opened_ = std::make_unique<Opened[]>(api_.cards.size());
 };
 
+CudaBackend& instance() {
+  static CudaBackend* const backend = new CudaBackend;
+  return *backend;
+}
+
 }  // namespace
 
-Backend& backend() {
-  static Backend* const instance = new CudaBackend;
-  return *instance;
-}
+Backend& backend() { return instance(); }
 
 Event::Event(const Device& device, bool timed) : id_(device.id) {
   const Entered entered(backend(), id_);
@@ -140,9 +142,15 @@ Event::Event(const Device& device, bool timed) : id_(device.id) {
   }
 }
 
-Event::~Event() { driver().destroy_event(handle_); }
+Event::~Event() {
+  instance().quietly(id_, [&](const Opened&) { return driver().destroy_event(handle_); });
+}
 
-bool Event::has_passed() const { return driver().query_event(handle_) != kNotReady; }
+bool Event::has_passed() const {
+  Result result = 0;
+  instance().quietly(id_, [&](const Opened&) { return result = driver().query_event(handle_); });
+  return result != kNotReady;
+}
 
 void Event::hold_back(const Device& other) const {
   const Entered entered(backend(), other.id);

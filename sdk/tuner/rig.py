@@ -33,6 +33,8 @@ _HANG_FACTOR = 30
 # ...but never sooner than this; and after this many times as long on the clock.
 _LEAST_HANG_SECONDS = 0.2
 _CLOCK_FACTOR = 4
+# On a card, a variant's first call loads its kernels, and perhaps a library as large as cuBLAS.
+_LEAST_CARD_SECONDS = 5.0
 # Several of the scheduler's time slices.
 _SPIN_SECONDS = 0.04
 # glibc moves these limits as a process frees large blocks, so that the page faults of one
@@ -78,7 +80,8 @@ class Rig:
         self.reference = reference
         """None if results are compared with those of `default`."""
         self._saved = tuple(x.name for x in introspection.schema_of(op).outputs if x.saved)
-        self._limit = max(1.0, budget / 2)
+        self._least_limit = _LEAST_HANG_SECONDS if self._card is None else _LEAST_CARD_SECONDS
+        self._limit = max(1.0, budget / 2, self._least_limit)
         self._limit_is_measured = self._child_has_inputs = False
         self._inputs: list[Arguments] = []
         self._verdicts: list[Verdicts] = []
@@ -174,7 +177,7 @@ class Rig:
         self._verdicts[index].require_right(reply["digest"], reply["results"])
         if not self._limit_is_measured:
             patience = min(_HANG_FACTOR * taken, max(self._budget / 4, 4 * taken))
-            self._limit, self._limit_is_measured = max(patience, _LEAST_HANG_SECONDS), True
+            self._limit, self._limit_is_measured = max(patience, self._least_limit), True
 
     def _send_inputs(self) -> None:
         if not self._child_has_inputs:

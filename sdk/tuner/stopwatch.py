@@ -49,6 +49,8 @@ def hold(inputs: Sequence[Arguments], card: int | None, op: Op) -> Outcome:
         params = introspection.schema_of(op).inputs
         names = [param.name for param in params if param.kind == "tensor" and not param.host]
         _on_card.update(inputs[0] | _upload(names, card))
+        if not flatten({name: inputs[0][name] for name in names}):
+            _on_card["out"] = _outputs_on(card, op)  # Only a tensor puts a call on a card.
     return Outcome("returned")
 
 
@@ -111,6 +113,19 @@ def _upload(names: Iterable[str], card: int) -> Arguments:
         return None if value is None else cuda.to_device(value, card)
 
     return {name: upload(_inputs[0][name]) for name in names}
+
+
+def _outputs_on(card: int, op: Op) -> Any:
+    """An `out=` for the first input."""
+
+    def allocate(spec: Any) -> Any:
+        if isinstance(spec, list):
+            return [allocate(item) for item in spec]
+        return None if spec is None else cuda.empty(spec[0], spec[1], card)
+
+    specs = introspection.infer(op, _inputs[0])
+    outputs = [allocate(specs[x.name]) for x in introspection.schema_of(op).outputs if not x.saved]
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def _time_on_card(op: Op, card: int) -> float:

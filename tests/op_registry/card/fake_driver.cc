@@ -174,13 +174,18 @@ int cuStreamWaitEvent(uintptr_t stream, Event* event, unsigned) {
 int cuEventCreate(Event** event, unsigned flags) {
   return contexts.empty() ? kInvalidContext : (*event = new Event{0, !(flags & 2), {}}, 0);
 }
-int cuEventDestroy_v2(Event* event) { return delete event, 0; }
+int cuEventDestroy_v2(Event* event) {
+  if (contexts.empty()) abort();
+  return delete event, 0;
+}
 int cuEventRecord(Event* event, uintptr_t stream) {
   event->stream = stream;
   event->when = std::chrono::steady_clock::now();
   return 0;
 }
-int cuEventQuery(Event*) { return events_pending ? kNotReady : 0; }
+int cuEventQuery(Event*) {
+  return contexts.empty() ? kInvalidContext : events_pending ? kNotReady : 0;
+}
 int cuEventSynchronize(Event* event) { return note("synchronize", event->stream), kernel_error; }
 int cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
   *milliseconds = std::chrono::duration<float, std::milli>(end->when - start->when).count();

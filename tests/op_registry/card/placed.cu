@@ -1,6 +1,8 @@
 // An op for each thing that a call on a device must get right.
 #include <oarlock/cuda.h>
 
+#include <ctime>
+
 namespace {
 
 __device__ int64_t thread_index() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
@@ -14,8 +16,10 @@ template <class T>
 __global__ void scale_kernel(ol::In<T> x, const T* weight, int rounds, float error, ol::Out<T> y) {
   const int64_t i = thread_index();
   if (i >= x.size()) return;
-  for (volatile int round = 0; round < rounds; round = round + 1) continue;
-  y[i] = float(x[i]) * float(weight[i % x.dim(-1)]) + error;
+  float product = float(x[i]) * float(weight[i % x.dim(-1)]);
+  // No compiler knows that `error` is 0 here, so none can drop the loop.
+  for (int round = 0; round < rounds; ++round) product += product * error;
+  y[i] = product + error;
 }
 
 // The default knob value wastes time, and the variant `hasty` is wrong.
@@ -98,6 +102,14 @@ void demand(int64_t blocks, int64_t threads, int64_t shared_bytes, int64_t scrat
   ol::launch(demand_kernel, blocks, threads, shared_bytes, shared_bytes, y.data());
 }
 
+// Its first call takes as long as one that opens cuBLAS.
+void demand_after_loading(int64_t blocks, int64_t threads, int64_t shared_bytes,
+                          int64_t scratch_bytes, ol::Out<float> y) {
+  static const std::clock_t loaded = std::clock() + CLOCKS_PER_SEC * 3 / 4;
+  while (std::clock() < loaded) continue;
+  demand(blocks, threads, shared_bytes, scratch_bytes, y);
+}
+
 }  // namespace
 
 OL_VARIANT(scale, hasty, scale<float, 1>);
@@ -115,3 +127,4 @@ OL_OP(demand,
       "(blocks: int = 1, threads: int = 1, shared_bytes: int = 1, scratch_bytes: int = 0)"
       " -> (y: f32[1])",
       demand);
+OL_VARIANT(demand, loading, demand_after_loading);

@@ -32,3 +32,9 @@ def test_tuning_leaves_the_callers_tensors_alone(ops, tuning_file):
     result = ol.tune(ops.add_reversed, y, cuda.to_device(X), 2, budget=5)
     assert result.best.variant == "default@cuda"
     np.testing.assert_array_equal(y.numpy(), X)
+
+
+def test_an_op_without_tensors_is_timed_and_a_slow_first_call_is_no_hang(ops, tuning_file):
+    result = ol.tune(ops.demand, budget=2)
+    statuses = {trial.variant: trial.status for trial in result.trials}
+    assert statuses == {"default@cuda": "ok", "loading@cuda": "ok"}
