@@ -36,7 +36,8 @@ def _conversions(draw: st.DrawFn, optional: bool) -> Arguments:
     axis = draw(st.integers(-len(shape), max(len(shape) - 1, 0)))
     block_size = draw(st.sampled_from([0, 0, 1, 3, 32]))
     scales = draw(st.sampled_from([(), (1,)]))
-    if shape and draw(st.booleans()):
+    has_several = draw(st.booleans())
+    if shape and has_several:
         scales = (shape[axis],)
         if block_size:
             blocks = list(shape)

@@ -63,8 +63,8 @@ def _weights(draw: st.DrawFn, name: str, shape: Shape) -> Arguments:
 @st.composite
 def _endings(draw: st.DrawFn, y: Shape) -> Arguments:
     rng = draw(GENERATORS)
-    floats = {"residual": rng.standard_normal(y, np.float32)}
-    residual = draw(st.sampled_from([{"residual": None}, floats, scaled_bytes(rng, "residual", y)]))
+    residuals: list[Arguments] = [{"residual": None}, scaled_bytes(rng, "residual", y)]
+    residual = draw(st.sampled_from([*residuals, {"residual": rng.standard_normal(y, np.float32)}]))
     result = draw(st.sampled_from([{"to": "f32"}, {"to": "u8", **scaled_bytes(rng, "y")}]))
     return {"bias": draw(st.sampled_from([y[-1:], None])), **residual, **result}
 

@@ -39,7 +39,7 @@ inline void add_taps(const uint8_t* const* inputs, int64_t rows, int64_t taps, i
     for (const int32_t* w = weight; w != weight + taps * kChunk; w += kChunk) {
       const uint8_t* const x = *inputs++ + channel;
       BUILTIN_UNROLL for (int v = 0; v < 4; ++v) {
-        sums[v] = add_product(Words::load(x + v * kLanes), Words::load(w + v * kLanes), sums[v]);
+        sums[v] = add_product(load_bytes(x + v * kLanes), Words::load(w + v * kLanes), sums[v]);
       }
     }
     BUILTIN_UNROLL for (int v = 0; v < 4; ++v) sums[v].store(to + v * kLanes);
@@ -71,14 +71,14 @@ inline void depthwise(const Layer& layer, const Ending& ending) {
       const Range rows = blocks[block];
       for_window_lines(layer, rows, [=, table = inputs.data()](WindowLine line) {
         for (int64_t k = 0; k < w.kernel; ++k) {
-          int64_t place = line.row * taps + line.tap + k;
-          for (int64_t pixel = line.pixels.begin; pixel < line.pixels.end; ++pixel, place += taps) {
-            const int64_t at = w.origin(pixel) + k * w.dilation;
-            table[place] = padding;
-            if (!line.input || at < 0 || at >= w.in) continue;
-            const uint8_t* const input = line.input + at * channels;
+          const Range inside = pixels_inside(w, line, k, k);
+          int64_t pixel = line.pixels.begin, place = line.row * taps + line.tap + k;
+          for (; pixel < inside.begin; ++pixel, place += taps) table[place] = padding;
+          for (; pixel < inside.end; ++pixel, place += taps) {
+            const uint8_t* const input = line.input + (w.origin(pixel) + k * w.dilation) * channels;
             table[place] = input < tail ? input : tail_copy + (input - tail);
           }
+          for (; pixel < line.pixels.end; ++pixel, place += taps) table[place] = padding;
         }
       });
       for (int64_t first = 0; first < channels; first += kChunk) {

@@ -62,6 +62,15 @@ void for_window_lines(const Layer& layer, Range pixels, F function) {
   }
 }
 
+// Those of some pixels for which the taps `first` to `last` of a line all miss the padding.
+inline Range pixels_inside(const WindowAxis& w, const WindowLine& line, int64_t first,
+                           int64_t last) {
+  Range inside{line.pixels.begin, line.input ? line.pixels.end : line.pixels.begin};
+  while (inside.size() && w.origin(inside.begin) + first * w.dilation < 0) ++inside.begin;
+  while (inside.size() && w.origin(inside.end - 1) + last * w.dilation >= w.in) --inside.end;
+  return inside;
+}
+
 // Copies the windows of one group to rows that lie `stride` apart, each with a vector to spare
 // after it: runs are written in whole vectors, in ascending order.
 [[gnu::noinline]] inline void gather(const Layer& layer, int64_t group, Range pixels,
@@ -80,20 +89,32 @@ void for_window_lines(const Layer& layer, Range pixels, F function) {
   const bool is_one_run = layer.groups == 1 && w.dilation == 1;
   for_window_lines(layer, pixels, [=](WindowLine line) {
     uint8_t* to = rows + line.row * stride + line.tap * inputs;
-    for (int64_t pixel = line.pixels.begin; pixel < line.pixels.end; ++pixel, to += stride) {
-      const int64_t origin = w.origin(pixel);
-      if (line.input && is_one_run && origin >= 0 && origin + w.kernel <= w.in) {
-        copy(to, line.input + origin * channels, w.kernel * inputs);
-        continue;
-      }
-      for (int64_t k = 0, at = origin; k < w.kernel; ++k, at += w.dilation) {
-        if (line.input && at >= 0 && at < w.in) {
-          copy(to + k * inputs, line.input + at * channels + group * inputs, inputs);
-        } else {
-          fill(to + k * inputs, inputs);
+    const auto tap_by_tap = [&](int64_t begin, int64_t end) {
+      for (int64_t pixel = begin; pixel < end; ++pixel, to += stride) {
+        for (int64_t k = 0, at = w.origin(pixel); k < w.kernel; ++k, at += w.dilation) {
+          if (line.input && at >= 0 && at < w.in) {
+            copy(to + k * inputs, line.input + at * channels + group * inputs, inputs);
+          } else {
+            fill(to + k * inputs, inputs);
+          }
         }
       }
+    };
+    const Range inside = is_one_run ? pixels_inside(w, line, 0, w.kernel - 1)
+                                    : Range{line.pixels.end, line.pixels.end};
+    tap_by_tap(line.pixels.begin, inside.begin);
+    const int64_t run = w.kernel * inputs;
+    if (run <= V::size && line.input && x_end - line.input >= w.in * channels + V::size) {
+      // As in the first layer of a network.
+      for (int64_t pixel = inside.begin; pixel < inside.end; ++pixel, to += stride) {
+        V::load(line.input + w.origin(pixel) * channels).store(to);
+      }
+    } else {
+      for (int64_t pixel = inside.begin; pixel < inside.end; ++pixel, to += stride) {
+        copy(to, line.input + w.origin(pixel) * channels, run);
+      }
     }
+    tap_by_tap(inside.end, line.pixels.end);
   });
 }
 

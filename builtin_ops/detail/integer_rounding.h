@@ -19,6 +19,23 @@ template <class T>
   return tensor ? tensor[0] : if_absent;
 }
 
+// A byte for each lane. In 16-byte vectors gcc would move them one by one.
+OL_VEC_INLINE Words load_bytes(const uint8_t* bytes) {
+#if defined(OL_VEC_NEON) || defined(OL_VEC_SSE2)
+  int32_t four;
+  __builtin_memcpy(&four, bytes, 4);
+  Words words(Words::Raw{four});
+#ifdef OL_VEC_NEON
+  __asm__("uxtl %0.8h, %0.8b\n\tuxtl %0.4s, %0.4h" : "+w"(words.raw));
+#else
+  __asm__("punpcklbw %1, %0\n\tpunpcklwd %1, %0" : "+&x"(words.raw) : "x"(Words::Raw{}));
+#endif
+  return words;
+#else
+  return Words::load(bytes);
+#endif
+}
+
 // NaN becomes `low`.
 OL_VEC_INLINE Floats saturate(Floats x, Floats low, Floats high) {
 #ifdef __SSE2__
@@ -69,6 +86,13 @@ struct Rounder {
         Words::Raw(__builtin_ia32_packuswb256(first, second)), Words::Raw{0, 4, 1, 5, 2, 6, 3, 7}));
     const uint8_t least = uint8_t((*this)(low)[0] - kLowest);
     (ol::bit_cast<Q>(max(ol::bit_cast<uint8_t>(bytes), least)) ^ Q(kLowest)).store(y);
+#elif defined(OL_VEC_AVX512)
+#pragma GCC unroll 4
+    for (int i = 0; i < kChunk; i += kLanes) {
+      Q bytes __attribute__((vector_size(kLanes)));
+      __asm__("vpmovdb %1, %0" : "=v"(bytes) : "v"((*this)(value(i)).raw));
+      __builtin_memcpy(y + i, &bytes, kLanes);
+    }
 #else
 #pragma GCC unroll 4
     for (int i = 0; i < kChunk; i += kLanes) (*this)(value(i)).store(y + i);

@@ -138,9 +138,14 @@ class Store {
             itemsize};
   }
 
+  // Rows of 8 bytes or more go in pieces of 8, of which the last steps back to fit.
   static void copy(Block from, Block to, int64_t rows, int64_t count) {
-    for (int64_t r = 0; r < rows; ++r) {
-      __builtin_memcpy(to.data + r * to.stride, from.data + r * from.stride, count * to.itemsize);
+    const int64_t bytes = count * to.itemsize;
+    for (; rows > 0; --rows, from.data += from.stride, to.data += to.stride) {
+      if (bytes < 8) __builtin_memcpy(to.data, from.data, bytes);
+      for (int64_t i = 0; bytes >= 8 && i < bytes; i += 8) {
+        __builtin_memcpy(to.data + least(i, bytes - 8), from.data + least(i, bytes - 8), 8);
+      }
     }
   }
 
@@ -209,7 +214,10 @@ class Store {
         if (a_scale.step) x *= row_scale;
         x = fma(x, factors[j / kLanes], bias[j / kLanes]);
         if constexpr (kHasResidual) {
-          const Floats addend = Floats::load(reinterpret_cast<const R*>(residual.data) + j);
+          const R* const from = reinterpret_cast<const R*>(residual.data) + j;
+          Floats addend;
+          if constexpr (sizeof(R) == 1) addend = ol::convert<float>(load_bytes(from));
+          if constexpr (sizeof(R) == 4) addend = Floats::load(from);
           x = fma(kIsRounded ? addend : addend - zero, residual_scale, x);
         }
         return x;

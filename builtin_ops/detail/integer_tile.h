@@ -4,7 +4,6 @@
 // multiplies it by a step of b's panel, which has those terms of each of the panel's columns.
 #pragma once
 
-#include <oarlock/detail/vec_dot.h>
 #include <oarlock/op.h>
 #include <oarlock/vec.h>
 
@@ -37,8 +36,16 @@ struct ByBytes {
 
   static int place(int column, int term) { return column * kTerms + term; }
   static OL_VEC_INLINE Bytes load(const int8_t* b) { return Bytes::load(b); }
-  static OL_VEC_INLINE Words add(Words word, Bytes b, Words sums) {
-    return widening_dot(ol::bit_cast<A>(word), b, sums);
+  static OL_VEC_INLINE Words add(int32_t word, Bytes b, Words sums) {
+#ifdef OL_VEC_SDOT
+    // This form reads the word from one lane, which saves the broadcast.
+    if constexpr (kShift != 0) {
+      const float lane = __builtin_bit_cast(float, word);
+      __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums.raw) : "w"(b.raw), "w"(lane));
+      return sums;
+    }
+#endif
+    return widening_dot(ol::bit_cast<A>(Words(word)), b, sums);
   }
 };
 
@@ -48,19 +55,30 @@ struct ByHalves {
   static constexpr int kTerms = 2, kShift = 0, kRows = gemm::kRegisters == 32 ? 8 : 6;
   static constexpr bool kPairsWords = false;
 
-  static OL_VEC_INLINE Halves load(const int8_t* b) { return Halves::load(b); }
+  static OL_VEC_INLINE Halves load(const int8_t* b) {
+#ifdef OL_VEC_SSE2
+    // gcc would widen them by way of the stack.
+    int64_t eight;
+    __builtin_memcpy(&eight, b, 8);
+    Halves doubled = ol::bit_cast<int16_t>(ol::Vec<int64_t>(ol::Vec<int64_t>::Raw{eight}));
+    __asm__("punpcklbw %0, %0" : "+x"(doubled.raw));
+    return doubled >> 8;
+#else
+    return Halves::load(b);
+#endif
+  }
 #ifdef OL_VEC_NEON
   // NEON multiplies half a vector by one lane, so each half has one term of four columns.
   static int place(int column, int term) { return column / 4 * 8 + term * 4 + column % 4; }
-  static OL_VEC_INLINE Words add(Words word, Halves b, Words sums) {
-    __asm__("smlal %0.4s, %1.4h, %2.h[0]" : "+w"(sums.raw) : "w"(b.raw), "x"(word.raw));
-    __asm__("smlal2 %0.4s, %1.8h, %2.h[1]" : "+w"(sums.raw) : "w"(b.raw), "x"(word.raw));
+  static OL_VEC_INLINE Words add(int32_t word, Halves b, Words sums) {
+    __asm__("smlal %0.4s, %1.4h, %2.h[0]" : "+w"(sums.raw) : "w"(b.raw), "x"(Words(word).raw));
+    __asm__("smlal2 %0.4s, %1.8h, %2.h[1]" : "+w"(sums.raw) : "w"(b.raw), "x"(Words(word).raw));
     return sums;
   }
 #else
   static int place(int column, int term) { return column * kTerms + term; }
-  static OL_VEC_INLINE Words add(Words word, Halves b, Words sums) {
-    return widening_dot(ol::bit_cast<int16_t>(word), b, sums);
+  static OL_VEC_INLINE Words add(int32_t word, Halves b, Words sums) {
+    return widening_dot(ol::bit_cast<int16_t>(Words(word)), b, sums);
   }
 #endif
 };
@@ -199,7 +217,7 @@ struct TileWork {
   gemm::Lookahead lookahead;
 };
 
-OL_VEC_INLINE Words broadcast_word(const uint8_t* row, int64_t word) {
+OL_VEC_INLINE int32_t word_of(const uint8_t* row, int64_t word) {
   int32_t bits;
   __builtin_memcpy(&bits, row + 4 * word, 4);
   return bits;
@@ -231,7 +249,7 @@ void multiply_strips(TileWork& work, int64_t strips) {
         const Bytes b00 = Method::load(b), b01 = Method::load(b + kPart);
         const Bytes b10 = Method::load(b + kStep), b11 = Method::load(b + kStep + kPart);
         BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
-          const Words x0 = broadcast_word(a[r], first), x1 = broadcast_word(a[r], second);
+          const Words x0 = word_of(a[r], first), x1 = word_of(a[r], second);
           sums[r][0] =
               Method::widen(Method::multiply(x0, b00) + Method::multiply(x1, b10), sums[r][0]);
           sums[r][1] =
@@ -245,7 +263,7 @@ void multiply_strips(TileWork& work, int64_t strips) {
       const int64_t word = Method::kPairsWords ? order[i] : i;
       const auto left = Method::load(b), right = Method::load(b + kPart);
       BUILTIN_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Words x = broadcast_word(a[r], word);
+        const int32_t x = word_of(a[r], word);
         sums[r][0] = Method::add(x, left, sums[r][0]);
         sums[r][1] = Method::add(x, right, sums[r][1]);
       }

@@ -9,5 +9,6 @@
 #pragma once
 
 #include "detail/vec_core.h"  // Vec, its operators, loads and stores; masks; for_lanes
+#include "detail/vec_dot.h"   // widening_dot
 #include "detail/vec_math.h"  // exp, log, tanh, erf, erfc
 #include "detail/vec_ops.h"   // fma, select, min, max, rounding, casts, reductions, transpose

@@ -169,3 +169,22 @@ def test_androids_recipe_works_with_llvms_tools(shell, mock_ndk, make_model, tmp
     assert np.load(tmp_path / "2.npy").tolist() == [16, 4]
     segments = shell("readelf", "-lW", tmp_path / "sdk/lib/liboarlock.so").stdout
     assert set(re.findall(r"LOAD .* (\S+)\n", segments)) == {"0x4000"}
+
+
+@pytest.mark.exhaustive
+def test_an_8_bit_model_takes_the_dot_product_only_on_a_cpu_that_has_it(shell, tmp_path):
+    platform = cross.find_platform("aarch64-linux-gnu")
+    if platform.is_host or not all(map(shutil.which, ["aarch64-linux-gnu-g++", "qemu-aarch64"])):
+        pytest.skip("needs the cross compiler and qemu")
+    rng, one = np.random.default_rng(0), np.float32(1)
+    a, b = rng.integers(0, 256, (21, 70), np.uint8), rng.integers(-128, 128, (70, 37), np.int8)
+    np.save(tmp_path / "a.npy", a)
+    graph = rt.trace(lambda a: ol.ops.quantized_matmul(a, one, np.uint8(9), b, one), a)
+    exported = export(graph, tmp_path / "sdk", target=platform.triple)
+    assert exported.targets == ["neondot", "baseline"]
+    bench = [tmp_path / "sdk/bin/oarlock-bench", tmp_path / "sdk/model.oarlock", "--runs=1"]
+    bench += ["--input", f"a={tmp_path}/a.npy", "--profile"]
+    for cpu, target in [("max", "neondot"), ("cortex-a53", "baseline")]:
+        done = shell("qemu-aarch64", "-cpu", cpu, *bench, "--save", tmp_path / cpu)
+        assert f"default@{target}" in done.stdout
+        np.testing.assert_array_equal(np.load(tmp_path / cpu / "0.npy"), (a.astype(int) - 9) @ b)

@@ -1,5 +1,5 @@
 // Reads words of a, of b and of the sums, and writes the three kinds of widening_dot of them.
-#include <oarlock/detail/vec_dot.h>
+#include <oarlock/vec.h>
 
 #include <cstdio>
 

@@ -6,10 +6,14 @@
 #define OARLOCK_TARGET "cuda"
 #elif defined(OARLOCK_CUDASIM)
 #define OARLOCK_TARGET "cudasim"
+#elif defined(__AVX512VNNI__)
+#define OARLOCK_TARGET "avx512vnni"
 #elif defined(__AVX512F__)
 #define OARLOCK_TARGET "avx512"
 #elif defined(__AVX__)
 #define OARLOCK_TARGET "avx2"
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+#define OARLOCK_TARGET "neondot"
 #else
 #define OARLOCK_TARGET "baseline"
 #endif
