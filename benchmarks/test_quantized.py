@@ -89,9 +89,10 @@ def test_latency(name, threads, race):
 
 @every_model
 def test_size_and_agreement(name, race, tmp_path):
+    race({"rt.quantize": lambda: quantized.__wrapped__(name)}, rounds=1)
     quantized(name).save(path := tmp_path / "model.oarlock")
     size = path.stat().st_size / MODELS[name].path.stat().st_size
-    race.report(f"{name}: size over float32's", size, at_most=0.27)
+    race.report("size over float32's", size, at_most=0.27)
 
     all_feeds = held_out(name)
 
@@ -113,8 +114,8 @@ def test_size_and_agreement(name, race, tmp_path):
     spread = np.linalg.norm(expected - expected.mean(-1, keepdims=True))
     errors = {who: np.linalg.norm(y - expected) / spread for who, y in got.items()}
     for who, y in got.items():
-        race.report(f"{name}: relative error, {who}", errors[who])
+        race.report(f"relative error, {who}", errors[who])
         if name == "resnet50":
-            race.report(f"{name}: same class, {who}", np.mean(y.argmax(1) == expected.argmax(1)))
+            race.report(f"same class, {who}", np.mean(y.argmax(1) == expected.argmax(1)))
     ours = errors.pop("oarlock")
-    race.report(f"{name}: error over ONNX Runtime's least", ours / min(errors.values()), at_most=1)
+    race.report("error over ONNX Runtime's least", ours / min(errors.values()), at_most=1)
