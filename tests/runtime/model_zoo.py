@@ -100,7 +100,8 @@ def unpack_wheel(requirement, suffixes, into):
 
 
 def _exporter():
-    return runpy.run_path(Path(__file__).parents[2] / "examples/classify_photo/export_resnet.py")
+    script = Path(__file__).parents[2] / "examples/classify_photo/export_resnet.py"
+    return runpy.run_path(str(script))  # torch reads __file__, and takes no Path for it
 
 
 @recipe("huggingface_hub")
