@@ -16,15 +16,22 @@ settings.load_profile("tests")
 
 def pytest_configure(config):
     """Keeps a run out of the user's cache. OARLOCK_TEST_CACHE names one that outlives the run."""
-    if hasattr(config, "workerinput"):
-        return  # An xdist worker inherits its controller's.
-    cache = os.environ.get("OARLOCK_TEST_CACHE")
-    if not cache:
-        cache = tempfile.mkdtemp(prefix="oarlock-tests-")
-        config.add_cleanup(lambda: shutil.rmtree(cache))
-    os.environ["OARLOCK_CACHE"] = cache
-    for setting in ("OARLOCK_MAX_ISA", "OARLOCK_NUM_THREADS", "OARLOCK_TUNING"):
+    if not hasattr(config, "workerinput"):  # An xdist worker inherits its controller's.
+        cache = os.environ.get("OARLOCK_TEST_CACHE")
+        if not cache:
+            cache = tempfile.mkdtemp(prefix="oarlock-tests-")
+            config.add_cleanup(lambda: shutil.rmtree(cache))
+        os.environ["OARLOCK_CACHE"] = cache
+    for setting in ("OARLOCK_MAX_ISA", "OARLOCK_NUM_THREADS", "OARLOCK_TUNING", "OMP_NUM_THREADS"):
         os.environ.pop(setting, None)
+    import oarlock
+
+    oarlock.get_num_threads()  # settles the pool's size
+
+
+def pytest_collection_finish():
+    """Importing Paddle sets this to 1, which would leave every new process with one thread."""
+    os.environ.pop("OMP_NUM_THREADS", None)
 
 
 def pytest_runtest_setup(item):
