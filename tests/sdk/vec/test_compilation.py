@@ -101,9 +101,14 @@ def test_names_shared_with_the_standard_library_are_not_ambiguous(targets, name,
 
 
 def test_only_cstdint_is_included():
-    headers = (HERE.parents[2] / "sdk" / "include" / "oarlock").rglob("*.h")
-    text = "".join(h.read_text() for h in headers if h.name.startswith(("vec", "half")))
-    assert set(re.findall(r"^#include <(.*)>", text, re.M)) == {"cstdint"}
+    root = HERE.parents[2] / "sdk" / "include"
+    headers, foreign = [root / "oarlock" / "vec.h"], set()
+    for header in headers:
+        for name in re.findall(r'^#include [<"](.*?)[>"]', header.read_text(), re.M):
+            own = [x for x in (header.parent / name, root / name) if x.exists()]
+            headers += [x for x in own if x not in headers]
+            foreign |= set() if own else {name}
+    assert len(headers) > 5 and foreign == {"cstdint"}
 
 
 @pytest.mark.parametrize(
