@@ -93,8 +93,16 @@ inline Layout packed_layout(const Dims& weight, size_t rank) {
   return describe(p).weights_desc();
 }
 
+// These two use the C API. The C++ one would call the package's experimental functions, which are
+// missing if the process already has Paddle's libdnnl.so.3, and the family would then not open.
+inline int64_t bytes_of(const Layout& layout) { return dnnl_memory_desc_get_size(layout.get()); }
+
 inline dnnl::memory at(const Layout& layout, const void* data) {
-  return {layout, engine(), const_cast<void*>(data)};
+  dnnl_memory_t memory;
+  const dnnl_status_t status =
+      dnnl_memory_create(&memory, layout.get(), engine().get(), const_cast<void*>(data));
+  OL_CHECK(status == dnnl_success, "oneDNN refuses a buffer, with status ", int(status));
+  return dnnl::memory(memory);
 }
 
 inline void copy(dnnl::memory from, dnnl::memory to) {
@@ -110,7 +118,7 @@ inline void pack_weight(ol::In<float> weight, int64_t groups) {
   const Dims dims = weight_dims(weight, groups);
   const Layout packed = packed_layout(dims, weight.rank() - 2);
   copy(at(plain_layout(dims, weight.rank() - 2), weight.data()),
-       at(packed, ol::allocate_prepared<char>(packed.get_size())));
+       at(packed, ol::allocate_prepared<char>(bytes_of(packed))));
 }
 
 struct Primitive {
@@ -137,8 +145,8 @@ inline void run(const Problem& problem, const float* x, const float* weight, flo
   const OneThread one_thread;
   const auto [description, kernel, takes_packed] = primitive_for(problem);
   const Layout layout = description.weights_desc(), scratch_layout = description.scratchpad_desc();
-  const ol::Scratch<char> own(takes_packed ? 0 : layout.get_size()),
-      scratch(scratch_layout.get_size());
+  const ol::Scratch<char> own(takes_packed ? 0 : bytes_of(layout)),
+      scratch(bytes_of(scratch_layout));
   const dnnl::memory packed = at(layout, takes_packed ? ol::prepared<char>() : own.data());
   if (!takes_packed) copy(at(plain_layout(problem.weight, problem.strides.size()), weight), packed);
   dnnl::stream stream(engine());
