@@ -75,8 +75,9 @@ with ParallelCompile():
         package_dir=FLOORS,
         package_data={
             "oarlock": ["py.typed", "include/**/*.h", "templates/*.in"],
-            "oarlock.builtin_ops": ["*.cc", "*.cu", "detail/*.h", "gradients/*.h"],
-            "oarlock.checker": ["watcher/*.cc", "watcher/*.h", "emulator/*.*"],
+            "oarlock.builtin_ops": ["*.cc", "*.cu", "detail/**/*.h", "gradients/*.h"],
+            "oarlock.checker": ["watcher/*.cc", "watcher/*.h"],
+            "oarlock.checker.sandbox": ["emulator/*.*"],
             "oarlock.op_registry": ["*.pyi", "include/**/*.h", "core/*.*"],
             "oarlock.runtime": ["*.pyi", "include/**/*.h", "core/*.*", "capi/*.*", "bench/*.*"],
             "oarlock.runtime.exporting": ["*.h", "commit.txt", "templates/*.in"],

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from oarlock import runtime as rt
-from oarlock.runtime.lowering import lower
+from oarlock.runtime.execution.lowering import lower
 
 
 def image(name, *size):

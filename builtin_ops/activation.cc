@@ -2,7 +2,7 @@
 #include "detail/activation.h"
 
 #include "detail/dtypes.h"
-#include "detail/elementwise.h"
+#include "detail/elementwise/elementwise.h"
 
 using builtin::kHeavyGrain, builtin::kLightGrain, builtin::map;
 

@@ -1,6 +1,6 @@
 // The activations on CUDA, for float32.
-#include "detail/cuda_activation.h"
-#include "detail/cuda_elementwise.h"
+#include "detail/cuda/activation.h"
+#include "detail/cuda/elementwise.h"
 
 namespace builtin::cuda {
 

@@ -1,8 +1,8 @@
 // Arithmetic on operands that broadcast. Integers wrap.
-#include "detail/chain.h"
 #include "detail/dtypes.h"
-#include "detail/elementwise.h"
-#include "detail/gemm_shapes.h"
+#include "detail/elementwise/chain.h"
+#include "detail/elementwise/elementwise.h"
+#include "detail/gemm/shapes.h"
 
 namespace builtin {
 

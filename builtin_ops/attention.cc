@@ -3,12 +3,12 @@
 #include <oarlock/op.h>
 #include <oarlock/vec.h>
 
-#include "detail/broadcast.h"
-#include "detail/gemm.h"
-#include "detail/gemm_shapes.h"
-#include "detail/gemm_thin.h"
-#include "detail/long_sums.h"
+#include "detail/elementwise/broadcast.h"
+#include "detail/gemm/gemm.h"
+#include "detail/gemm/shapes.h"
+#include "detail/gemm/thin.h"
 #include "detail/nan_rows.h"
+#include "detail/reduction/long_sums.h"
 
 namespace {
 

@@ -1,6 +1,6 @@
 // Conversion between any two dtypes.
 #include "detail/dtypes.h"
-#include "detail/elementwise.h"
+#include "detail/elementwise/elementwise.h"
 
 namespace builtin {
 

@@ -1,7 +1,7 @@
 // Conversion between any two dtypes on CUDA. A value passes through a double or an int64, which
 // holds it exactly, so one kernel with a switch on each side serves all the pairs.
-#include "detail/cuda_grid.h"
-#include "detail/cuda_numbers.h"
+#include "detail/cuda/grid.h"
+#include "detail/cuda/numbers.h"
 
 namespace builtin::cuda {
 

@@ -1,16 +1,16 @@
 // Convolutions over one to three spatial dims, channels last. A weight is ONNX's or PyTorch's with
 // its first two dims moved to the end and swapped: `np.moveaxis(weight, (0, 1), (-1, -2))`.
-#include "detail/convolution.h"
+#include "detail/convolution/convolution.h"
 
 #include <oarlock/op.h>
 
-#include "detail/convolution_depthwise.h"
-#include "detail/convolution_pair.h"
-#include "detail/convolution_passes.h"
-#include "detail/convolution_winograd.h"
-#include "detail/gemm_shapes.h"
+#include "detail/convolution/depthwise.h"
+#include "detail/convolution/pair.h"
+#include "detail/convolution/passes.h"
+#include "detail/convolution/winograd.h"
+#include "detail/gemm/shapes.h"
 #ifdef BUILTIN_ONEDNN
-#include "detail/convolution_onednn.h"
+#include "detail/convolution/onednn.h"
 #endif
 
 namespace {

@@ -1,6 +1,6 @@
 // Convolution on CUDA, for float32: a product whose left operand is gathered as it is read.
-#include "detail/cuda_gemm.h"
-#include "detail/cuda_window.h"
+#include "detail/cuda/gemm.h"
+#include "detail/cuda/window.h"
 
 namespace builtin::cuda {
 

@@ -1,6 +1,6 @@
 // Comparisons, boolean logic and choosing, on operands that broadcast.
 #include "detail/dtypes.h"
-#include "detail/elementwise.h"
+#include "detail/elementwise/elementwise.h"
 
 namespace builtin {
 

@@ -1,10 +1,10 @@
 // Matrix products.
 #include <oarlock/op.h>
 
-#include "detail/gemm_batch.h"
-#include "detail/gemm_shapes.h"
+#include "detail/gemm/batch.h"
+#include "detail/gemm/shapes.h"
 #ifdef BUILTIN_OPENBLAS
-#include "detail/gemm_openblas.h"
+#include "detail/gemm/openblas.h"
 #endif
 
 namespace {

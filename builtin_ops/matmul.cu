@@ -1,9 +1,9 @@
 // Matrix products on CUDA, for float32.
-#include "detail/cuda_gemm.h"
+#include "detail/cuda/gemm.h"
 
 #if defined(__CUDACC__) && __has_include(<cublas_v2.h>)
 #define BUILTIN_CUBLAS
-#include "detail/cuda_cublas.h"
+#include "detail/cuda/cublas.h"
 #endif
 
 namespace builtin::cuda {

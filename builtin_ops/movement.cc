@@ -2,8 +2,8 @@
 #include <oarlock/op.h>
 
 #include "detail/axes.h"
-#include "detail/regions.h"
-#include "detail/strided.h"
+#include "detail/movement/regions.h"
+#include "detail/movement/strided.h"
 
 namespace {
 

@@ -1,6 +1,6 @@
 // Selecting, joining and repeating on CUDA, for every dtype.
-#include "detail/cuda_copy.h"
-#include "detail/regions.h"
+#include "detail/cuda/copy.h"
+#include "detail/movement/regions.h"
 
 namespace builtin::cuda {
 

@@ -1,8 +1,8 @@
 // Layer, RMS and batch normalisation.
 #include "detail/axes.h"
 #include "detail/dtypes.h"
-#include "detail/elementwise.h"
-#include "detail/fold.h"
+#include "detail/elementwise/elementwise.h"
+#include "detail/reduction/fold.h"
 
 namespace builtin {
 

@@ -1,6 +1,6 @@
 // Layer, RMS and batch normalisation on CUDA.
 #include "detail/axes.h"
-#include "detail/cuda_rows.h"
+#include "detail/cuda/rows.h"
 
 namespace builtin::cuda {
 

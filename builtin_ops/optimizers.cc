@@ -1,7 +1,7 @@
 // Steps that change a parameter in place, as PyTorch's optimisers do. `grad_scale` multiplies the
 // gradient first, which is how it is clipped without a pass of its own.
-#include "detail/column_sums.h"
 #include "detail/dtypes.h"
+#include "detail/reduction/column_sums.h"
 
 namespace builtin {
 

@@ -1,7 +1,7 @@
 // Pooling on CUDA, for float32. A thread takes one output, and its neighbours the next channels.
-#include "detail/cuda_grid.h"
-#include "detail/cuda_numbers.h"
-#include "detail/cuda_window.h"
+#include "detail/cuda/grid.h"
+#include "detail/cuda/numbers.h"
+#include "detail/cuda/window.h"
 #include "detail/pooling_window.h"
 
 namespace builtin::cuda {

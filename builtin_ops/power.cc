@@ -1,6 +1,6 @@
 // Powers and remainders, which the C library works out one element at a time.
 #include "detail/dtypes.h"
-#include "detail/elementwise.h"
+#include "detail/elementwise/elementwise.h"
 
 namespace builtin {
 

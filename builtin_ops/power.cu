@@ -1,5 +1,5 @@
 // Powers on CUDA, for float32.
-#include "detail/cuda_elementwise.h"
+#include "detail/cuda/elementwise.h"
 
 namespace builtin::cuda {
 

@@ -4,8 +4,8 @@
 
 #include "detail/activation.h"
 #include "detail/axes.h"
-#include "detail/gemm_shapes.h"
-#include "detail/integer_rounding.h"
+#include "detail/gemm/shapes.h"
+#include "detail/int8/rounding.h"
 
 namespace {
 

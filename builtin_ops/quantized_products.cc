@@ -1,10 +1,10 @@
 // Matrix products and convolutions of 8-bit integers, which stand for `(q - zero_point) * scale`.
 #include <oarlock/op.h>
 
-#include "detail/convolution_passes.h"
-#include "detail/gemm_shapes.h"
-#include "detail/integer_depthwise.h"
-#include "detail/integer_product.h"
+#include "detail/convolution/passes.h"
+#include "detail/gemm/shapes.h"
+#include "detail/int8/depthwise.h"
+#include "detail/int8/product.h"
 
 namespace {
 

@@ -1,7 +1,7 @@
 // Reductions over any axes.
 #include "detail/axes.h"
 #include "detail/dtypes.h"
-#include "detail/reduce.h"
+#include "detail/reduction/reduce.h"
 
 namespace builtin {
 

@@ -6,8 +6,8 @@
 #include <type_traits>
 
 #include "detail/axes.h"
-#include "detail/sampling.h"
-#include "detail/strided.h"
+#include "detail/movement/sampling.h"
+#include "detail/movement/strided.h"
 
 namespace {
 

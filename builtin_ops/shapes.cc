@@ -2,7 +2,7 @@
 #include <oarlock/op.h>
 
 #include "detail/axes.h"
-#include "detail/strided.h"
+#include "detail/movement/strided.h"
 
 namespace {
 

@@ -1,6 +1,6 @@
 // softmax and its logarithm. Both subtract the largest element first, so that exp cannot overflow.
 #include "detail/dtypes.h"
-#include "detail/fold.h"
+#include "detail/reduction/fold.h"
 
 namespace builtin {
 

@@ -1,6 +1,6 @@
 // Softmax and its logarithm on CUDA.
 #include "detail/axes.h"
-#include "detail/cuda_rows.h"
+#include "detail/cuda/rows.h"
 
 namespace builtin::cuda {
 

@@ -1,7 +1,7 @@
 // What a network has only while it learns: a loss, dropout, and statistics from the batch.
-#include "detail/column_sums.h"
 #include "detail/dtypes.h"
-#include "detail/fold.h"
+#include "detail/reduction/column_sums.h"
+#include "detail/reduction/fold.h"
 
 namespace builtin {
 

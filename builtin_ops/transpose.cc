@@ -2,7 +2,7 @@
 #include <oarlock/op.h>
 
 #include "detail/axes.h"
-#include "detail/transposed.h"
+#include "detail/movement/transposed.h"
 
 namespace {
 

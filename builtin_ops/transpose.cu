@@ -1,6 +1,6 @@
 // Permuting axes on CUDA.
 #include "detail/axes.h"
-#include "detail/cuda_copy.h"
+#include "detail/cuda/copy.h"
 
 namespace builtin::cuda {
 

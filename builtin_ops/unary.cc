@@ -1,6 +1,6 @@
 // Mathematical functions of each element.
 #include "detail/dtypes.h"
-#include "detail/elementwise.h"
+#include "detail/elementwise/elementwise.h"
 
 namespace builtin {
 

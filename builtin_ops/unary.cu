@@ -1,5 +1,5 @@
 // Mathematical functions of each element on CUDA, for float32.
-#include "detail/cuda_elementwise.h"
+#include "detail/cuda/elementwise.h"
 
 namespace builtin::cuda {
 

@@ -8,9 +8,10 @@ import sys
 
 import oarlock as ol
 from oarlock.builder import make_recipe
-from oarlock.checker import checking, devices, emulation
-from oarlock.checker.parts import DEVICES
+from oarlock.checker import checking
 from oarlock.checker.report import Report
+from oarlock.checker.sandbox import cuda_builds, emulation
+from oarlock.checker.shards import DEVICES
 from oarlock.cli.common import add_load_options, add_scheduler_option, load_options, print_json
 from oarlock.op_registry.library import Library
 
@@ -75,7 +76,7 @@ def _check(args: argparse.Namespace) -> Report:
         recipe = make_recipe(args.sources, **load_options(args))
         if recipe.host_sources:
             raise
-        return Report([], [], [], [], args.seed, [devices.why_skipped(recipe, str(error))])
+        return Report([], [], [], [], args.seed, [cuda_builds.why_skipped(recipe, str(error))])
     if args.op is not None and args.op not in vars(library):
         raise ValueError(f"--op {args.op}: the ops are {', '.join(vars(library))}")
     # What a reference prints must not mix with the report.

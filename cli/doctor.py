@@ -7,7 +7,7 @@ import textwrap
 from dataclasses import asdict
 
 from oarlock import diagnosis
-from oarlock.builder import upkeep
+from oarlock.builder import cache_writer
 from oarlock.cli.common import print_json
 
 
@@ -23,11 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.clear_cache:
-        upkeep.clear()
+        cache_writer.clear()
     topics = ["cache"] if args.cache or args.clear_cache else list(diagnosis.TOPICS)
     findings = {topic: diagnosis.examine(topic) for topic in topics}
     passed = not any(finding.problem for finding in findings.values())
-    entries = upkeep.entries()[::-1] if args.cache else []
+    entries = cache_writer.entries()[::-1] if args.cache else []
     if args.json:
         report = {"passed": passed, **{topic: asdict(x) for topic, x in findings.items()}}
         listed = [{"path": str(x.path), "size_bytes": x.size_bytes} for x in entries]

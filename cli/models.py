@@ -12,12 +12,12 @@ import numpy as np
 import oarlock as ol
 from oarlock import runtime as rt
 from oarlock.checker.arrays import Arguments, is_float
-from oarlock.cli.calls import parse_pair, parse_sizes, read_array
+from oarlock.cli.call_options import parse_pair, parse_sizes, read_array
 from oarlock.cli.common import load_options
 from oarlock.cli.outputs import Outputs, library_files, model_files, named_outputs, spare
-from oarlock.runtime import inspection
-from oarlock.runtime.graph import Array
-from oarlock.runtime.loading import READERS
+from oarlock.runtime.importers.loading import READERS
+from oarlock.runtime.ir.graph import Array
+from oarlock.runtime.reports import inspection
 from oarlock.tuner import inputs
 from oarlock.tuner.candidates import NodeUse
 from oarlock.tuner.sizes import Sizes

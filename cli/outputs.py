@@ -13,7 +13,7 @@ from oarlock.checker.references import reference_files
 from oarlock.op_registry import _native, introspection
 from oarlock.op_registry.files import is_stream, write_file
 from oarlock.op_registry.library import Library
-from oarlock.runtime.loading import load_listing
+from oarlock.runtime.importers.loading import load_listing
 
 Outputs = Mapping[str, str]
 """For each path, the option that asks for it."""

@@ -20,8 +20,8 @@ from oarlock.cli import models
 from oarlock.cli.common import add_load_options, print_json
 from oarlock.cli.outputs import model_files, named_inputs, named_outputs, spare, write_page
 from oarlock.op_registry.files import replacing_together
-from oarlock.runtime import drawing, inspection, timing
-from oarlock.runtime.graph import Array
+from oarlock.runtime.ir.graph import Array
+from oarlock.runtime.reports import drawing, inspection, timing
 from oarlock.tuner.result import count
 
 FORMAT_VERSION = 1

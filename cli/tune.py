@@ -10,7 +10,7 @@ import contextlib
 import sys
 
 from oarlock.cli import models
-from oarlock.cli.calls import add_call_options, calls
+from oarlock.cli.call_options import add_call_options, calls
 from oarlock.cli.common import add_scheduler_option, print_json
 from oarlock.cli.outputs import write_page
 from oarlock.tuner import comparison, page

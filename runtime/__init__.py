@@ -4,17 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from oarlock.op_registry.registry import registry
-from oarlock.runtime.graph import Graph, ModelError, Node, Spec
+from oarlock.runtime.execution.predictor import Predictor
+from oarlock.runtime.importers.loading import load
 from oarlock.runtime.importers.user_rules import add_import_rule
-from oarlock.runtime.loading import load
+from oarlock.runtime.ir.graph import Graph, ModelError, Node, Spec
 from oarlock.runtime.passes import add_rewrite_rule
-from oarlock.runtime.predictor import Predictor
-from oarlock.runtime.tracing import trace
+from oarlock.runtime.tracing.tracer import trace
 
 if TYPE_CHECKING:
     from oarlock.runtime import nn
-    from oarlock.runtime.gradients import grad, value_and_grad
     from oarlock.runtime.quantization import quantize
+    from oarlock.runtime.training.gradients import grad, value_and_grad
 
 __all__ = [
     "Graph",
@@ -36,11 +36,11 @@ __all__ = [
 
 # Serving a model needs none of these, and onnx is an optional extra. Each has its module's name.
 _LAZY = {
-    "grad": "gradients",
+    "grad": "training.gradients",
     "nn": "nn",
     "onnx_backend": "onnx_backend",
     "quantize": "quantization",
-    "value_and_grad": "gradients",
+    "value_and_grad": "training.gradients",
 }
 
 

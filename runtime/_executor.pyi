@@ -1,7 +1,7 @@
 from typing import Any, TypeAlias
 
 from oarlock.op_registry import _native
-from oarlock.runtime.graph import Array
+from oarlock.runtime.ir.graph import Array
 
 _Described: TypeAlias = tuple[str, tuple[int, ...]]
 

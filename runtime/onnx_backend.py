@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from oarlock.runtime.graph import ModelError
-from oarlock.runtime.importers import onnx_file, onnx_import
-from oarlock.runtime.predictor import Predictor
+from oarlock.runtime.execution.predictor import Predictor
+from oarlock.runtime.importers.onnx import importer, model_proto
+from oarlock.runtime.ir.graph import ModelError
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -41,7 +41,7 @@ def supports_device(device: str) -> bool:
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
     """Whether the model can be imported."""
     try:
-        onnx_import.convert(model, onnx_file.Storage())
+        importer.convert(model, model_proto.Storage())
     except ModelError:
         return False
     return supports_device(device)
@@ -52,7 +52,7 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.
     if not supports_device(device):
         raise ValueError(f"device is {device!r}, expected 'CPU'")
     options = {name: kwargs[name] for name in ("threads", "optimize") if name in kwargs}
-    return _Prepared(Predictor(onnx_import.convert(model, onnx_file.Storage()), **options))
+    return _Prepared(Predictor(importer.convert(model, model_proto.Storage()), **options))
 
 
 def run_model(

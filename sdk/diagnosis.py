@@ -18,7 +18,7 @@ import numpy as np
 from rich import filesize
 
 from oarlock import builder, plugins
-from oarlock.builder import cache, compilation, nvcc, toolchain, upkeep
+from oarlock.builder import cache, cache_writer, compilation, nvcc, toolchain
 from oarlock.op_registry import _native, cuda
 from oarlock.op_registry.errors import Error
 
@@ -138,14 +138,14 @@ def _gpu_problem(
 
 
 def _cache() -> Finding:
-    root, entries, cap_bytes = builder.cache_root(), upkeep.entries(), upkeep.size_cap()
+    root, entries, cap_bytes = builder.cache_root(), cache_writer.entries(), cache_writer.size_cap()
     size_bytes = sum(entry.size_bytes for entry in entries)
     finding = Finding(
         [root, f"entries: {len(entries)}, {size_text(size_bytes)} of {size_text(cap_bytes)}"],
         {"path": root, "entries": len(entries), "size_bytes": size_bytes, "cap_bytes": cap_bytes},
     )
     try:
-        with upkeep.work_folder():
+        with cache_writer.work_folder():
             pass
     except OSError as error:
         finding.problem = str(cache.unwritable(error))
@@ -162,7 +162,7 @@ def _plugins() -> Finding:
 def _trial() -> Finding:
     x = np.arange(1000, dtype=np.float32)
     try:
-        with upkeep.work_folder() as folder:  # A new path, so the cache cannot answer.
+        with cache_writer.work_folder() as folder:  # A new path, so the cache cannot answer.
             source = Path(folder, "doctor.cc")
             source.write_text(_TRIAL)
             start = time.perf_counter()

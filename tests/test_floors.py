@@ -15,7 +15,7 @@ BELOW = {
     "op_registry/binding": ["op_registry/include", "op_registry/core"],
     "sdk/include": ["op_registry/include"],
     "sdk/adapters/ort": ["op_registry/include", "op_registry/core"],
-    "sdk/checker/emulator": ["op_registry/include", "op_registry/core"],
+    "sdk/checker/sandbox/emulator": ["op_registry/include", "op_registry/core"],
     "builtin_ops": ["sdk/include"],
     "examples": ["sdk/include", "runtime/include"],
     "runtime/core": ["op_registry/include", "op_registry/core"],

@@ -4,7 +4,7 @@
 // and ds = scale p (g v' - sum(p g v')), the gradients are ds k, ds' q and p' g.
 #pragma once
 
-#include "../detail/fold.h"
+#include "../detail/reduction/fold.h"
 #include "products.h"
 
 namespace {

@@ -2,7 +2,7 @@
 // by x is grad_y weight', folded back.
 #pragma once
 
-#include "../detail/column_sums.h"
+#include "../detail/reduction/column_sums.h"
 #include "slopes.h"
 #include "unfolding.h"
 

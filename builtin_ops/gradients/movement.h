@@ -1,7 +1,7 @@
 // The gradients of the movement family. They follow the functions of movement.cc.
 #pragma once
 
-#include "../detail/long_sums.h"
+#include "../detail/reduction/long_sums.h"
 #include "unbroadcast.h"
 
 namespace {

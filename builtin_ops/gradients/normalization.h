@@ -1,7 +1,7 @@
 // The gradients of the normalisations.
 #pragma once
 
-#include "../detail/column_sums.h"
+#include "../detail/reduction/column_sums.h"
 #include "unbroadcast.h"
 
 namespace builtin {

@@ -1,7 +1,7 @@
 // The matrix products that gradients are made of.
 #pragma once
 
-#include "../detail/gemm_batch.h"
+#include "../detail/gemm/batch.h"
 #include "unbroadcast.h"
 
 namespace builtin {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../detail/activation.h"
-#include "../detail/elementwise.h"
+#include "../detail/elementwise/elementwise.h"
 
 namespace builtin {
 

@@ -1,8 +1,8 @@
 // The gradients of softmax, y (g - sum(g y)), and of its logarithm, g - exp(y) sum(g).
 #pragma once
 
-#include "../detail/fold.h"
-#include "../detail/long_sums.h"
+#include "../detail/reduction/fold.h"
+#include "../detail/reduction/long_sums.h"
 
 namespace builtin {
 

@@ -1,9 +1,9 @@
 // The gradient of a broadcast is a sum over the axes that it repeated.
 #pragma once
 
-#include "../detail/elementwise.h"
-#include "../detail/gemm_shapes.h"
-#include "../detail/reduce.h"
+#include "../detail/elementwise/elementwise.h"
+#include "../detail/gemm/shapes.h"
+#include "../detail/reduction/reduce.h"
 
 namespace builtin {
 

@@ -1,7 +1,7 @@
 // Calls on memory that a framework owns, over any leading batch dims. Nothing here needs the GIL.
 //
-// All but the buffers comes as 64-bit words, which sdk/adapters/calls.py writes. For each input in
-// order there is a count, or -1 if it is absent, and then that many items:
+// All but the buffers comes as 64-bit words, which sdk/adapters/marshalling.py writes. For each
+// input in order there is a count, or -1 if it is absent, and then that many items:
 //
 //   int, bool, float   the value; a float's bits
 //   str                a byte

@@ -10,7 +10,7 @@
 #include "runtime/bench/files.h"
 #include "runtime/bench/options.h"
 #include "runtime/bench/report.h"
-#include "runtime/bench/rig.h"
+#include "runtime/bench/runner.h"
 #include "runtime/capi/model.h"
 #include "runtime/capi/status.h"
 

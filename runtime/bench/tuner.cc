@@ -6,9 +6,9 @@
 #include <set>
 
 #include "core/tuning_key.h"
-#include "runtime/bench/contest.h"
 #include "runtime/bench/ragged.h"
-#include "runtime/bench/rig.h"
+#include "runtime/bench/runner.h"
+#include "runtime/bench/search.h"
 #include "runtime/capi/model.h"
 
 namespace oarlock::bench {

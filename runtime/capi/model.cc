@@ -97,7 +97,7 @@ std::optional<Constant> to_attribute(const Param& param, const Json& value) {
   return dtype == DType::kAny ? std::nullopt : std::optional<Constant>(dtype);
 }
 
-// A node's op, by its name in the registry. runtime/model_file.py has the same table.
+// A node's op, by its name in the registry. runtime/formats/model_file.py has the same table.
 std::string op_of(const Json& node) {
   const std::string& stored = node.field("op", Json::kString).text;
   if (stored == "oarlock.sum") return "oarlock.wrapping_sum";

@@ -17,8 +17,8 @@ from oarlock.builder import compilation, cross
 from oarlock.builder.toolchain import INCLUDE_DIRS
 from oarlock.op_registry.files import is_part, replacing_together, scratch_folder
 from oarlock.op_registry.library import Library
+from oarlock.runtime.execution.predictor import Model, Predictor
 from oarlock.runtime.exporting import linking, sources
-from oarlock.runtime.predictor import Model, Predictor
 
 FORMAT_VERSION = 1
 _FIRST_LINE = "oarlock-export: "

@@ -14,17 +14,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from oarlock import __version__
-from oarlock.builder import (
-    Recipe,
-    bundling,
-    cross,
-    dynamic_section,
-    link_inputs,
-    ninja_run,
-    portable,
-)
+from oarlock.builder import Recipe, cross, ninja_run
 from oarlock.builder.cache import Job
 from oarlock.builder.jobs import obtain
+from oarlock.builder.linking import bundling, dynamic_section, link_inputs, portable
 from oarlock.builder.recipe import paths_of
 from oarlock.builder.toolchain import NOT_FOR_LINKING, Toolchain, prefix_maps
 from oarlock.op_registry import locks

@@ -15,8 +15,8 @@ from oarlock.op_registry import dtypes, introspection
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.registry import registry
-from oarlock.runtime.graph import Graph, ModelError
-from oarlock.runtime.schemas import schema_of
+from oarlock.runtime.ir.graph import Graph, ModelError
+from oarlock.runtime.ir.schemas import schema_of
 
 RUNTIME = Path(__file__).parent.parent
 CORE = Path(op_registry.__file__).parent

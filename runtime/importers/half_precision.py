@@ -15,10 +15,10 @@ import numpy as np
 
 from oarlock.builtin_ops import catalog
 from oarlock.op_registry import dtypes
-from oarlock.runtime.graph import Graph, Spec
-from oarlock.runtime.importers.building import Builder, bind
-from oarlock.runtime.importers.values import Value, is_half, tensors, variable_dtype
-from oarlock.runtime.schemas import builtin_name, schema_of
+from oarlock.runtime.ir.builder import Builder, bind
+from oarlock.runtime.ir.graph import Graph, Spec
+from oarlock.runtime.ir.schemas import builtin_name, schema_of
+from oarlock.runtime.ir.values import Value, is_half, tensors, variable_dtype
 
 _CAST = f"{catalog.LIBRARY}.cast"
 # These families take any dtype, so a lookup in a table of weights need not widen the table.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from oarlock.runtime.graph import Array, Graph, Node
+from oarlock.runtime.ir.graph import Array, Graph, Node
 
 if TYPE_CHECKING:
     import onnx

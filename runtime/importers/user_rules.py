@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from oarlock.runtime.graph import ModelError
+from oarlock.runtime.ir.graph import ModelError
 
 RULES: dict[tuple[str, str], Callable[..., Any]] = {}
 """By domain and operator."""

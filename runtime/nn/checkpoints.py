@@ -15,14 +15,14 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.runtime import tensor_file
-from oarlock.runtime.graph import Array, ModelError
-from oarlock.runtime.loading import naming
+from oarlock.runtime.formats import tensor_file
+from oarlock.runtime.formats.snapshots import snapshot
+from oarlock.runtime.formats.tensor_file import checked, field, parse_json
+from oarlock.runtime.importers.loading import naming
+from oarlock.runtime.ir.graph import Array, ModelError
 from oarlock.runtime.nn.imported import Imported
 from oarlock.runtime.nn.module import Contents, Module
 from oarlock.runtime.nn.optimizers import Learner, Optimizer, arrays_of
-from oarlock.runtime.snapshots import snapshot
-from oarlock.runtime.tensor_file import checked, field, parse_json
 
 VERSION = 1
 

@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from oarlock.op_registry.registry import registry
-from oarlock.runtime.constants import sealed
-from oarlock.runtime.graph import Graph, Node
-from oarlock.runtime.loading import load
-from oarlock.runtime.lowering import build_families
+from oarlock.runtime.execution.lowering import build_families
+from oarlock.runtime.importers.loading import load
+from oarlock.runtime.ir.constants import sealed
+from oarlock.runtime.ir.graph import Graph, Node
+from oarlock.runtime.ir.schemas import schema_of
+from oarlock.runtime.ir.validation import validate
 from oarlock.runtime.nn.module import Module
 from oarlock.runtime.nn.weights import differentiable_constants, weights_among
-from oarlock.runtime.schemas import schema_of
-from oarlock.runtime.validation import validate
-from oarlock.runtime.watching import Fixed
+from oarlock.runtime.tracing.guards import Fixed
 
 
 class Imported(Module):

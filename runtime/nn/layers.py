@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock.builtin_ops.namespace import ops
-from oarlock.runtime.graph import Array
+from oarlock.runtime.ir.graph import Array
 from oarlock.runtime.nn.module import Module
-from oarlock.runtime.traced import Traced
+from oarlock.runtime.tracing.traced import Traced
 
 Random: TypeAlias = np.random.Generator | int | None
 Pair: TypeAlias = int | Sequence[int]

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from oarlock.runtime.graph import Array
-from oarlock.runtime.traced import Traced
-from oarlock.runtime.trees import MOST_DEPTH, key_of
-from oarlock.runtime.watching import Place
+from oarlock.runtime.ir.graph import Array
+from oarlock.runtime.tracing.guards import Place
+from oarlock.runtime.tracing.traced import Traced
+from oarlock.runtime.tracing.trees import MOST_DEPTH, key_of
 
 _ARRAYS = (np.ndarray, Traced)  # While a step is traced, traced values stand in the arrays' places.
 

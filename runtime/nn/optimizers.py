@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from oarlock.builtin_ops.namespace import ops
-from oarlock.runtime.graph import Array
+from oarlock.runtime.ir.graph import Array
 from oarlock.runtime.nn.module import Module
 
 Learner = Module | Mapping[str, Array]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from oarlock.runtime import gradients
 from oarlock.runtime.nn.module import Contents, Module
-from oarlock.runtime.traced import Traced
+from oarlock.runtime.tracing.traced import Traced
+from oarlock.runtime.training import gradients
 
 
 def value_and_grad(

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from oarlock.runtime.autodiff import differentiable_inputs
-from oarlock.runtime.graph import Array, Graph, Node
-from oarlock.runtime.schemas import builtin_name
+from oarlock.runtime.ir.graph import Array, Graph, Node
+from oarlock.runtime.ir.schemas import builtin_name
+from oarlock.runtime.training.autodiff import differentiable_inputs
 
 Use = tuple[str, str]
 """A built-in's bare name, or another op's full one, and a parameter."""

@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.runtime.graph import Graph
-from oarlock.runtime.importers.values import is_half
+from oarlock.runtime.ir.calls import Call
+from oarlock.runtime.ir.graph import Graph
+from oarlock.runtime.ir.schemas import builtin_name
+from oarlock.runtime.ir.validation import validate
+from oarlock.runtime.ir.values import is_half
 from oarlock.runtime.passes import (
     attention,
     chains,
@@ -21,11 +24,8 @@ from oarlock.runtime.passes import (
     simplifying,
     spellings,
 )
-from oarlock.runtime.passes.calls import Call
 from oarlock.runtime.passes.editing import Editor, Rule, Rules
 from oarlock.runtime.passes.patterns import Rewrite
-from oarlock.runtime.schemas import builtin_name
-from oarlock.runtime.validation import validate
 
 OPTIONAL_OPS = (
     "oarlock.attention",

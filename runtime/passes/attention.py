@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.runtime.passes.calls import (
+from oarlock.runtime.ir.calls import (
     Call,
     Tensor,
     from_front,
@@ -15,11 +15,11 @@ from oarlock.runtime.passes.calls import (
     permutation,
     scalar,
 )
+from oarlock.runtime.ir.sizes import Sizes, broadcast
 from oarlock.runtime.passes.editing import Editor
 from oarlock.runtime.passes.integer_forms import side_by_side
 from oarlock.runtime.passes.reshaping import MOST_STEPS, RESHAPES
 from oarlock.runtime.passes.simplifying import is_float
-from oarlock.runtime.passes.sizes import Sizes, broadcast
 from oarlock.runtime.passes.strides import View, dense
 
 _MOST_MASKS = 3

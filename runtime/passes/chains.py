@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from oarlock.runtime.passes.calls import Call, Tensor, is_repeated
+from oarlock.runtime.ir.calls import Call, Tensor, is_repeated
 from oarlock.runtime.passes.editing import Editor, Rules
 from oarlock.runtime.passes.simplifying import is_float
 

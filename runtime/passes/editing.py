@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from oarlock.runtime.graph import Graph, Node, Values
-from oarlock.runtime.importers.building import Builder, Names, bind
-from oarlock.runtime.passes.calls import Call, Tensor, Tensors, flat, items_of
-from oarlock.runtime.passes.inference import infer
-from oarlock.runtime.passes.sizes import Unknown
-from oarlock.runtime.schemas import builtin_name, plain_attribute, schema_of
+from oarlock.runtime.ir.builder import Builder, Names, bind
+from oarlock.runtime.ir.calls import Call, Tensor, Tensors, flat, items_of
+from oarlock.runtime.ir.graph import Graph, Node, Values
+from oarlock.runtime.ir.schemas import builtin_name, plain_attribute, schema_of
+from oarlock.runtime.ir.shape_inference import infer
+from oarlock.runtime.ir.sizes import Unknown
 
 Rule: TypeAlias = Callable[["Editor", Call], Any]
 """Gives what replaces a call's outputs, a tensor or a list of them, or None to leave it alone."""

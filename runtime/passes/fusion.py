@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.runtime.graph import Array
-from oarlock.runtime.passes.calls import (
+from oarlock.runtime.ir.calls import (
     Call,
     Tensor,
     from_front,
@@ -23,6 +22,7 @@ from oarlock.runtime.passes.calls import (
     permutation,
     scalar,
 )
+from oarlock.runtime.ir.graph import Array
 from oarlock.runtime.passes.editing import Editor, Rules
 from oarlock.runtime.passes.reshaping import product_of_rows
 from oarlock.runtime.passes.simplifying import is_float

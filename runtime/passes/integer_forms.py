@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.runtime.graph import Array
-from oarlock.runtime.passes.calls import Call, Tensor, from_front, operand_pairs, permutation
+from oarlock.runtime.ir.calls import Call, Tensor, from_front, operand_pairs, permutation
+from oarlock.runtime.ir.graph import Array
 from oarlock.runtime.passes.editing import Editor, Rule, Rules
 
 OPERANDS: dict[str | None, tuple[str, str]] = {"conv": ("x", "weight"), "matmul": ("a", "b")}

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.runtime.graph import Array
-from oarlock.runtime.passes.calls import Call, Tensor
+from oarlock.runtime.ir.calls import Call, Tensor
+from oarlock.runtime.ir.graph import Array
 from oarlock.runtime.passes.editing import Editor, Rules
 from oarlock.runtime.passes.integer_forms import (
     ONE,

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from oarlock.runtime.passes.calls import (
+from oarlock.runtime.ir.calls import (
     BROADCASTING,
     ELEMENTWISE,
     Call,

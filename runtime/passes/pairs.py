@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.runtime.passes.calls import Call
+from oarlock.runtime.ir.calls import Call
 from oarlock.runtime.passes.editing import Editor
 
 _STORE = ("weight", "bias", "activation", "alpha", "beta", "scale", "shift")

@@ -15,11 +15,11 @@ import numpy as np
 from oarlock.builtin_ops import catalog
 from oarlock.op_registry import locks
 from oarlock.op_registry.op import Op
-from oarlock.runtime.graph import ModelError
-from oarlock.runtime.importers.building import bind
-from oarlock.runtime.passes.calls import Call, Tensor, from_front
+from oarlock.runtime.ir.builder import bind
+from oarlock.runtime.ir.calls import Call, Tensor, from_front
+from oarlock.runtime.ir.graph import ModelError
+from oarlock.runtime.ir.schemas import builtin_name, plain_attribute, schema_of
 from oarlock.runtime.passes.editing import Editor
-from oarlock.runtime.schemas import builtin_name, plain_attribute, schema_of
 
 MOST_CALLS = 64
 """In a pattern, counting each time that a shared part is read."""

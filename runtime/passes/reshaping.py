@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from oarlock.runtime.passes.calls import Call, Tensor, permutation
+from oarlock.runtime.ir.calls import Call, Tensor, permutation
+from oarlock.runtime.ir.sizes import Size, Sizes, quotient
 from oarlock.runtime.passes.editing import Editor
-from oarlock.runtime.passes.sizes import Size, Sizes, quotient
 from oarlock.runtime.passes.strides import View, dense
 
 RESHAPES = ("expand_dims", "flatten", "reshape", "squeeze")

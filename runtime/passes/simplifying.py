@@ -10,8 +10,8 @@ import numpy as np
 
 from oarlock.op_registry.errors import Error
 from oarlock.op_registry.registry import registry
-from oarlock.runtime.importers.values import is_half
-from oarlock.runtime.passes.calls import FLOATS, Call, Tensor, permutation
+from oarlock.runtime.ir.calls import FLOATS, Call, Tensor, permutation
+from oarlock.runtime.ir.values import is_half
 from oarlock.runtime.passes.editing import ANY_OP, Editor, Rule, Rules
 from oarlock.runtime.passes.reshaping import RESHAPES, product_of_rows, shorter_reshape
 

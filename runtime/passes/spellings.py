@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from oarlock.runtime.passes.calls import Tensor
+from oarlock.runtime.ir.calls import Tensor
 from oarlock.runtime.passes.patterns import Rewrite, Term, builtin, either
 from oarlock.runtime.passes.simplifying import is_float
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from oarlock.op_registry.errors import Error
-from oarlock.runtime.graph import Array, Graph, Spec
-from oarlock.runtime.predictor import Feeds, Predictor
+from oarlock.runtime.execution.predictor import Feeds, Predictor
+from oarlock.runtime.ir.graph import Array, Graph, Spec
 
 _KEPT_FEEDS = 4
 # A float32's sign, exponent and first 6 bits are its bin. So bins are at most 1/64 of a value wide,

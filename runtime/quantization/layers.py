@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.runtime.graph import Array, Graph, Node
-from oarlock.runtime.importers.building import Names
+from oarlock.runtime.ir.builder import Names
+from oarlock.runtime.ir.calls import Call
+from oarlock.runtime.ir.graph import Array, Graph, Node
+from oarlock.runtime.ir.validation import node_name
 from oarlock.runtime.passes import optimize
-from oarlock.runtime.passes.calls import Call
 from oarlock.runtime.passes.editing import Editor
 from oarlock.runtime.passes.integers import MOST_TERMS
-from oarlock.runtime.validation import node_name
 
 # For each op, the parameter that varies and the one that is its weight.
 _PARAMS = {

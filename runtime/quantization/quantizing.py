@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.runtime.graph import Array, Graph, Spec
-from oarlock.runtime.loading import load
-from oarlock.runtime.lowering import build_families
+from oarlock.runtime.execution.lowering import build_families
+from oarlock.runtime.execution.predictor import Feeds, Model, Predictor
+from oarlock.runtime.importers.loading import load
+from oarlock.runtime.ir.graph import Array, Graph, Spec
+from oarlock.runtime.ir.validation import validate
 from oarlock.runtime.passes import builtins_that_may_appear, optimize
-from oarlock.runtime.predictor import Feeds, Model, Predictor
 from oarlock.runtime.quantization import calibration, layers, rounding
 from oarlock.runtime.quantization.rounding import Grids, Plan
-from oarlock.runtime.validation import validate
 
 
 class LayerError(NamedTuple):

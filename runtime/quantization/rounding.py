@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.runtime.graph import Array, Graph
-from oarlock.runtime.passes.calls import Call, Tensor
+from oarlock.runtime.ir.calls import Call, Tensor
+from oarlock.runtime.ir.graph import Array, Graph
 from oarlock.runtime.passes.editing import ANY_OP, Editor
 from oarlock.runtime.passes.integers import SEVEN_BITS
 from oarlock.runtime.quantization.calibration import Statistics

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from oarlock.adapters import calls, jax_sharding, shapes
+from oarlock.adapters import jax_sharding, marshalling, shapes
 from oarlock.adapters.gradients import Gradient
 from oarlock.adapters.shapes import Slot, Spec, Values, each, leaves, refill, split
 from oarlock.op_registry import _native, dtypes
@@ -31,17 +31,17 @@ def to_jax(op: Op) -> Callable[..., Any]:
 
     Arrays never change in JAX, so it returns the new value of each `mut` input after its outputs.
     """
-    calls.require_op("ol.to_jax", op)
+    marshalling.require_op("ol.to_jax", op)
     adapter = _Adapter(op)
     schema = adapter.schema
     wanted = tuple(not output.saved for output in schema.outputs)
     returned = [p.name for p in schema.outputs if not p.saved] + adapter.mutated
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        results = adapter.call(calls.bind(op, schema, args, kwargs), wanted)
-        return calls.as_returned([results[name] for name in returned])
+        results = adapter.call(marshalling.bind(op, schema, args, kwargs), wanted)
+        return marshalling.as_returned([results[name] for name in returned])
 
-    return calls.named_after(op, function)
+    return marshalling.named_after(op, function)
 
 
 class _Adapter:
@@ -57,7 +57,7 @@ class _Adapter:
         self.mutated = [param.name for param in self.schema.inputs if param.mut]
         if not self.schema.outputs and not self.mutated:
             raise TypeError(f"{op.__name__}: JAX cannot express an op without any result")
-        self.name = calls.identify(op)
+        self.name = marshalling.identify(op)
         self.gradient = Gradient(op)
         self.backward = _Adapter(self.gradient.op) if self.gradient.op else None
 
@@ -90,7 +90,7 @@ class _Adapter:
         results |= {name: arguments[name] for name in self.mutated}
         for name, spec in leaves(results, Spec):
             self._require_width(name, dtypes.to_numpy(spec.dtype))
-        words = calls.encode(self.schema, arguments, wanted)
+        words = marshalling.encode(self.schema, arguments, wanted)
         specs = tuple(spec for _, spec in leaves(arguments, Spec))
         return _Call(self.name, words, specs, self, arguments, results)
 
@@ -101,10 +101,10 @@ class _Adapter:
         if param.host and not param.mut:
             if shapes.has_shape_function(self.schema):
                 self._require_known(param, value, "read by the shape function")
-                return calls.host_array(param, value)
+                return marshalling.host_array(param, value)
             if not isinstance(value, jax.Array):
                 traced = _is_traced(value)
-                return jax.numpy.asarray(value) if traced else calls.host_array(param, value)
+                return jax.numpy.asarray(value) if traced else marshalling.host_array(param, value)
         if isinstance(value, np.ndarray | np.generic | jax.Array):
             self._require_width(param.name, value.dtype)
         if isinstance(value, np.ndarray | np.generic):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from oarlock.adapters import calls, paddle_autograd
+from oarlock.adapters import marshalling, paddle_autograd
 from oarlock.adapters.gradients import Gradient
 from oarlock.adapters.shapes import Spec, Values, each, leaves, refill
 from oarlock.op_registry import dtypes, foreign, introspection
@@ -20,13 +20,13 @@ _FLOATS = {dtype for dtype, name in _SCHEMA_NAMES.items() if name in dtypes.FLOA
 
 def to_paddle(op: Op) -> Callable[..., Any]:
     """The op as a function of Paddle tensors, whose autograd sees it. For dynamic mode."""
-    calls.require_op("ol.to_paddle", op)
+    marshalling.require_op("ol.to_paddle", op)
     adapter = _Adapter(op)
 
     def function(*args: Any, **kwargs: Any) -> Any:
         return _call_dynamically(adapter, args, kwargs)
 
-    return calls.named_after(op, function)
+    return marshalling.named_after(op, function)
 
 
 def _call_dynamically(adapter: _Adapter, args: tuple[Any, ...], kwargs: Values) -> Any:
@@ -40,10 +40,10 @@ def _call_dynamically(adapter: _Adapter, args: tuple[Any, ...], kwargs: Values) 
     translator = paddle.framework.core.set_eval_frame(None)
     try:
         wanted = [not output.saved for output in schema.outputs]
-        outputs = adapter.call(calls.bind(op, schema, args, kwargs), wanted)
+        outputs = adapter.call(marshalling.bind(op, schema, args, kwargs), wanted)
     finally:
         paddle.framework.core.set_eval_frame(translator)
-    return calls.as_returned([outputs[p.name] for p in schema.outputs if not p.saved])
+    return marshalling.as_returned([outputs[p.name] for p in schema.outputs if not p.saved])
 
 
 paddle.jit.marker.force_dynamic(_call_dynamically)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from oarlock.adapters import calls, shapes
+from oarlock.adapters import marshalling, shapes
 from oarlock.adapters.shapes import Shape, Spec, Values, each, leaves
 from oarlock.op_registry import _native, dtypes, foreign, introspection
 from oarlock.op_registry.op import Op
@@ -145,7 +145,7 @@ def _run_batch(request: Request) -> Values:
     on_card = device.type == "cuda"
     _native.run_on_buffers(
         request.op._handle,
-        calls.encode(schema, arguments, request.wanted),
+        marshalling.encode(schema, arguments, request.wanted),
         [(x.data_ptr(), _SCHEMA_NAMES[x.dtype], x.shape, x.is_cpu) for x in buffers],
         (device.index, torch.cuda.current_stream(device).cuda_stream) if on_card else None,
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from oarlock.adapters import calls, torch_autograd, torch_kernels, torch_onnx, torch_tracer
+from oarlock.adapters import marshalling, torch_autograd, torch_kernels, torch_onnx, torch_tracer
 from oarlock.adapters.gradients import gradient_of
 from oarlock.adapters.shapes import Values, leaves, refill
 from oarlock.adapters.torch_kernels import Request, lend
@@ -23,13 +23,13 @@ _lock = locks.WorkLock()
 
 def to_torch(op: Op) -> Any:
     """The op as a PyTorch operator, for autograd, `torch.compile`, `torch.export` and `vmap`."""
-    calls.require_op("ol.to_torch", op)
+    marshalling.require_op("ol.to_torch", op)
     return _overloads_of(op).default
 
 
 def _overloads_of(op: Op) -> Overloads:
     with _lock:
-        name = calls.identify(op)
+        name = marshalling.identify(op)
         if name not in _registered:
             # Other characters are spelled out, so that two names never become one.
             spelled = re.sub(r"^[^A-Za-z]|\W", _spell, name, flags=re.ASCII)

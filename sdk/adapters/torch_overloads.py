@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from oarlock.adapters import calls, shapes, torch_schema
+from oarlock.adapters import marshalling, shapes, torch_schema
 from oarlock.adapters.gradients import Gradient
 from oarlock.adapters.shapes import Values
 from oarlock.adapters.torch_kernels import Request
@@ -103,7 +103,7 @@ class Overloads:
             if value is None and (is_general or param.is_list or not param.optional):
                 value = [] if param.is_list else torch.empty(0)
             results.append(value)
-        return calls.as_returned(results)
+        return marshalling.as_returned(results)
 
     def unpack(self, overload: Any, returned: Any, request: Request) -> Values:
         """The inverse of `pack`."""

@@ -200,9 +200,9 @@ def executable_copy(name: str, data: bytes) -> str:
         is_new = not os.path.isdir(os.path.join(builds_folder(), "files", files.digest(data)))
         copy = store_file(name, data)
         if is_new:
-            from oarlock.builder import upkeep
+            from oarlock.builder import cache_writer
 
-            upkeep.trim_if_due()
+            cache_writer.trim_if_due()
         if not os.statvfs(copy).f_flag & os.ST_NOEXEC:
             return copy
     if (digest := files.digest(data)) not in _in_memory:

@@ -13,8 +13,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from oarlock.builder import cache, cudasim, files, includes, link_inputs, ninja_run, nvcc, upkeep
+from oarlock.builder import cache, cache_writer, cudasim, files, includes, ninja_run, nvcc
 from oarlock.builder.cache import Built, Contents, Job
+from oarlock.builder.linking import link_inputs
 from oarlock.builder.ninja_run import Step
 from oarlock.builder.recipe import Recipe, is_shared_object, paths_of
 from oarlock.builder.toolchain import (
@@ -100,15 +101,15 @@ def _environment(toolchain: Toolchain) -> dict[str, str]:
 def fill_slots(toolchain: Toolchain, jobs: Mapping[str, Job]) -> dict[str, Built]:
     """An entry for each slot, but for those whose files were edited meanwhile."""
     compiler_command(toolchain)
-    upkeep.size_cap()  # A bad setting shows before the build.
+    cache_writer.size_cap()  # A bad setting shows before the build.
     try:
-        with upkeep.locked(jobs):
+        with cache_writer.locked(jobs):
             # Whoever held a lock before us has probably built the same.
             found = {slot: built for slot in jobs if (built := cache.find(toolchain, slot, {}))}
             if misses := {slot: job for slot, job in jobs.items() if slot not in found}:
-                with upkeep.work_folder() as folder:
+                with cache_writer.work_folder() as folder:
                     found |= _build(toolchain, misses, folder)
-        upkeep.trim_if_due()
+        cache_writer.trim_if_due()
     except OSError as error:
         raise cache.unwritable(error) from error
     return found
@@ -289,7 +290,7 @@ def _publish(
     output.rename(aside / name)
     (aside / cache.MANIFEST).write_text(json.dumps(manifest))
     entry = Path(plan.slot, files.digest_of(toolchain.identity, own, digests, digest))
-    upkeep.discard(entry)  # If it is there, it is damaged.
+    cache_writer.discard(entry)  # If it is there, it is damaged.
     entry.parent.mkdir(exist_ok=True)
     aside.rename(entry)
     return Built(str(entry / name), fingerprint, own, compiled_in, shared)

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from oarlock.builder import files, portable
+from oarlock.builder import files
+from oarlock.builder.linking import portable
 from oarlock.builder.recipe import Recipe, parse_flags, split_words
 from oarlock.builder.toolchain import INCLUDE_DIRS, LAUNCHERS, Toolchain, identify, programs
 from oarlock.op_registry import cuda, locks

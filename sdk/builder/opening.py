@@ -20,7 +20,7 @@ from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.library import Library, open_library
 
 if TYPE_CHECKING:
-    from oarlock.builder.shared_libraries import SharedLibraries
+    from oarlock.builder.linking.shared_libraries import SharedLibraries
 
 _DECLARATION = re.compile(rb"\bOL_(?:OP|GRAD)\s*\(")
 _COMMENT = re.compile(rb"//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -116,7 +116,7 @@ def _digests(stamped: cache.Stamped) -> Contents:
 def _shared_libraries_for(built: Built) -> SharedLibraries | None:
     if all(digest is None or is_runtime_library(path) for path, digest, _ in built.shared):
         return None
-    from oarlock.builder.shared_libraries import SharedLibraries
+    from oarlock.builder.linking.shared_libraries import SharedLibraries
 
     return SharedLibraries()
 

@@ -13,12 +13,13 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from oarlock.builder import cache, dynamic_section, elf, files, portable
+from oarlock.builder import cache, files
 from oarlock.builder.cache import Job
 from oarlock.builder.jobs import obtain
+from oarlock.builder.linking import dynamic_section, elf, portable
+from oarlock.builder.linking.shared_libraries import SharedLibraries, origins_in
 from oarlock.builder.opening import declares_ops, loaded_contents, require_unchanged
 from oarlock.builder.recipe import Recipe, checked_name, paths_of
-from oarlock.builder.shared_libraries import SharedLibraries, origins_in
 from oarlock.builder.targets import DOT_TARGETS, every_target
 from oarlock.builder.toolchain import Toolchain, current_toolchain, link_flags
 from oarlock.op_registry import _native
@@ -102,7 +103,8 @@ def _libraries_for(
     toolchain: Toolchain, recipe: Recipe, code: Iterable[bytes]
 ) -> tuple[Mapping[str, _File], list[str]]:
     """The shared libraries that go along, and the places of the installed ones."""
-    from oarlock.builder import bundling, nvcc
+    from oarlock.builder import nvcc
+    from oarlock.builder.linking import bundling
 
     flags = link_flags(toolchain._replace(portable=False), recipe, "baseline")
     folders = [*portable.rewrite(flags).folders, *paths_of(recipe.cuda_flags, "-L")]

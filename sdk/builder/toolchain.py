@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from oarlock import op_registry
-from oarlock.builder import cudasim, portable, response_files
+from oarlock.builder import cudasim, response_files
 from oarlock.builder.files import absolute
+from oarlock.builder.linking import portable
 from oarlock.builder.recipe import (
     DEVICE_TARGETS,
     Recipe,

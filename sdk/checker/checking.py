@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from oarlock.checker.parts import conclude, run_parts, split
 from oarlock.checker.references import Function
 from oarlock.checker.report import Report
+from oarlock.checker.shards import conclude, run_parts, split
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
 from oarlock.progress import progress_bar
@@ -37,6 +37,6 @@ def check(
     with progress_bar("checking") as progress:
         if client is None:
             return conclude(parts, list(run_parts(parts, progress)))
-        from oarlock.checker.spreading import run_on_fleet
+        from oarlock.checker.dask_shards import run_on_fleet
 
         return conclude(*run_on_fleet(client, parts, progress))

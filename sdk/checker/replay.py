@@ -6,14 +6,15 @@ import os
 import sys
 from typing import Any
 
-from oarlock.checker import calibration, records, sources
-from oarlock.checker.builds import Builds
-from oarlock.checker.campaign import Effort
-from oarlock.checker.inquest import Inquest
-from oarlock.checker.parts import Part, conclude, run_parts
+from oarlock.checker import saved_failures, sources
+from oarlock.checker.inputs.sweep import Sweep
 from oarlock.checker.references import find_reference
-from oarlock.checker.sweep import Sweep
-from oarlock.checker.trial import make_subject
+from oarlock.checker.sandbox.builds import Builds
+from oarlock.checker.shards import Part, conclude, run_parts
+from oarlock.checker.trials import calibration
+from oarlock.checker.trials.campaign import Effort
+from oarlock.checker.trials.triage import Inquest
+from oarlock.checker.trials.trial import make_subject
 from oarlock.op_registry import introspection
 from oarlock.op_registry.errors import Error
 
@@ -42,7 +43,7 @@ def _still_fails(failure: dict[str, Any]) -> str | None:
         report = conclude(parts, list(run_parts(parts)))
         return str(report) if report.failures else None
 
-    evidence = records.decode(failure)
+    evidence = saved_failures.decode(failure)
     device = evidence.call.run.device
     with Builds(introspection.library_of(op), device=device, eager=False) as builds:
         subject = make_subject(op, reference, device)

@@ -13,8 +13,8 @@ from typing import Any
 
 from oarlock.builder import Recipe, open_recipe
 from oarlock.builder.prebuilt import open_built
-from oarlock.checker.emulation import open_for
 from oarlock.checker.references import Function
+from oarlock.checker.sandbox.emulation import open_for
 from oarlock.op_registry import introspection
 from oarlock.op_registry.op import Op
 

@@ -17,11 +17,11 @@ from oarlock.checker.references import find_reference
 from oarlock.op_registry import _native, cuda, introspection
 from oarlock.op_registry.op import Op
 from oarlock.progress import Progress
-from oarlock.tuner import inputs, stopwatch
+from oarlock.tuner import inputs, timing_worker
 from oarlock.tuner.candidates import Candidate, applicable, chosen_by, untuned
-from oarlock.tuner.logbook import Logbook
 from oarlock.tuner.result import Trial, count, duration, table
-from oarlock.tuner.rig import Rig, checked_budget
+from oarlock.tuner.runner import Rig, checked_budget
+from oarlock.tuner.samples import Logbook
 
 BUDGET_SECONDS = 2.0
 REFERENCE = "numpy"
@@ -101,7 +101,7 @@ def compare(
         def up_to(most: int) -> Iterator[int]:
             return itertools.takewhile(lambda i: not i or rig.now() < deadline, range(most))
 
-        reference, changed = [], stopwatch.changed_by(op)
+        reference, changed = [], timing_worker.changed_by(op)
         for turn in up_to(_TURNS):
             progress(op.name, turn / _TURNS)
             time.sleep(_PAUSE_SECONDS)
@@ -110,7 +110,8 @@ def compare(
             if function := rig.reference:
                 with np.errstate(all="ignore"):
                     reference += [
-                        stopwatch.time_calls(function, arguments, changed) for _ in up_to(_ROUNDS)
+                        timing_worker.time_calls(function, arguments, changed)
+                        for _ in up_to(_ROUNDS)
                     ]
     return Comparison(
         op=op.name,
@@ -132,7 +133,7 @@ def _contenders(op: Op, arguments: Arguments) -> dict[str, Candidate]:
 
 
 def _traffic(op: Op, arguments: Arguments) -> int:
-    changed = stopwatch.changed_by(op)
+    changed = timing_worker.changed_by(op)
     total = sum(x.nbytes * (1 + (name_of(k) in changed)) for k, x in flatten(arguments).items())
     specs = introspection.infer(op, arguments)
     for param in introspection.schema_of(op).outputs:

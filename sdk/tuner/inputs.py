@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.checker import expressions, values
 from oarlock.checker.arrays import Arguments, Array, flatten, is_float, name_of, transform
+from oarlock.checker.inputs import expressions, values
 from oarlock.op_registry import _native, cuda, dtypes, introspection
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Variant

@@ -16,8 +16,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from oarlock.tuner.candidates import Candidate
-from oarlock.tuner.guide import Guide
-from oarlock.tuner.logbook import Logbook, Round, Tester, typical
+from oarlock.tuner.cost_model import Guide
+from oarlock.tuner.samples import Logbook, Round, Tester, typical
 
 SMALL_SPACE = 32
 """Screening gets more of the budget for up to this many candidates, so as to reach them all."""

@@ -11,7 +11,7 @@ from oarlock.op_registry.op import Op
 from oarlock.tuner import inputs
 from oarlock.tuner.candidates import NodeUse, candidates_for, chosen_by, for_node
 from oarlock.tuner.result import Result
-from oarlock.tuner.rig import Rig
+from oarlock.tuner.runner import Rig
 from oarlock.tuner.search import Search
 
 # However long the reference took, the search gets this share of the budget.

@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from oarlock.checker import cases, expressions
 from oarlock.checker.arrays import Arguments, Array
+from oarlock.checker.inputs import cases, expressions
+from oarlock.checker.inputs.space import Plan, Space, frozen
 from oarlock.checker.references import find_reference
-from oarlock.checker.space import Plan, Space, frozen
 from oarlock.op_registry import dtypes, introspection
 from oarlock.op_registry.op import Op
 from oarlock.tuner import inputs

@@ -16,7 +16,7 @@ from oarlock.progress import progress_bar
 from oarlock.tuner import inputs, records
 from oarlock.tuner.candidates import NodeUse
 from oarlock.tuner.result import Result
-from oarlock.tuner.rig import checked_budget
+from oarlock.tuner.runner import checked_budget
 from oarlock.tuner.session import tune_here
 
 BUDGET_SECONDS = 10.0

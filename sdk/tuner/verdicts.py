@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.checker import oracle, wording
 from oarlock.checker.arrays import Arguments, flatten, name_of, transform
+from oarlock.checker.judging import messages, oracle
+from oarlock.checker.judging.tolerance import Judge
 from oarlock.checker.references import Function
-from oarlock.checker.tolerance import Judge
-from oarlock.checker.worker import Outcome
+from oarlock.checker.sandbox.worker import Outcome
 from oarlock.op_registry import introspection
 from oarlock.op_registry.op import Op
 
@@ -106,7 +106,7 @@ class Verdicts:
             other = self._judge_of_saved.verdict(saved, patient)
             verdict = other if other.mismatch else verdict
         if verdict.mismatch:
-            return Failed("wrong", wording.mismatch(verdict.mismatch).partition("\n")[0])
+            return Failed("wrong", messages.mismatch(verdict.mismatch).partition("\n")[0])
         # The first result is the untuned call's, and nothing is risked by keeping that.
         if verdict.status == "inconclusive" and self._known:
             return Failed("unverified", "the reference cannot tell right from wrong on this input")

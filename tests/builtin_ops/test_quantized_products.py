@@ -14,7 +14,7 @@ from oarlock import builder
 from oarlock.builder import cross
 from oarlock.builtin_ops import catalog, families
 from oarlock.builtin_ops import quantized_products_ref as reference
-from oarlock.checker import emulation
+from oarlock.checker.sandbox import emulation
 
 ONE, ZERO = np.float32(1), np.uint8(0)
 RANGES = {7: (-64, 64), 8: (-128, 127)}

@@ -12,7 +12,8 @@ from graphs import SOURCE, graph, node, ops, ramp
 from oarlock import runtime as rt
 from oarlock.cli.main import main
 from oarlock.op_registry import _native, introspection
-from oarlock.runtime import inspection, predictor
+from oarlock.runtime.execution import predictor
+from oarlock.runtime.reports import inspection
 from oarlock.tuner.candidates import candidates_for, for_node
 
 NAME = "<script>alert(1)</script>"

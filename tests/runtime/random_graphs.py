@@ -6,7 +6,7 @@ import random
 import numpy as np
 
 from oarlock import runtime as rt
-from oarlock.runtime.importers.building import Builder
+from oarlock.runtime.ir.builder import Builder
 
 CHANNELS = 4
 

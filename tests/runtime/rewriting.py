@@ -3,7 +3,7 @@
 import numpy as np
 
 from oarlock import runtime as rt
-from oarlock.runtime.importers.building import Builder
+from oarlock.runtime.ir.builder import Builder
 from oarlock.runtime.passes import optimize
 
 RNG = np.random.default_rng(0)

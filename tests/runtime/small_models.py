@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from oarlock import runtime as rt
-from oarlock.runtime.importers.building import Builder
+from oarlock.runtime.ir.builder import Builder
 
 WORDS, WIDTH, HEADS = 50, 24, 3
 

@@ -7,8 +7,8 @@ import pytest
 
 import oarlock as ol
 from oarlock import runtime as rt
-from oarlock.builder import upkeep
-from oarlock.runtime import graph_cache
+from oarlock.builder import cache_writer
+from oarlock.runtime.execution import graph_cache
 
 onnx = pytest.importorskip("onnx")
 
@@ -107,7 +107,7 @@ def test_a_predictor_outlives_its_cached_graph(imports, tmp_path):
     path = save(tmp_path / "m.onnx", 1)
     predictors = [rt.Predictor(path), rt.Predictor(path)]
     predictors.append(rt.Predictor(save(path, 2)))
-    upkeep.evict(entries(tmp_path)[0].parent)
+    cache_writer.evict(entries(tmp_path)[0].parent)
     assert not entries(tmp_path)
     assert [each.run(X)["y"][0] for each in predictors] == [2, 2, 3]
 
@@ -151,5 +151,5 @@ def test_graphs_keep_within_half_of_the_cap(imports, tmp_path, monkeypatch):
     result(paths[2])
     [last] = entries(tmp_path)
     assert last != first
-    upkeep.clear()
+    cache_writer.clear()
     assert entries(tmp_path) == []

@@ -24,7 +24,7 @@ def cases():
     """ONNX's own node tests, of the operators that have a rule."""
     from onnx.backend.test.case.node import collect_testcases
 
-    from oarlock.runtime.importers.onnx_import import RULES
+    from oarlock.runtime.importers.onnx.importer import RULES
 
     with warnings.catch_warnings(action="ignore"):
         found = collect_testcases(None)
@@ -97,7 +97,7 @@ def test_the_other_node_tests_pass_or_are_refused_for_a_dtype_or_for_training(ca
 
 @pytest.mark.parametrize("optimize", [False, True])
 def test_the_node_tests_of_quantised_operators_pass_for_8_bit_integers(cases, optimize):
-    from oarlock.runtime.importers.onnx_quantized import RULES
+    from oarlock.runtime.importers.onnx.quantized import RULES
 
     dtypes = {*ORDINARY, "FLOAT16"}
     ours = [x for x in cases if operators(x) & RULES.keys() and dtypes_of(x) <= dtypes]

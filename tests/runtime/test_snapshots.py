@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from oarlock import runtime as rt
-from oarlock.runtime import snapshots
+from oarlock.runtime.formats import snapshots
 
 SIZES = [300, 300_000]
 UNUSABLE = "model.oarlock/no folder"

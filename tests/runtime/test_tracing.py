@@ -15,7 +15,7 @@ from graphs import ops, ramp
 
 import oarlock as ol
 from oarlock import runtime as rt
-from oarlock.runtime import lowering
+from oarlock.runtime.execution import lowering
 
 
 def run(graph, **feeds):

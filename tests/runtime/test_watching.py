@@ -19,7 +19,10 @@ import pytest
 
 import oarlock as ol
 from oarlock import runtime as rt
-from oarlock.runtime import constants, grad_programs, nn, tracing
+from oarlock.runtime import nn
+from oarlock.runtime.ir import constants
+from oarlock.runtime.tracing import tracer
+from oarlock.runtime.training import grad_programs
 
 ops = ol.ops
 W = np.ones(3, np.float32)
@@ -237,7 +240,7 @@ def counting(monkeypatch, owner, name):
 
 def test_a_value_that_keeps_changing_is_compiled_in_once_and_then_fed(monkeypatch):
     compiled = counting(monkeypatch, grad_programs.Programs, "_compile")
-    traced = counting(monkeypatch, tracing.Recording, "finish")
+    traced = counting(monkeypatch, tracer.Recording, "finish")
     gradient = rt.grad(lambda w, batch: ops.sum(w * batch.x * k))
     for k in range(40):
         batch = Plain(twos() + k)
@@ -269,7 +272,7 @@ def test_only_the_part_that_is_read_counts(read, change, monkeypatch):
     box.data, box.names, box.input = np.zeros((1_000_000, 3), np.float32), [""] * 100_000, 2
     box.table = {"step": 0, "k": 2, "folder": Path()}
     box.options = argparse.Namespace(k=2, step=0)
-    traced = counting(monkeypatch, tracing.Recording, "finish")
+    traced = counting(monkeypatch, tracer.Recording, "finish")
     gradient = rt.grad(lambda w: ops.sum(w) * np.float32(read(box)))
     for step in range(3):
         box.table["step"] = box.options.step = box.data[0] = box.step = step

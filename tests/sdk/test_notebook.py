@@ -6,7 +6,7 @@ import pytest
 
 from oarlock.checker.report import Coverage, Failure, Report
 from oarlock.op_registry.op import Explanation
-from oarlock.runtime.profiling import Profile, Row
+from oarlock.runtime.execution.profiling import Profile, Row
 from oarlock.tuner.result import Result, Trial
 
 nbclient = pytest.importorskip("nbclient")

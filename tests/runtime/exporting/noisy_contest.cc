@@ -1,7 +1,7 @@
 // oarlock-bench's contest on a simulated machine. Prints how often in 100 it is right, and wrong.
 #include <cstdio>
 
-#include "runtime/bench/contest.cc"
+#include "runtime/bench/search.cc"
 
 namespace {
 

@@ -12,7 +12,7 @@ from onnx_models import onnx
 from onnx_nodes import NODES, Draw, code
 
 from oarlock import runtime as rt
-from oarlock.runtime.importers.onnx_import import RULES
+from oarlock.runtime.importers.onnx.importer import RULES
 
 onnxruntime = pytest.importorskip("onnxruntime")
 

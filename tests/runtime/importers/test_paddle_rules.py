@@ -7,13 +7,13 @@ import pytest
 from paddle_exports import export
 
 from oarlock import runtime as rt
-from oarlock.runtime.importers import paddle_import, paddle_json, paddle_legacy, paddle_proto
+from oarlock.runtime.importers.paddle import importer, json_format, legacy_ops, proto_format
 
 SEED = 0
 # No function of Paddle's emits `0.slice`, so test_paddle_import.py writes that one itself.
 FORMATS = {
-    ".json": (paddle_json.parse, paddle_import.RULES.keys() - {"0.slice"}),
-    ".pdmodel": (paddle_proto.parse, paddle_legacy.OPERATORS.keys()),
+    ".json": (json_format.parse, importer.RULES.keys() - {"0.slice"}),
+    ".pdmodel": (proto_format.parse, legacy_ops.OPERATORS.keys()),
 }
 
 

@@ -323,7 +323,7 @@ def test_python_ops_of_one_name_stay_apart():
 
 def test_the_name_is_the_same_in_another_process(edited):
     code = (
-        "import sys, oarlock as ol; from oarlock.adapters.calls import identify;"
+        "import sys, oarlock as ol; from oarlock.adapters.marshalling import identify;"
         "print(identify(ol.load(sys.argv[1]).fill).replace('.', '__'))"
     )
     name = subprocess.check_output([sys.executable, "-c", code, edited.path], text=True).strip()

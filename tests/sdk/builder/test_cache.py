@@ -8,8 +8,8 @@ import pytest
 
 import oarlock as ol
 from oarlock import builder
-from oarlock.builder import cache, upkeep
-from oarlock.checker import records
+from oarlock.builder import cache, cache_writer
+from oarlock.checker import saved_failures
 from oarlock.op_registry import _native
 
 LOAD = "show(ol.load(sys.argv[1]))"
@@ -148,12 +148,12 @@ def test_a_build_evicts_the_least_recently_used_but_nothing_recent(shop, monkeyp
     monkeypatch.setenv("OARLOCK_CACHE_SIZE", "2.5M")
     ol.load(shop.op())
     assert list(map(os.path.exists, paths)) == [True, False, False, True]
-    upkeep.trim(0)
+    cache_writer.trim(0)
     assert list(map(os.path.exists, paths)) == [True, False, False, False]
 
     foreign = shop.write("cache/notes.txt", "")
-    upkeep.clear()
-    assert upkeep.entries() == [] and foreign.exists()
+    cache_writer.clear()
+    assert cache_writer.entries() == [] and foreign.exists()
     monkeypatch.setenv("OARLOCK_CACHE_SIZE", "plenty")
     with pytest.raises(ValueError, match="OARLOCK_CACHE_SIZE"):
         ol.load(shop.op(2))
@@ -181,24 +181,24 @@ def test_clearing_takes_what_is_ours_and_nothing_else(shop):
     (shop.cache / f"builds-1/op-avx2-{digest}").symlink_to(shop.folder / "elsewhere")
     for path in theirs:
         os.utime(path.parent, (0, 0))
-    upkeep.clear()
+    cache_writer.clear()
     assert not any(map(os.path.exists, ours))
     assert [path.read_text() for path in theirs] == ["mine"] * len(theirs)
 
 
 def test_saved_failures_count_towards_the_cap(shop, monkeypatch):
     source = {"op": "value"}
-    old = [records.write_script(source, {"n": n, "padding": "x" * 4000}) for n in range(3)]
+    old = [saved_failures.write_script(source, {"n": n, "padding": "x" * 4000}) for n in range(3)]
     for n, path in enumerate(old):
         os.utime(path, (n, n))
-    assert sum(entry.size_bytes for entry in upkeep.entries()) > 12000
+    assert sum(entry.size_bytes for entry in cache_writer.entries()) > 12000
     monkeypatch.setenv("OARLOCK_CACHE_SIZE", "6K")
-    monkeypatch.setattr(upkeep, "TRIM_INTERVAL_SECONDS", -1)
-    new = records.write_script(source, {})
+    monkeypatch.setattr(cache_writer, "TRIM_INTERVAL_SECONDS", -1)
+    new = saved_failures.write_script(source, {})
     assert list(map(os.path.exists, [*old, new])) == [False, False, True, True]
 
 
 def test_a_library_for_onnx_runtime_is_never_evicted(shop):
     path = ol.onnxruntime_library(ol.load(shop.op()))
-    upkeep.clear()
-    assert os.path.exists(path) and upkeep.entries() == []
+    cache_writer.clear()
+    assert os.path.exists(path) and cache_writer.entries() == []

@@ -9,8 +9,8 @@ import pytest
 
 import oarlock as ol
 from oarlock import builder
-from oarlock.adapters import calls
-from oarlock.builder import prebuilt, response_files, upkeep
+from oarlock.adapters import marshalling
+from oarlock.builder import cache_writer, prebuilt, response_files
 
 USES = 'extern "C" double dep();'
 
@@ -35,7 +35,7 @@ def test_a_rebuilt_library_runs_and_old_handles_keep_the_old(shop, soname):
         options = {"flags": [f"-L{shop.folder}", f"-l{name}"]} if soname else {"libraries": [path]}
         loads.append(ol.load(source, **options))
     assert list(map(shop.value, loads)) == [1, 2]
-    assert calls.identify(loads[0].value) != calls.identify(loads[1].value)
+    assert marshalling.identify(loads[0].value) != marshalling.identify(loads[1].value)
     if soname:
         assert [shop.value(each, "default@baseline") for each in loads] == [1, 2]
         with pytest.raises(ol.BuildError, match=rf"lib{name}\.so has changed since op was loaded"):
@@ -61,7 +61,7 @@ def test_onnx_runtime_gets_the_rebuilt_library_too(shop):
         recipe = builder.make_recipe(shop.op("dep()", USES), flags=[f"-L{path.parent}", "-lserved"])
         prebuilt.write_libraries([(recipe, str(shop.folder / "out"))])
         served = ol.onnxruntime_library(ol.load(shop.folder / "out"))
-        upkeep.clear()
+        cache_writer.clear()
         (options := ort.SessionOptions()).register_custom_ops_library(served)
         assert ort.InferenceSession(model, options).run(None, {"x": np.ones(1)})[0] == value
 

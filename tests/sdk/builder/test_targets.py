@@ -6,7 +6,8 @@ import pytest
 
 import oarlock as ol
 from oarlock import builder
-from oarlock.builder import cross, elf, prebuilt, targets
+from oarlock.builder import cross, prebuilt, targets
+from oarlock.builder.linking import elf
 from oarlock.builder.toolchain import MACHINE
 from oarlock.op_registry import _native
 

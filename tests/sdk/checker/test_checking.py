@@ -14,10 +14,10 @@ import pytest
 
 import oarlock as ol
 from oarlock.builder import make_recipe, prebuilt
-from oarlock.checker import builds, worker
-from oarlock.checker.child import Child
-from oarlock.checker.parts import conclude, run_parts, split
-from oarlock.checker.worker import Code, Run
+from oarlock.checker.sandbox import builds, worker
+from oarlock.checker.sandbox.child import Child
+from oarlock.checker.sandbox.worker import Code, Run
+from oarlock.checker.shards import conclude, run_parts, split
 
 QUICK = {"budget": 0.5, "sanitizers": False}
 UNARY = "(x: f32[n]) -> (y: f32[n])"

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.checker.tolerance import Judge
+from oarlock.checker.judging.tolerance import Judge
 from oarlock.op_registry import introspection
 
 CORPUS = Path(__file__).with_name("corpus")

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import oarlock as ol
-from oarlock.checker.cases import Unfit, make_arguments
-from oarlock.checker.space import Space
-from oarlock.checker.sweep import Sweep
+from oarlock.checker.inputs.cases import Unfit, make_arguments
+from oarlock.checker.inputs.space import Space
+from oarlock.checker.inputs.sweep import Sweep
 from oarlock.op_registry import introspection
 
 

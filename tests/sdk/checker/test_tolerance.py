@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from oarlock.checker.tolerance import Judge
+from oarlock.checker.judging.tolerance import Judge
 from oarlock.op_registry import _native
 
 RNG = np.random.default_rng(0)

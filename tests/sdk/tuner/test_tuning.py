@@ -13,7 +13,7 @@ import pytest
 import oarlock as ol
 from oarlock.builder import make_recipe, prebuilt
 from oarlock.op_registry import _native
-from oarlock.tuner.rig import Rig
+from oarlock.tuner.runner import Rig
 
 BEST = _native.cpu_targets()[0]
 X = np.random.default_rng(0).standard_normal(64, np.float32)

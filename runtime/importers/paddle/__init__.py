@@ -1,0 +1,1 @@
+"""Reads a Paddle inference model as a graph."""

@@ -1,0 +1,1 @@
+"""The graph: its stored form, the values and builder that make one, and shape inference."""

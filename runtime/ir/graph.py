@@ -1,0 +1,105 @@
+"""A graph, as plain data. Importers make one, passes rewrite it, and a predictor runs it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from oarlock.op_registry.errors import Error
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Values: TypeAlias = dict[str, str | list[str]]
+"""For each of an op's tensor parameters, the name of its value, or a list's names."""
+
+
+class ModelError(Error):
+    """A model cannot be read, or cannot be run."""
+
+    __module__ = "oarlock.runtime"
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """An input or an output of a graph. None stands for what is not known."""
+
+    name: str
+    dtype: np.dtype[Any] | None = None
+    shape: tuple[int | str | None, ...] | None = None
+    """A str is a dynamic dim that has a name."""
+
+    def shape_text(self) -> str:
+        """As in "(batch, 3, ?)"."""
+        if self.shape is None:
+            return "(...)"
+        dims = ["?" if dim is None else str(dim) for dim in self.shape]
+        return f"({', '.join(dims)}{',' * (len(dims) == 1)})"
+
+    def type_text(self) -> str:
+        """As in "float32 (batch, 3, ?)"."""
+        return f"{'any' if self.dtype is None else np.dtype(self.dtype)} {self.shape_text()}"
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.type_text()}"
+
+
+@dataclass(slots=True)
+class Node:
+    """One call of a registered op, with its arguments by the names in its schema.
+
+    A parameter that is left out takes its default; an output that is left out is not read.
+    """
+
+    op: str
+    inputs: Values = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    """Each is None, a bool, a number, a list of numbers, or a str, which also names a dtype."""
+    outputs: Values = field(default_factory=dict)
+    name: str = ""
+
+    def reads(self) -> Iterator[str]:
+        """The names of the values that it takes."""
+        return _flatten(self.inputs)
+
+    def writes(self) -> Iterator[str]:
+        """The names of the values that it gives."""
+        return _flatten(self.outputs)
+
+
+@dataclass(eq=False, repr=False)
+class Graph:
+    """Nodes in run order. Each value is named once: by an input, a constant or a node."""
+
+    inputs: list[Spec] = field(default_factory=list)
+    outputs: list[Spec] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    constants: dict[str, Array] = field(default_factory=dict)
+    trainable: dict[str, bool] = field(default_factory=dict)
+    """Where it is known of a constant: True for a weight, False for a buffer or a literal."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.oarlock` file, whole or not at all."""
+        from oarlock.runtime.formats.model_file import write
+
+        write(self, path)
+
+    def summary(self, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
+        """Prints each node with its shapes and parameters. `shapes` gives inputs their sizes."""
+        from oarlock.runtime.reports.summary import summarize
+
+        print(summarize(self, shapes or {}))
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(s.name for s in side) for side in (self.inputs, self.outputs))
+        return f"<graph ({inputs}) -> ({outputs}), {len(self.nodes)} nodes>"
+
+
+def _flatten(values: Mapping[str, str | list[str]]) -> Iterator[str]:
+    for names in values.values():
+        if isinstance(names, str):
+            yield names
+        else:
+            yield from names

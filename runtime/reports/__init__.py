@@ -1,0 +1,1 @@
+"""What a user can be shown of a graph and its runs."""

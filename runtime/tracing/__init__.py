@@ -1,0 +1,1 @@
+"""Records a Python function's calls of ops as a graph."""

@@ -1,0 +1,1 @@
+"""The shared libraries that a built library needs: finding, bundling and reloading them."""

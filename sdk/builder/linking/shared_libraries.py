@@ -1,0 +1,117 @@
+"""Makes an op library run the shared libraries that are on disk when it is loaded.
+
+The dynamic loader answers a name with whatever it once loaded under that name. Where that is other
+code, such as an earlier build or another folder's, the op library is opened as a copy that names a
+copy of the right one. Otherwise the loader is left alone, so that a process has one instance.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+
+from oarlock.builder import cache, files
+from oarlock.builder.linking import dynamic_section, elf, mappings
+from oarlock.builder.linking.dynamic_section import Needs
+from oarlock.builder.recipe import is_runtime_library
+
+_ORIGIN = re.compile(r"\$ORIGIN\b|\$\{ORIGIN\}")
+_INSTALLED = ("/usr/lib", "/usr/local/", "/lib", f"{sys.prefix}/lib/", f"{sys.base_prefix}/lib/")
+
+
+class SharedLibraries:
+    """Those of one load. All its targets get the same code, whatever happens to the files.
+
+    `store(name, data)` gives the path of a copy. `places` are those of `installed` libraries.
+    """
+
+    def __init__(
+        self, places: Iterable[str] = (), store: Callable[[str, bytes], str] = cache.executable_copy
+    ) -> None:
+        self._places, self._store = {os.path.basename(place): place for place in places}, store
+        self._copies: dict[str, str | None] = {}
+        self._about_to_load: list[str] = []
+        self._threads = mappings.threads()
+
+    def relinked(self, path: str, data: bytes) -> bytes:
+        """What to open, from any folder, in place of the shared object at this path."""
+        needs = dynamic_section.needs_of(data)
+        names = origins_in(path, needs) | self._copies_for(path, needs)
+        return dynamic_section.renamed(data, names) if names else data
+
+    def protect(self) -> None:
+        """After the load: lets the libraries that it brought in survive being copied over."""
+        if self._about_to_load and mappings.threads() <= self._threads:  # Nothing runs in them yet.
+            for path in self._about_to_load:
+                mappings.move_to_copy(path)
+
+    def _copies_for(self, user: str, needs: Needs) -> dict[str, str]:
+        for name in needs.libraries:
+            if name not in self._copies:
+                self._copies[name] = None  # Libraries may need each other.
+                path = find(name, user, needs)
+                copy = None if is_runtime_library(name) else self._copy_of(name, path, user)
+                self._copies[name] = copy or (None if path else self._installed(name))
+        return {name: copy for name in needs.libraries if (copy := self._copies[name])}
+
+    def _installed(self, name: str) -> str | None:
+        """The path of a library for which the loader has no folder to look in."""
+        if name not in self._places:
+            return None
+        from oarlock.builder.linking import installed
+
+        loaded = mappings.loaded_as(name)
+        return (
+            loaded.path if loaded and not loaded.is_deleted else installed.find(self._places[name])
+        )
+
+    def _copy_of(self, name: str, path: str | None, user: str) -> str | None:
+        """None if the loader will give the right code by itself."""
+        loaded = mappings.loaded_as(name) or (mappings.loaded_as(path) if path else None)
+        is_beside = path and os.path.dirname(path) == os.path.dirname(user)
+        if path is None or (_is_installed(path) and not is_beside):
+            # Packages share one instance, whoever brought it, for as long as its file is there.
+            if not loaded or not loaded.is_replaced:
+                return None
+            path = loaded.path
+        needs = dynamic_section.needs_of_file(path)
+        copies = self._copies_for(path, needs)
+        if not copies and not loaded:
+            self._about_to_load += [] if _is_installed(path) else [path]
+            return None
+        if loaded and not copies and loaded.has_contents_of(path):
+            return None
+        data = files.read(path) or b""
+        elf.targets_in(path, data)  # It may be half written.
+        names = origins_in(path, needs) | copies | {needs.soname: files.digest(data)}
+        return self._store(os.path.basename(path), dynamic_section.renamed(data, names))
+
+
+def origins_in(path: str, needs: Needs) -> dict[str, str]:
+    """Each of the file's strings that has `$ORIGIN`, with its folder in that place."""
+    texts = filter(_ORIGIN.search, (*needs.libraries, needs.rpath, needs.runpath))
+    return {text: _from(path, text) for text in texts}
+
+
+def find(name: str, user: str, needs: Needs) -> str | None:
+    """The file that a new process would take, unless it would come to the system's folders."""
+    return next(filter(os.path.isfile, _candidates(name, user, needs)), None)
+
+
+def _candidates(name: str, user: str, needs: Needs) -> Iterator[str]:
+    if os.sep in name:
+        yield _from(user, name)
+        return
+    variable = os.environ.get("LD_LIBRARY_PATH", "")
+    for search in (variable, needs.runpath) if needs.runpath else (needs.rpath, variable):
+        yield from (os.path.join(_from(user, x), name) for x in search.split(os.pathsep) if x)
+
+
+def _from(user: str, text: str) -> str:
+    return _ORIGIN.sub(lambda _: os.path.dirname(user), text)
+
+
+def _is_installed(path: str) -> bool:
+    return path.startswith(_INSTALLED) or "/site-packages/" in path

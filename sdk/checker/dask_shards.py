@@ -1,0 +1,98 @@
+"""Spreads a check over a Dask cluster.
+
+Each kind of device gets the whole check, since it may run targets that no other does; its workers
+each take a share of the inputs.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import runpy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from oarlock.checker import saved_failures, sources
+from oarlock.checker.references import find_reference, reference_files
+from oarlock.checker.report import Findings
+from oarlock.checker.shards import Part, run_parts
+from oarlock.checker.trials.campaign import Effort
+from oarlock.fleet import cluster, shipment
+from oarlock.op_registry import introspection
+from oarlock.op_registry.errors import Error
+from oarlock.progress import Progress
+
+# One part, without its op: the op's name, its reference if one was given, and its effort.
+Order = tuple[str, bytes, Effort]
+# Its findings, and for each failure what its repro script holds.
+Reply = tuple[Findings, list[dict[str, Any]]]
+
+
+def run_on_fleet(
+    client: Any, parts: Sequence[Part], progress: Progress
+) -> tuple[list[Part], list[Findings]]:
+    """Runs whole parts of one library in shares. Gives each share's part, and its findings."""
+    library = introspection.library_of(parts[0].op)
+    for part in parts:
+        if part.reference is None:
+            find_reference(part.op)  # Imports what it needs, so that this is packed too.
+    packed = shipment.pack(library, {x for part in parts for x in reference_files(part.op)})
+    references = [shipment.pickle_function(part.reference) for part in parts]
+
+    def job(device: cluster.Device, share: tuple[int, int]) -> cluster.Job:
+        orders = [
+            (part.op.__name__, reference, replace(part.effort, share=share))
+            for part, reference in zip(parts, references, strict=True)
+        ]
+        return cluster.Job(device, functools.partial(_check_there, packed, orders), False)
+
+    replies: dict[cluster.Job, list[Reply] | None] = {}
+    with cluster.connected(client) as connection:
+        kinds = cluster.devices(connection)
+        jobs = [job(x, (i, len(kinds[x]))) for x in kinds for i in range(len(kinds[x]))]
+        progress(packed.name, 0)
+        for done, reply in cluster.run(connection, jobs):
+            replies[done] = reply
+            progress(packed.name, len(replies) / len(jobs))
+
+    lost = {each.device for each in jobs if replies[each] is None}
+    if lost == set(kinds):
+        raise Error(f"{packed.name} was not checked: the workers have died")
+    # In the jobs' order, so that one seed gives one report.
+    pairs = [
+        (part, _brought_home(part, *reply))
+        for each in jobs
+        for part, reply in zip(parts, replies[each] or (), strict=False)
+    ]
+    findings = [found for _, found in pairs]
+    for device in sorted(lost):
+        findings[0].note(f"the check on {device} is incomplete: its workers have died")
+    checked = {variant.partition("@")[2] for found in findings for _, variant in found.tallies}
+    for target in introspection.targets_of(library):
+        if checked and target not in checked:
+            findings[0].note(f"no worker runs the target {target}, so it was not checked")
+    return [part for part, _ in pairs], findings
+
+
+def _check_there(packed: shipment.Shipment, orders: Sequence[Order]) -> list[Reply]:
+    library = shipment.unpack(packed)
+    parts = [Part(library[name], pickle.loads(given), effort) for name, given, effort in orders]
+    replies = []
+    for findings in run_parts(parts):
+        scripts = [runpy.run_path(failure.repro)["FAILURE"] for failure in findings.failures]
+        findings.failures = [
+            replace(x, message=x.message.replace(packed.root, "")) for x in findings.failures
+        ]
+        replies.append((findings, scripts))
+    return replies
+
+
+def _brought_home(part: Part, findings: Findings, scripts: Sequence[dict[str, Any]]) -> Findings:
+    """Repro scripts must be on this machine, and load the user's own files."""
+    source = sources.describe(part.op, part.reference)
+    findings.failures = [
+        replace(failure, repro=saved_failures.write_script(source, script))
+        for failure, script in zip(findings.failures, scripts, strict=True)
+    ]
+    return findings

@@ -1,0 +1,1 @@
+"""Which inputs a check tries: sizes, attributes and values."""

@@ -1,0 +1,178 @@
+"""From a plan to the arguments of a call."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from hypothesis.strategies import SearchStrategy
+
+from oarlock.checker.arrays import Arguments, Array, is_float
+from oarlock.checker.inputs import strategies, values
+from oarlock.checker.inputs.expressions import Choices, bind, is_absent
+from oarlock.checker.inputs.space import Plan, Space
+from oarlock.checker.references import Indices
+from oarlock.op_registry import dtypes
+from oarlock.op_registry.schema import Param
+
+BATCH = 100
+MOST_ELEMENTS = 1 << 21
+
+
+class Unfit(Exception):
+    """A plan makes no input that is worth running."""
+
+
+def make_arguments(space: Space, plan: Plan, most_elements: int = MOST_ELEMENTS) -> Arguments:
+    """The same arguments for the same plan. Raises Unfit."""
+    given = dict(_example(space, plan.drawn)) if plan.drawn else {}
+    for name, pool in space.pools.items():
+        if name not in given and (plan.drawn or np.ndim(pool[0]) > 0 or name in space.options):
+            given[name] = plan.choices.get(name, pool[plan.seed % len(pool)])
+            if space.params[name].kind == "tensor" and np.ndim(given[name]) == 0:
+                del given[name]
+
+    choices, bound = dict(plan.choices), dict(plan.dtypes)
+    for name, value in given.items():
+        _learn(space.params[name], value, choices, bound)
+    arguments: Arguments = {}
+    for param in space.schema.inputs:
+        rng = np.random.default_rng([plan.seed, zlib.crc32(param.name.encode())])
+        if param.kind == "dtype":
+            arguments[param.name] = dtypes.to_numpy(bound[param.variable or ""])
+        elif param.kind != "tensor":
+            arguments[param.name] = _attribute(space, param, choices, rng)
+        else:
+            if param.name in given:
+                wanted = given[param.name]
+            elif plan.drawn:
+                wanted = _default(param)
+            else:
+                wanted = _shapes(space, param, choices, rng)
+            dtype = dtypes.to_numpy(param.dtype or bound[param.variable or ""])
+            regime = plan.regimes.get(param.name, "normal")
+            several = param.is_list and wanted is not None
+            made = []
+            for item in wanted if several else [wanted]:
+                if isinstance(item, tuple) and math.prod(item) > most_elements:
+                    raise Unfit
+                made.append(_tensor(space, param, choices, regime, dtype, rng, item))
+            arguments[param.name] = made if several else made[0]
+    return arguments
+
+
+@functools.lru_cache(maxsize=4)
+def _batch(strategy: SearchStrategy[Any], seed: int) -> list[Any]:
+    return strategies.examples(strategy, BATCH, seed)
+
+
+def _example(space: Space, drawn: tuple[int, int]) -> Mapping[str, Any]:
+    if space.domain.inputs is None:
+        raise Unfit
+    batch = _batch(space.domain.inputs, drawn[0])
+    example = batch[drawn[1] % len(batch)]
+    if not isinstance(example, Mapping) or not set(example) <= set(space.params):
+        found = list(example) if isinstance(example, Mapping) else type(example).__name__
+        raise ValueError(
+            f"@ol.reference: inputs gives {found}, expected a dict of {', '.join(space.params)}"
+        )
+    return example
+
+
+def _default(param: Param) -> Any:
+    if not param.has_default:
+        raise ValueError(f"@ol.reference: inputs gives no {param.name}, which has no default")
+    return param.default
+
+
+def _learn(param: Param, value: Any, choices: Choices, bound: dict[str, str]) -> None:
+    """Lets a value from a strategy decide the choices and dtypes that it shows."""
+    if param.kind == "dtype" and param.variable:
+        bound[param.variable] = dtypes.parse(value) or bound[param.variable]
+    elif param.kind != "tensor":
+        choices[param.name] = value
+    elif value is not None:
+        for item in value if param.is_list else [value]:
+            bind(param, item if isinstance(item, tuple) else np.shape(item), choices)
+            if isinstance(item, np.ndarray | np.generic) and param.variable:
+                planned = dtypes.to_numpy(bound[param.variable])
+                if is_float(item.dtype) != is_float(planned) or not (
+                    is_float(planned) or np.array_equal(item.astype(planned), item)
+                ):
+                    bound[param.variable] = dtypes.parse(item.dtype) or bound[param.variable]
+
+
+def _attribute(space: Space, param: Param, choices: Choices, rng: np.random.Generator) -> Any:
+    value = choices[param.name] if param.name in choices else _default(param)
+    narrowed = space.domain.narrowed.get(param.name)
+    if isinstance(narrowed, Indices) and value is not None:
+        shape = np.shape(value)
+        return values.fill_indices("normal", shape, _bound(narrowed, shape, choices), rng).tolist()
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _bound(indices: Indices, shape: tuple[int, ...], choices: Choices) -> int:
+    bound = choices.get(indices.bound) if isinstance(indices.bound, str) else indices.bound
+    if 0 in shape:
+        return 1
+    if bound is None or bound < 1:
+        raise Unfit
+    return int(bound)
+
+
+def _shapes(space: Space, param: Param, choices: Choices, rng: np.random.Generator) -> Any:
+    if is_absent(param, choices):
+        return None
+    shape = space.shape(param, choices)
+    if not param.is_list:
+        return shape
+    shapes = [list(shape) for _ in range(choices[f"len({param.name})"])]
+    # Items that may differ do so along one axis, along all, or not at all.
+    if param.dims is None and shape:
+        named = choices.get("axis", choices.get("dim"))
+        one = named if isinstance(named, int) else int(rng.choice([0, -1]))
+        axes = [[one % len(shape)], [one % len(shape)], range(len(shape)), []][rng.integers(4)]
+        for item in shapes[1:]:
+            for axis in axes:
+                item[axis] = int(rng.integers(6))
+    return [tuple(item) for item in shapes]
+
+
+def _tensor(
+    space: Space,
+    param: Param,
+    choices: Choices,
+    regime: str,
+    dtype: np.dtype[Any],
+    rng: np.random.Generator,
+    wanted: Any,
+) -> Array | None:
+    """`wanted` is None, a shape to fill, or the values themselves."""
+    if wanted is None:
+        return None
+    with np.errstate(all="ignore"):
+        if not isinstance(wanted, tuple):
+            return np.asarray(wanted).astype(dtype, order="C")
+        if min(wanted, default=0) < 0:
+            raise Unfit
+        narrowed = space.domain.narrowed.get(param.name)
+        if isinstance(narrowed, Indices):
+            bound = _bound(narrowed, wanted, choices)
+            if dtype.kind in "iu":
+                bound = min(bound, np.iinfo(dtype).max + 1)
+            return values.fill_indices(regime, wanted, bound, rng).astype(dtype)
+        if narrowed is not None:
+            pool = np.array([x for x in space.pools[param.name] if x is not None])
+            kind = "floats" if is_float(dtype) else "integers"
+            # A plain range can take the regimes' ties and scales, which its own examples lack.
+            if re.fullmatch(rf"{kind}\([^()]*\)", repr(narrowed)):
+                return values.fill_between(pool, regime, wanted, dtype, rng)
+            return values.fill_from(pool, regime, wanted, dtype, rng)
+        return values.fill(regime, wanted, dtype, rng)

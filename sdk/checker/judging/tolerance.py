@@ -1,0 +1,223 @@
+"""The verdict on a kernel's results for one input, with a tolerance measured on the reference.
+
+The tolerance starts at a few roundings of the largest result. Only while something lies outside it
+is the reference asked more: at the kernel's dtype, at inputs moved by rounding errors, and so on.
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oarlock.checker.arrays import (
+    Arguments,
+    Array,
+    Tensors,
+    finfo,
+    flatten,
+    is_float,
+    largest,
+)
+from oarlock.checker.judging.allowances import (
+    ROUNDINGS,
+    VACUOUS,
+    Allowances,
+    near_overflow,
+    storage_error,
+)
+from oarlock.checker.references import Function, domain_of
+from oarlock.op_registry.schema import Schema
+
+
+class Mismatch(NamedTuple):
+    """The first result that is wrong."""
+
+    label: str
+    got: Array
+    want: Array
+    wrong: Array | None = None
+    """Which elements. None if the shapes differ, or if `compare=` said no."""
+    tolerance: Array | None = None
+    remark: str = ""
+
+
+class Verdict(NamedTuple):
+    """`status` is "passed", "failed", "inconclusive", or "empty" when there was nothing to hold."""
+
+    status: str
+    mismatch: Mismatch | None = None
+
+
+class Judge:
+    """Holds any number of results for one set of arguments against the reference.
+
+    Creating it calls the reference once, in float64, and raises what `oracle.ask` raises.
+    `infinities_cancel` says that the op can meet inf - inf, so that a kernel with another order of
+    operations may give NaN where the reference passes an infinite input on. `terms` is the length
+    of the longest sum, if less than the size of the largest input.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        reference: Function,
+        arguments: Arguments,
+        *,
+        infinities_cancel: bool = True,
+        terms: int | None = None,
+    ) -> None:
+        self._schema, self._reference, self._arguments = schema, reference, arguments
+        self._infinities_cancel = infinities_cancel
+        self._allowed = Allowances(schema, reference, arguments, terms)
+        self.answer = self._allowed.answer
+        self.want = self.answer.tensors
+        self.finite = self._allowed.finite
+        """Whether every input is."""
+
+    def verdict(self, results: Arguments, patient: bool = True) -> Verdict:
+        """Judges the outputs and `mut` inputs. Unless `patient`, with the tolerance as it is."""
+        got = flatten(results)
+        if compare := domain_of(self._reference).compare:
+            return self._compare(compare, results)
+        absent = {name for name, value in results.items() if value is None}
+        for label in self.want.keys() | got.keys():
+            saved = any(p.saved and p.name == label for p in self._schema.outputs)
+            if (label in got) != (label in self.want) and label not in absent and not saved:
+                remark = f"only the {'kernel' if label in got else 'reference'} gives {label}"
+                nothing = np.empty(0)
+                return Verdict("failed", Mismatch(label, nothing, nothing, remark=remark))
+        got = {label: array for label, array in got.items() if label in self.want}
+        for label, array in got.items():
+            self._allowed.cover(label, array.dtype)
+            if array.size == self.want[label].size <= 1:
+                self.want[label] = self.want[label].reshape(array.shape)
+        with np.errstate(all="ignore"):
+            while mismatch := next(filter(None, (self._hold(*x) for x in got.items())), None):
+                if self._allowed.undecidable:
+                    return Verdict("inconclusive")
+                if not (patient and self._allowed.widen()):
+                    return Verdict("failed", mismatch)
+            for label, array in got.items():
+                if _truncates(array, self.want[label]):
+                    wrong = array != self.want[label].astype(array.dtype)
+                    remark = "every result is rounded toward zero, not to the nearest value"
+                    return Verdict(
+                        "failed", Mismatch(label, array, self.want[label], wrong, None, remark)
+                    )
+            return Verdict(self._strength(got))
+
+    def _compare(self, compare: Function, results: Arguments) -> Verdict:
+        names = [p.name for p in (*self._schema.outputs, *self._schema.inputs) if p.name in results]
+        saved = {param.name for param in self._schema.outputs if param.saved}
+        got = [results[name] for name in names if name not in saved]
+        want = [
+            self.want.get(name, [x for k, x in self.want.items() if k.startswith(f"{name}[")])
+            for name in names
+            if name not in saved
+        ]
+        asked = list(inspect.signature(compare).parameters.values())[2:]
+        everything = any(p.kind == p.VAR_KEYWORD for p in asked)
+        passed = {
+            name: value
+            for name, value in self._arguments.items()
+            if everything or any(p.name == name for p in asked)
+        }
+        remark = "compare= rejects the result"
+        try:
+            with np.errstate(all="ignore"):
+                pair = (got[0], want[0]) if len(got) == 1 else (tuple(got), tuple(want))
+                said = compare(*pair, **passed)
+            if said is None or np.all(said):
+                return Verdict("passed")
+        except (AssertionError, IndexError) as error:
+            remark += f": {type(error).__name__}: {str(error).strip()}"
+        label, first = next(iter(flatten(results).items()))
+        return Verdict("failed", Mismatch(label, first, self.want.get(label, first), remark=remark))
+
+    def _hold(self, label: str, got: Array) -> Mismatch | None:
+        want = self.want[label]
+        if got.shape != want.shape:
+            return Mismatch(label, got, want)
+        slack = self._allowed.slack.get(label, np.float64(0))
+        tolerance = None
+        if is_float(got.dtype):
+            tolerance = slack + self._least_tolerance(got.dtype, want)
+            right = self._floats_agree(got, want.astype(np.float64, copy=False), tolerance, slack)
+        else:
+            right = _integers_agree(got, want) | (slack > 0)
+        for other in self._allowed.also_right:
+            if label in other and other[label].shape == got.shape:
+                right = right | (got == other[label])
+        return None if right.all() else Mismatch(label, got, want, ~right, tolerance)
+
+    def _least_tolerance(self, dtype: np.dtype[Any], want: Array) -> Array:
+        info = finfo(dtype)
+        size = np.abs(want.astype(np.float64, copy=False))
+        top = float(np.max(size, where=size <= float(info.max), initial=0))
+        stored = storage_error(dtype)
+        least = float(info.smallest_subnormal if dtype == np.float16 else info.tiny * ROUNDINGS)
+        # A reference that rounds its own result is no finer than that.
+        coarse = 2.0**-22 if want.dtype == np.float32 and dtype.itemsize == 8 else 0
+        return np.asarray((self._allowed.error(dtype) + coarse) * top + 2 * stored * size + least)
+
+    def _floats_agree(self, got: Array, want: Array, tolerance: Array, slack: Any) -> Array:
+        limit = float(finfo(got.dtype).max)
+        got = got.astype(np.float64, copy=False)
+        right = (got == want) | (np.isnan(got) & np.isnan(want))
+        right |= np.isfinite(want) & (np.abs(got - want) <= tolerance)
+        if right.all():
+            return np.asarray(right)
+        right |= np.isfinite(want) & (np.abs(want) + tolerance >= limit)
+        right |= (got == np.copysign(np.inf, want)) & near_overflow(want, limit)
+        right |= np.isinf(slack)
+        return np.asarray(right | self._excused(got, want))
+
+    def _excused(self, got: Array, want: Array) -> Array:
+        """Where the reference itself has left the numbers, and so proves nothing."""
+        signals = self.answer.signals
+        excused = np.zeros(want.shape, bool)
+        if self.finite and signals & {"overflow", "underflow"}:
+            spoilt = "overflow" in signals and not np.isfinite(want).all()
+            excused |= ~np.isfinite(want) | (spoilt & np.isfinite(got))
+        if self.finite:
+            excused |= np.isnan(want) & np.isinf(got)
+        infinite = "divide" in signals or any(np.isinf(x).any() for x in self._allowed.floats)
+        if infinite and self._infinities_cancel:
+            excused |= np.isinf(want) & np.isnan(got)
+        return excused
+
+    def _strength(self, got: Tensors) -> str:
+        vouched = total = 0
+        for label, array in got.items():
+            want = self.want[label].astype(np.float64, copy=False)
+            have = array.astype(np.float64, copy=False)
+            close = (have == want) | (np.abs(have - want) <= VACUOUS * largest(want))
+            if not self.finite:
+                close |= ~np.isfinite(want)
+            vouched, total = vouched + int(np.count_nonzero(close)), total + array.size
+        return "empty" if not total else "passed" if 2 * vouched >= total else "inconclusive"
+
+
+def _integers_agree(got: Array, want: Array) -> Array:
+    """Exact, but for results that the dtype cannot hold, or that the reference has rounded."""
+    if got.dtype.kind == "b":
+        return np.asarray(got.view(np.uint8) == (want != 0))
+    info = np.iinfo(got.dtype)
+    if is_float(want.dtype):
+        fits = (want >= max(info.min, -(2**53))) & (want <= min(info.max, 2**53))
+    else:
+        want = want.astype(np.int64) if want.dtype.kind == "b" else want
+        fits = (want >= info.min) & (want <= info.max)
+    return np.asarray(~fits | (got == want))
+
+
+def _truncates(got: Array, want: Array) -> bool:
+    """Whether many half-precision results are nearly a step too small, and none is too large."""
+    if not storage_error(got.dtype) or got.size < 256:
+        return False
+    _, distinct = np.unique(want, return_index=True)
+    have, exact = np.abs(got.astype(np.float64)).flat[distinct], np.abs(want).flat[distinct]
+    loss = (exact - have) / exact / storage_error(got.dtype)
+    return bool(np.count_nonzero(loss > 0.5) > 100 and not (loss < -0.1).any())

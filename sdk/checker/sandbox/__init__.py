@@ -1,0 +1,1 @@
+"""Runs kernels in a child process, on guarded memory and under sanitizers."""

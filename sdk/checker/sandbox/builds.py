@@ -1,0 +1,183 @@
+"""The builds of a library that a check runs, each with a child process that can load it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+from oarlock import builder
+from oarlock.builder import Recipe, files
+from oarlock.checker.sandbox import cuda_builds
+from oarlock.checker.sandbox.child import Child, ChildError
+from oarlock.checker.sandbox.emulation import Emulated, build_proxies
+from oarlock.checker.sandbox.worker import Code
+from oarlock.op_registry import introspection, locks
+from oarlock.op_registry.errors import BuildError
+from oarlock.op_registry.library import Library
+
+
+class Sanitizer(NamedTuple):
+    """How to build for a sanitizer, and how to start Python under it."""
+
+    title: str
+    runtime: str
+    options: str
+
+
+SANITIZERS = {
+    "address": Sanitizer(
+        "AddressSanitizer",
+        "asan",
+        # malloc fills what it hands out with NaNs, as the probe does.
+        "detect_leaks=0:quarantine_size_mb=16:malloc_context_size=0:allocator_may_return_null=1:"
+        "malloc_fill_byte=255:max_malloc_fill_size=1048576:detect_stack_use_after_return=0",
+    ),
+    "thread": Sanitizer(
+        "ThreadSanitizer", "tsan", "halt_on_error=1:die_after_fork=0:report_thread_leaks=0"
+    ),
+}
+_FLAGS = ("-O1", "-g1", "-gdwarf-4", "-fno-omit-frame-pointer")
+# Makes an uninitialised local show in the results. gcc has it from version 12.
+_POISON_LOCALS = "-ftrivial-auto-var-init=pattern"
+
+
+class Build(NamedTuple):
+    """Shared objects, and the process that runs them."""
+
+    child: Child
+    code: Code
+    sanitizer: str | None = None
+
+
+def plain_code(library: Library, device: str = "cpu") -> Code:
+    """The library for all of a device's targets, as a child finds it. Builds what is missing."""
+    origin, name = introspection.origin_of(library), introspection.name_of(library)
+    if not isinstance(origin, Recipe):
+        return Code(name, built=origin if isinstance(origin, str) else None)
+    if isinstance(origin, Emulated):
+        return Code(name, tuple(build_proxies(origin).items()))
+    builder.require_unchanged(library)
+    targets = introspection.targets_of(library)
+    if device == "cpu":
+        paths = builder.build([(origin, target) for target in targets])
+        return Code(name, tuple(zip(targets, paths, strict=True)))
+    # The CPU's sources declare the ops.
+    found = [(target, builder.build([(origin, target)])[0]) for target in targets[:1]]
+    path = (
+        cuda_builds.watched_build(origin)
+        if device == "cudasim"
+        else builder.build([(origin, device)])[0]
+    )
+    return Code(name, (*found, (device, path)))
+
+
+def start_child(library: Library) -> Child:
+    """A child that can run the library. An op written in Python reaches it by a fork."""
+    native = isinstance(introspection.origin_of(library), Recipe | str)
+    return Child() if native else Child(inherit=library)
+
+
+class Builds:
+    """A library's builds for one device. The sanitizers' are made while the plain one runs."""
+
+    def __init__(
+        self, library: Library, sanitizers: bool = True, device: str = "cpu", eager: bool = True
+    ) -> None:
+        self.library = library
+        targets = introspection.targets_of(library) if device == "cpu" else []
+        self.sanitizer_targets = targets if _has_target_code(library) else targets[:1]
+        """The best stands for all, unless the source tells them apart."""
+        self._origin = introspection.origin_of(library)
+        self._children: dict[str, Child] = {}
+        self._pending: dict[tuple[str, str], Future[Build | str]] = {}
+        self._enabled = sanitizers
+        self._background = ThreadPoolExecutor(1)
+        with contextlib.ExitStack() as stack:
+            child = stack.enter_context(start_child(library))
+            stack.callback(self._stop)
+            for name in SANITIZERS if sanitizers and eager else ():
+                for target in self.sanitizer_targets:
+                    self._request(name, target)
+            self.plain = Build(child, plain_code(library, device))
+            self._stack = stack.pop_all()
+
+    def sanitized(self, name: str, target: str) -> Build | str:
+        """The build for a sanitizer, or why there is none."""
+        if not self._enabled:
+            return "it was turned off"
+        return self._request(name, target).result()
+
+    def _request(self, name: str, target: str) -> Future[Build | str]:
+        if (name, target) not in self._pending:
+            self._pending[name, target] = self._background.submit(self._prepare, name, target)
+        return self._pending[name, target]
+
+    def _prepare(self, name: str, target: str) -> Build | str:
+        if not isinstance(self._origin, Recipe):
+            return "the op has no C++ source to build with it"
+        if isinstance(self._origin, Emulated):
+            return f"the build for {self._origin.triple} runs under qemu"
+        try:
+            if name not in self._children:
+                self._children[name] = _start_under(SANITIZERS[name])
+            path = _build_with(self._origin, name, target)
+        except (BuildError, ChildError) as error:
+            return str(error).strip().splitlines()[0]
+        return Build(self._children[name], Code(self._origin.name, ((target, path),)), name)
+
+    def _stop(self) -> None:
+        self._background.shutdown(cancel_futures=True)
+        for child in self._children.values():
+            child.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+
+def _has_target_code(library: Library) -> bool:
+    texts = (files.read(path) or b"" for path in builder.own_files(library))
+    return any(re.search(rb"__(AVX|FMA|F16C|SSE|BMI|ARM_FEATURE)", text) for text in texts)
+
+
+def _build_with(recipe: Recipe, name: str, target: str) -> str:
+    flags = (*recipe.flags, *_FLAGS, f"-fsanitize={name}")
+    if name == "address" and _ask_compiler(_POISON_LOCALS, "-fsyntax-only", "-xc++", os.devnull)[0]:
+        flags += (_POISON_LOCALS,)
+    return builder.build([(replace(recipe, flags=flags), target)])[0]
+
+
+def _ask_compiler(*arguments: str) -> tuple[bool, str]:
+    done = locks.run_process([*builder.compiler_command(), *arguments])
+    return done.returncode == 0, os.fsdecode(done.stdout).strip()
+
+
+def _start_under(sanitizer: Sanitizer) -> Child:
+    # clang finds gcc's runtime too, which serves its code where its own cannot be preloaded.
+    names = f"libclang_rt.{sanitizer.runtime}-{os.uname().machine}.so", f"lib{sanitizer.runtime}.so"
+    found = (_ask_compiler(f"-print-file-name={name}")[1] for name in names)
+    # Before gcc 14, the runtimes cannot start where addresses have more than 28 random bits.
+    launchers: list[list[str]] = [["setarch", "-R"], []] if shutil.which("setarch") else [[]]
+    failure = ChildError(f"the compiler has no {names[-1]}")
+    for runtime, launcher in itertools.product(filter(os.path.isabs, found), launchers):
+        environment = {
+            # The runtime intercepts C++ exceptions only if their library is there when it starts.
+            "LD_PRELOAD": f"{runtime} libstdc++.so.6",
+            f"{sanitizer.runtime.upper()}_OPTIONS": f"symbolize=0:{sanitizer.options}",
+        }
+        child = Child(environment=environment, launcher=launcher)
+        try:
+            child.wait_until_ready()
+            return child
+        except ChildError as error:
+            child.close()
+            failure = error
+    raise failure

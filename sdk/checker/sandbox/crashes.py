@@ -1,0 +1,99 @@
+"""Why a worker died, from its wait status and from what it printed."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shutil
+import signal
+
+from oarlock.builder.toolchain import INCLUDE_DIRS
+from oarlock.checker.sandbox.worker import Code, Outcome, Request
+from oarlock.op_registry import locks
+
+_SIGNAL_HINTS = {
+    signal.SIGFPE: "an integer division by zero, or of the lowest value by -1",
+    signal.SIGSEGV: "a null or wild pointer, an aligned load of unaligned data, or a full stack",
+    signal.SIGILL: "a trap, or an instruction that this CPU lacks",
+}
+_FRAME = re.compile(r"#\d+ .*[(/]([^(/]+)\+(0x[0-9a-f]+)\)")
+_ACCESS = re.compile(r"^\s*(?:previous )?(?:atomic )?(read|write) of size (\d+)", re.I | re.M)
+_OFFSETS = re.compile(r"\{at((?: 0x[0-9a-f]+)*)\}")
+_NOT_THE_USERS = (*map(os.path.realpath, INCLUDE_DIRS), "/usr/include/", "/usr/lib/")
+
+
+def explain(status: int, log: str, request: Request) -> tuple[str, str]:
+    """The kind of failure, and a sentence about it."""
+    code = os.waitstatus_to_exitcode(status)
+    objects = [path for _, path in request.code.paths]
+    if code == -signal.SIGPROF:
+        return "hang", f"it was still running after {request.seconds:g} s of CPU time"
+    if code == -signal.SIGALRM:
+        return "hang", "it neither returned nor computed, as in a deadlock"
+    if found := re.search(r"ThreadSanitizer: data race", log):
+        return "race", _race(log[found.end() :], objects)
+    if found := re.search(r"(?:ERROR|WARNING): (\w+Sanitizer): ([\w-]+)", log):
+        return _memory_error(found[1], found[2], log[found.end() :], objects)
+    if found := re.search(r"^oarlock fault: (.*)$", log, re.M):
+        return "out-of-bounds", f"it touched memory {found[1]}"
+
+    said = "".join(f"; its last words: {line[:300]}" for line in log.strip().splitlines()[-1:])
+    if code >= 0:
+        return "crash", f"it ended the process with status {code}{said}"
+    hint = _SIGNAL_HINTS.get(-code)  # type: ignore[call-overload]
+    return "crash", f"it crashed with {signal.Signals(-code).name}{f' ({hint})' if hint else said}"
+
+
+def with_lines(outcome: Outcome, code: Code) -> Outcome:
+    """The outcome, with a file and a line for each place that the simulator gave as offsets."""
+    path = dict(code.paths).get("cudasim")
+    if not path or not outcome.message:
+        return outcome
+
+    def place(found: re.Match[str]) -> str:
+        lines = (_line_of(path, offset) for offset in found[1].split())
+        return next((f" at {line}" for line in lines if line), "")
+
+    return outcome._replace(message=_OFFSETS.sub(place, outcome.message))
+
+
+def _race(report: str, objects: list[str]) -> str:
+    stacks = [stack for stack in report.split("\n\n") if _ACCESS.search(stack)][:2]
+    sides = [
+        f"a {access[1].lower()}{_place(stack, objects)}"
+        for stack in stacks
+        if (access := _ACCESS.search(stack))
+    ]
+    return f"two threads touch the same memory with nothing to order them: {' and '.join(sides)}"
+
+
+def _memory_error(tool: str, error: str, report: str, objects: list[str]) -> tuple[str, str]:
+    place = _place(report.split("\n\n")[0], objects)
+    access = _ACCESS.search(report)
+    what = f"a {access[1].lower()} of {access[2]} bytes" if access else error
+    where = re.search(r"is located (\d+ bytes [\w ]+ \d+-byte) region", report)
+    detail = f", {where[1]} block" if where and "overflow" in error else ""
+    kind = "out-of-bounds" if access else "crash"
+    return kind, f"{what}{place}{detail} ({tool}: {error})"
+
+
+def _place(stack: str, objects: list[str]) -> str:
+    """The innermost line of the user's own code. Symbolising only that keeps reports cheap."""
+    paths = {os.path.basename(path): path for path in objects}
+    for module, offset in _FRAME.findall(stack):
+        path = paths.get(module)
+        if path and (line := _line_of(path, offset)):
+            return f" at {line}"
+    return ""
+
+
+@functools.lru_cache(maxsize=256)
+def _line_of(path: str, offset: str) -> str | None:
+    if not shutil.which("addr2line"):
+        return f"{path}+{offset}"
+    listing = locks.run_process(["addr2line", "-i", "-e", path, offset]).stdout
+    for file, line in re.findall(r"^(.+):([1-9]\d*)", os.fsdecode(listing), re.M):
+        if not os.path.realpath(file).startswith(_NOT_THE_USERS):
+            return f"{os.path.normpath(file)}:{line}"
+    return None

@@ -1,0 +1,296 @@
+"""Splits a check into parts, runs them, and draws the conclusion."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from oarlock.builder import Recipe
+from oarlock.builder.cache import builds_folder
+from oarlock.checker import saved_failures, sources
+from oarlock.checker.references import Function, Modules, find_reference, reference_files
+from oarlock.checker.report import Coverage, Failure, Findings, Report
+from oarlock.checker.sandbox import cuda_builds as device_builds
+from oarlock.checker.sandbox.builds import Builds
+from oarlock.checker.trials.campaign import Campaign, Effort
+from oarlock.checker.trials.trial import has_variants, make_subject
+from oarlock.op_registry import cuda, introspection
+from oarlock.op_registry.errors import BuildError
+from oarlock.op_registry.library import Library
+from oarlock.op_registry.op import Op
+from oarlock.progress import Progress
+
+# What the trials of a typical op with a gradient take at scale 1. It turns a budget into a count.
+_SECONDS_PER_SCALE = 5.0
+_MOST_SCALE = 200.0
+DEVICES = ("cpu", "cudasim", "cuda")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A share of one op's check on one device. A process that sees these files can unpickle it."""
+
+    op: Op
+    reference: Function | None
+    """One that was given, and so cannot be found by its name."""
+    effort: Effort
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore_part, (sources.describe(self.op, self.reference), self.effort)
+
+
+def _restore_part(source: sources.Source, effort: Effort) -> Part:
+    op, reference = sources.restore(source)
+    if op is None:
+        raise ValueError(f"{source['library']} no longer has the op {source['op']}")
+    return Part(op, reference, effort)
+
+
+def split(
+    target: Op | Library,
+    reference: Function | Mapping[str, Function] | None = None,
+    *,
+    seed: int = 0,
+    budget: float | None = None,
+    sanitizers: bool = True,
+    devices: str | Iterable[str] | None = None,
+    shares: int = 1,
+) -> list[Part]:
+    """The arguments of `check` as independent parts, `shares` of them for each op and device."""
+    if not isinstance(target, Op | Library):
+        raise TypeError(f"check: expected an op or a library, got {type(target).__name__}")
+    if budget is not None and not 0 < budget < math.inf:
+        raise ValueError(f"check: budget is {budget}, expected a positive number of seconds")
+    ops = list(dict.fromkeys(map(_forward, [target] if isinstance(target, Op) else target)))
+    names = [op.__name__ for op in ops]
+    if not ops:
+        raise ValueError(f"check: {target} has no ops")
+    if isinstance(reference, Mapping):
+        if unknown := [name for name in reference if name not in names]:
+            raise ValueError(
+                f"check: reference names {unknown[0]!r}; the ops are {', '.join(names)}"
+            )
+    elif reference is not None and not (callable(reference) and len(ops) == 1):
+        raise TypeError(f"check: reference must be a function, or a dict for {', '.join(names)}")
+    given = reference if isinstance(reference, Mapping) else {names[0]: reference}
+
+    chosen = _devices(introspection.library_of(ops[0]), devices)
+    effort = Effort(operator.index(seed), sanitizers=sanitizers)
+    if budget is not None:
+        seconds = budget / len(ops) / max(1, sum(x != "cuda" or not cuda.missing() for x in chosen))
+        effort = replace(
+            effort, scale=min(seconds / _SECONDS_PER_SCALE, _MOST_SCALE), seconds=seconds
+        )
+    return [
+        Part(op, given.get(op.__name__), replace(effort, share=(i, shares), device=device))
+        for device in chosen
+        for op in ops
+        for i in range(shares)
+    ]
+
+
+def _devices(library: Library, wanted: str | Iterable[str] | None) -> list[str]:
+    present = introspection.device_targets_of(library)
+    present = [
+        x for x in DEVICES if x in present or (x == "cpu" and introspection.targets_of(library))
+    ]
+    if wanted is None:
+        return present
+    names = [wanted] if isinstance(wanted, str) else list(wanted)
+    if not names or not set(names) <= set(present):
+        name = introspection.name_of(library)
+        raise ValueError(f"check: devices is {wanted!r}; {name} has {', '.join(present)}")
+    return [device for device in present if device in names]
+
+
+def _forward(op: Op) -> Op:
+    """The op that is checked for this one: a gradient is checked with its forward op."""
+    below = introspection.forward_of(op)
+    return _forward(below) if below else introspection.library_of(op)[op.__name__]
+
+
+def run_parts(parts: Sequence[Part], progress: Progress = lambda *_: None) -> Iterator[Findings]:
+    """The findings of each part. Parts of one library share its builds and child processes."""
+    modules: Modules = {}
+    with contextlib.ExitStack() as stack:
+        builds_of = functools.cache(lambda *args: stack.enter_context(Builds(*args)))
+        background = stack.enter_context(ThreadPoolExecutor(1))
+        # Without a card, all that can be done for one is to compile, and that needn't hold us up.
+        compiled = functools.cache(lambda library: background.submit(_compile_for_a_card, library))
+        for part in parts:
+            if part.effort.device == "cuda":
+                compiled(introspection.library_of(part.op))
+        for part in parts:
+            name, library = part.op.__name__, introspection.library_of(part.op)
+            device = part.effort.device
+            progress(f"{name}: building", 0)
+            if device == "cuda" and (cuda.missing() or compiled(library).exception()):
+                yield _without_running(part, compiled(library), parts)
+            elif device == "cudasim" and (error := introspection.obstacle(library, device)):
+                yield _beyond_the_simulator(part, error, parts)
+            elif not has_variants(part.op, device):
+                yield Findings(name)
+            elif problem := _unusable(part.op, part.reference or find_reference(part.op, modules)):
+                yield Findings(name, [_whole_failure(part, name, "", "reference", problem)])
+            else:
+                reference = part.reference or find_reference(part.op, modules)
+                assert reference is not None
+                builds = builds_of(library, part.effort.sanitizers, device)
+                subject = make_subject(part.op, reference, device, modules)
+                title = name if device == "cpu" else f"{name} on {device}"
+                campaign = Campaign(
+                    subject, builds, part.effort, functools.partial(progress, title)
+                )
+                yield _run(part, campaign)
+
+
+def _compile_for_a_card(library: Library) -> str | None:
+    origin = introspection.origin_of(library)
+    return device_builds.compile_for_a_card(origin) if isinstance(origin, Recipe) else None
+
+
+def _without_running(part: Part, compiled: Future[str | None], parts: Sequence[Part]) -> Findings:
+    findings = Findings(part.op.__name__)
+    name = introspection.name_of(introspection.library_of(part.op))
+    try:
+        archs = compiled.result()
+    except BuildError as error:
+        findings.failures.append(
+            _whole_failure(part, name, "", "build", f"nvcc refuses it: {error}")
+        )
+        return findings
+    if any(other.effort.device == "cudasim" for other in parts):
+        findings.note("there is no GPU here, so CUDA kernels are left to the simulator (cudasim)")
+    else:
+        findings.skipped.append(f"the CUDA kernels of {name} cannot run: {cuda.missing()}")
+    if archs:
+        findings.note(f"nvcc compiles the CUDA sources for {archs}")
+    elif isinstance(introspection.origin_of(introspection.library_of(part.op)), Recipe):
+        findings.note("there is no nvcc here, so nothing shows that it would take the CUDA sources")
+    return findings
+
+
+def _beyond_the_simulator(part: Part, error: str, parts: Sequence[Part]) -> Findings:
+    findings = Findings(part.op.__name__)
+    origin = introspection.origin_of(introspection.library_of(part.op))
+    reason = device_builds.why_skipped(origin, error)
+    if not cuda.missing() and any(other.effort.device == "cuda" for other in parts):
+        findings.note(f"the simulator was skipped, so races were not looked for: {reason}")
+    else:
+        findings.skipped.append(reason)
+    return findings
+
+
+def _unusable(op: Op, reference: Function | None) -> str | None:
+    names = [param.name for param in introspection.schema_of(op).inputs]
+    wanted = f"{op.__name__}({', '.join(names)})"
+    if reference is None:
+        # Inline text lies in the cache, which is no place for a user's file.
+        paths = [x for x in reference_files(op) if not x.startswith(builds_folder())]
+        places = [f"define {wanted} in {path}, or " for path in paths[:1]]
+        return f"it has no reference: {''.join(places)}pass reference= to ol.check"
+    try:
+        inspect.signature(reference).bind(**dict.fromkeys(names))
+    except TypeError as error:
+        return f"its reference must take the arguments by name, as {wanted}: {error}"
+    except ValueError:
+        pass  # Some built-in functions don't tell their signature.
+    return None
+
+
+def _run(part: Part, campaign: Campaign) -> Findings:
+    source = sources.describe(part.op, part.reference)
+    device = part.effort.device
+    campaign.run(saved_failures.load(source, device))
+    evidence = campaign.evidence
+    if evidence or part.effort.share[1] == 1:
+        saved_failures.save(source, device, [found for found in evidence.values() if found.alone])
+    for depth, level in enumerate(campaign.subject.levels):
+        for variant in level.variants:
+            if found := evidence.get((depth, variant.label)):
+                record = (
+                    saved_failures.encode(found) if found.alone else {"effort": asdict(part.effort)}
+                )
+                repro = saved_failures.write_script(source, record)
+                failure = Failure(level.name, variant.label, found.kind, found.message, repro)
+                campaign.findings.failures.append(failure)
+    return campaign.findings
+
+
+def _whole_failure(part: Part, op: str, variant: str, kind: str, message: str) -> Failure:
+    effort = asdict(replace(part.effort, share=(0, 1)))
+    repro = saved_failures.write_script(
+        sources.describe(part.op, part.reference), {"effort": effort}
+    )
+    return Failure(op, variant, kind, message, repro)
+
+
+def conclude(parts: Sequence[Part], results: Sequence[Findings]) -> Report:
+    """The report of a check, from its parts and their findings."""
+    merged: dict[tuple[str, str], tuple[Part, Findings]] = {}
+    for part, findings in zip(parts, results, strict=True):
+        merged.setdefault((part.op.name, part.effort.device), (part, Findings(findings.op)))[1].add(
+            findings
+        )
+    failures: dict[Failure, Failure] = {}
+    coverage, notes, skipped, sanitizers = [], [], [], set()
+    for part, findings in merged.values():
+        for found in findings.failures or [_whole_failure(part, *x) for x in _doubts(findings)]:
+            failures.setdefault(replace(found, repro=""), found)
+        failed = {(failure.op, failure.variant) for failure in findings.failures}
+        for key, tally in findings.tallies.items():
+            counts = (0, 0) if key in failed else (tally["passed"], tally["inconclusive"])
+            coverage.append(Coverage(*key, *counts))
+        notes += findings.notes
+        skipped += findings.skipped
+        sanitizers |= findings.sanitizers
+    if not (failures or coverage or skipped):
+        skipped.append(f"{parts[0].op.__name__} has no kernel on the devices that were chosen")
+    return Report(
+        list(failures.values()),
+        coverage,
+        list(dict.fromkeys(notes)),
+        sorted(sanitizers),
+        parts[0].effort.seed,
+        list(dict.fromkeys(skipped)),
+    )
+
+
+def _doubts(findings: Findings) -> Iterator[tuple[str, str, str, str]]:
+    """Why a check in which no kernel failed may still not pass: op, variant, kind and message."""
+    if not findings.tallies:
+        return
+    total = findings.accepted + findings.rejected
+    narrow = "hint: narrow the inputs with `where` in the schema, or with @ol.reference"
+    if not total:
+        message = f"no input could be made that the op accepts\n{findings.refusal}".strip()
+        yield findings.op, "", "inconclusive", f"{message}\nhint: give @ol.reference(inputs=...)"
+    elif 2 * findings.accepted < findings.rejected:
+        kind = "inconclusive" if findings.accepted else "reference"
+        message = f"the reference failed on {findings.rejected} of {total} inputs: "
+        indexes = ' and ol.indices("DIM")' if "IndexError" in findings.rejection else ""
+        yield findings.op, "", kind, f"{message}{findings.rejection}\n{narrow}{indexes}"
+    else:
+        for (op, variant), tally in findings.tallies.items():
+            passed, open_ = tally["passed"], tally["inconclusive"]
+            if open_ > passed:
+                message = (
+                    f"there was no verdict on {open_} of {open_ + passed} inputs, where the "
+                    f"reference overflows, gives NaN, or has a kink or a jump\n{narrow}"
+                )
+                yield op, variant, "inconclusive", message
+            elif not passed:
+                message = "no input reached it that has results to compare"
+                yield (
+                    op,
+                    variant,
+                    "inconclusive",
+                    f"{message}\nhint: give @ol.reference(inputs=...)",
+                )

@@ -1,0 +1,1 @@
+"""Puts inputs to an op and its reference, and reduces a failure to its smallest form."""

@@ -1,0 +1,94 @@
+"""Asks a reference a few questions before the sweep, to learn which inputs are worth making."""
+
+from __future__ import annotations
+
+import contextlib
+import tracemalloc
+from collections.abc import Iterator
+
+import numpy as np
+
+from oarlock.checker.arrays import Arguments, flatten, on_floats, widened
+from oarlock.checker.inputs.cases import Unfit
+from oarlock.checker.inputs.sweep import LONG, Sweep, Wish
+from oarlock.checker.judging import oracle
+from oarlock.checker.sandbox.builds import Build
+from oarlock.checker.trials.trial import Crashed, Subject, Trial
+
+_LINES = 100_000
+_NO_ANSWER = (Unfit, Crashed, oracle.Rejected, oracle.Malformed, oracle.TooSlow)
+
+
+def calibrate(subject: Subject, sweep: Sweep, plain: Build) -> None:
+    """Sets what `sweep` and `subject` leave to be measured."""
+
+    def trials(wish: Wish, count: int) -> Iterator[Trial]:
+        for _ in range(count):
+            with contextlib.suppress(*_NO_ANSWER):
+                if plan := sweep.plan(wish):
+                    yield Trial(subject, plan, plain, _LINES)
+
+    # Logarithms, variances and probabilities make only NaNs of values that have both signs.
+    usable = {
+        regime: [trial for trial in trials(Wish(regime=regime, vary=0), 8) if _is_finite(trial)]
+        for regime in ("normal", "unit")
+    }
+    if len(usable["unit"]) > len(usable["normal"]) + 2:
+        sweep.plain = "unit"
+
+    samples = usable[sweep.plain]
+    subject.infinities_cancel = any(_infinities_cancel(subject, x.arguments) for x in samples)
+    for trial in samples[:4]:
+        for name, x in trial.arguments.items():
+            # An integer that the reference takes for a count must not be a billion.
+            if isinstance(x, np.ndarray) and x.dtype.kind == "i" and x.itemsize > 2:
+                counted = {**trial.arguments, name: np.full_like(x, 1 << 19)}
+                if _peak_bytes(subject, counted) > 1 << 19:
+                    sweep.tame.add(name)
+
+    for axis in sweep.axes if subject.space.domain.inputs is None else ():
+        trial = next(trials(Wish({axis: LONG}, vary=0), 2), None)  # type: ignore[assignment]
+        if trial and _peak_bytes(subject, trial.arguments) < 200 * trial.elements + 100_000:
+            sweep.linear.append(axis)
+
+
+def _is_finite(trial: Trial) -> bool:
+    return all(np.isfinite(x).all() for x in trial.judge.want.values())
+
+
+def _ask(subject: Subject, arguments: Arguments) -> oracle.Answer:
+    level = subject.levels[0]
+    assert level.reference is not None
+    with oracle.counting_lines(level.reference, _LINES):
+        return oracle.ask(level.schema, level.reference, widened(arguments))
+
+
+def _infinities_cancel(subject: Subject, arguments: Arguments) -> bool:
+    """Whether infinities of both signs make a NaN, where those of one sign pass through."""
+    rng = np.random.default_rng(0)
+    with contextlib.suppress(*_NO_ANSWER):
+        mixed = on_floats(arguments, lambda x: rng.choice([np.inf, -np.inf], x.shape))
+        one_sign = on_floats(arguments, lambda x: np.full(x.shape, np.inf))
+        both, one = (_ask(subject, x).tensors for x in (mixed, one_sign))
+        return any(np.isnan(both[k]).any() and not np.isnan(x).all() for k, x in one.items()) or (
+            len(flatten(arguments)) > 1 and any(np.isnan(x).any() for x in both.values())
+        )
+    return False
+
+
+def _peak_bytes(subject: Subject, arguments: Arguments) -> float:
+    """The memory that the reference needs, which numpy reports to tracemalloc."""
+    with contextlib.ExitStack() as stack:
+        if not tracemalloc.is_tracing():
+            tracemalloc.start()
+            stack.callback(tracemalloc.stop)
+        tracemalloc.reset_peak()
+        before = tracemalloc.get_traced_memory()[0]
+        try:
+            _ask(subject, arguments)
+        except oracle.TooSlow:
+            return float("inf")
+        except (oracle.Rejected, oracle.Malformed) as error:
+            if isinstance(error.__cause__, MemoryError):
+                return float("inf")
+        return tracemalloc.get_traced_memory()[1] - before

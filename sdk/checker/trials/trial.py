@@ -1,0 +1,356 @@
+"""One input, put to the reference and to any variants of an op and of its gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oarlock.checker.arrays import (
+    Arguments,
+    Array,
+    Tensors,
+    fingerprint,
+    flatten,
+    is_float,
+    name_of,
+    on_floats,
+    transform,
+    widened,
+)
+from oarlock.checker.inputs.cases import MOST_ELEMENTS, Unfit, make_arguments
+from oarlock.checker.inputs.space import Plan, Space
+from oarlock.checker.judging import messages, oracle
+from oarlock.checker.judging.finite_differences import Differences, Disagreement
+from oarlock.checker.judging.tolerance import Judge, Mismatch
+from oarlock.checker.references import Function, Modules, find_reference
+from oarlock.checker.sandbox.builds import Build
+from oarlock.checker.sandbox.child import HANG_SECONDS
+from oarlock.checker.sandbox.worker import Outcome, Run
+from oarlock.op_registry import introspection
+from oarlock.op_registry.op import Op
+from oarlock.op_registry.schema import Schema, Variant
+
+MOST_LINES = 2_000_000
+# Differences call the reference dozens of times.
+_MOST_LINES_FOR_DIFFERENCES = 60_000
+_SANITIZER_SLOWDOWN = 5
+
+
+class Level(NamedTuple):
+    """An op, or its gradient, or the gradient of that."""
+
+    name: str
+    schema: Schema
+    variants: list[Variant]
+    reference: Function | None
+    """A gradient needs none: differences stand in."""
+
+    @property
+    def reads_outputs(self) -> bool:
+        """Whether a gradient takes any of its forward op's outputs."""
+        return any(param.source and param.source[0] == "output" for param in self.schema.inputs)
+
+
+@dataclass
+class Subject:
+    """What is being checked."""
+
+    op: Op
+    levels: list[Level]
+    space: Space
+    infinities_cancel: bool = True
+
+
+def _variants_on(op: Op, device: str) -> list[Variant]:
+    return introspection.variants_of(op, None if device == "cpu" else device)
+
+
+def has_variants(op: Op | None, device: str) -> bool:
+    """Whether the op, or one of its gradients, has anything to run on the device."""
+    return op is not None and (bool(_variants_on(op, device)) or has_variants(op.grad, device))
+
+
+def make_subject(
+    op: Op, reference: Function, device: str = "cpu", modules: Modules | None = None
+) -> Subject:
+    """An op with its chain of gradients, as far as the device has them."""
+    levels: list[Level] = []
+    current: Op | None = op
+    while current is not None and has_variants(current, device):
+        own = find_reference(current, modules) if levels else reference
+        schema = introspection.schema_of(current)
+        # Where only a gradient has a CUDA form, the CPU feeds it.
+        variants = _variants_on(current, device) or _variants_on(current, "cpu")[:1]
+        levels.append(Level(current.__name__, schema, variants, own))
+        current = current.grad
+    return Subject(op, levels, Space(levels[0].schema, reference))
+
+
+class Call(NamedTuple):
+    """One way to run one level."""
+
+    level: int
+    run: Run
+    after: tuple[str, ...] = ()
+    """For each level below, the variant whose results this one is given."""
+
+
+class Result(NamedTuple):
+    """`status` is "passed", "inconclusive", "empty", "skipped", or "failed" with a kind."""
+
+    status: str
+    kind: str = ""
+    message: str = ""
+    most_chunks: int = 0
+    suspects: str = ""
+    """A line for each undefined value that the simulator saw used."""
+
+
+Verdicts = dict[tuple[int, int], Result]
+"""By level and fingerprint of the results: most runs give the same bytes as some other."""
+
+
+class Crashed(Exception):
+    """The op's shape function ended its process."""
+
+
+class Trial:
+    """Creating one raises Unfit, Crashed or what `oracle` raises, if there is nothing to run."""
+
+    def __init__(
+        self, subject: Subject, plan: Plan, plain: Build, most_lines: int = MOST_LINES
+    ) -> None:
+        self.subject, self.plan, self._plain = subject, plan, plain
+        self.arguments = make_arguments(subject.space, plan)
+        level = subject.levels[0]
+        assert level.reference is not None
+        self.elements = sum(x.size for x in flatten(self.arguments).values())
+        self.elements += self._output_elements(level)
+        if self.elements > 2 * MOST_ELEMENTS:
+            raise Unfit
+        with oracle.counting_lines(level.reference, most_lines) as count:
+            self.judge = Judge(
+                level.schema,
+                level.reference,
+                self.arguments,
+                infinities_cancel=subject.infinities_cancel,
+            )
+        self._differentiable = self.judge.finite and count[0] <= _MOST_LINES_FOR_DIFFERENCES
+        calls = 8 if self._differentiable and len(subject.levels) > 1 else 1
+        self.lines = count[0] * calls
+        """About how many the reference will run for this trial."""
+        self._gradient_arguments = functools.cache(self._derive_arguments)
+        self._differences: dict[int, Differences] = {}
+        self.verdicts: Verdicts = {}
+        self._shaped: dict[int, Arguments] = {}
+        """Some right results of each level, which will do for a gradient that reads none."""
+
+    def _output_elements(self, level: Level) -> int:
+        if any(param.dims is None for param in level.schema.outputs):
+            outcome = self._plain.child.infer(self._plain.code, level.name, self.arguments)
+            if outcome.kind == "refused":
+                raise Unfit(outcome.message)
+            if outcome.kind != "returned":
+                raise Crashed(outcome.kind, f"in its shape function, {outcome.message}")
+            shapes = outcome.results
+        else:
+            try:
+                shapes = introspection.infer(self.subject.op, self.arguments)
+            except (TypeError, ValueError) as error:
+                raise Unfit(str(error)) from error
+        specs = [
+            x for spec in shapes.values() for x in (spec if isinstance(spec, list) else [spec])
+        ]
+        return sum(math.prod(spec[0]) for spec in specs if spec)
+
+    def attempt(
+        self, build: Build, calls: Sequence[Call], seconds: float = HANG_SECONDS
+    ) -> list[Result]:
+        """A result for each call, as far as the first that ends the process.
+
+        The calls differ only in their runs.
+        """
+        if not calls:
+            return []
+        arguments = self._arguments_of(calls[0].after)
+        if arguments is None:
+            return [Result("skipped")] * len(calls)
+        name = self.subject.levels[calls[0].level].name
+        seconds *= _SANITIZER_SLOWDOWN if build.sanitizer else 1
+        outcomes = build.child.run(build.code, name, arguments, [c.run for c in calls], seconds)
+        return [self._judge(build, *pair) for pair in zip(calls, outcomes, strict=False)]
+
+    def _judge(self, build: Build, call: Call, outcome: Outcome) -> Result:
+        if outcome.kind in ("refused", "too-large"):
+            return Result("skipped")
+        if outcome.kind == "error" and self.judge.answer.signals & {"divide", "invalid", "cast"}:
+            return Result("skipped")  # numpy warned of what the kernel refuses
+        if outcome.kind == "error":
+            message = f"it refused an input that the reference accepts: {outcome.message}"
+            return Result("failed", "error", message)
+        if outcome.kind != "returned":
+            return Result("failed", outcome.kind, outcome.message)
+        if build.sanitizer == "thread":
+            return Result("skipped")
+        key = call.level, fingerprint(outcome.results)
+        if key not in self.verdicts:
+            self.verdicts[key] = self._verdict(call, outcome.results)
+        if self.verdicts[key].status == "passed" and not call.run.unwanted:
+            self._shaped[call.level] = outcome.results
+        return self.verdicts[key]._replace(
+            most_chunks=outcome.most_chunks, suspects=outcome.message
+        )
+
+    def _verdict(self, call: Call, results: Arguments) -> Result:
+        level = self.subject.levels[call.level]
+        if level.reference is None:
+            return self._gradient_verdict(call, results)
+        judge = self.judge
+        if call.level:
+            try:
+                judge = Judge(level.schema, level.reference, self._arguments_of(call.after) or {})
+            except (oracle.Rejected, oracle.Malformed):
+                return Result("inconclusive")
+        status, mismatch = judge.verdict(results)
+        if mismatch is None:
+            return Result("passed" if not results else status)
+        if mismatch.got.shape != mismatch.want.shape:
+            # References are seldom written with care for the shape of nothing.
+            bounded = any(p.bounded and p.name == mismatch.label for p in level.schema.outputs)
+            empty = any(x.size == 0 for x in flatten(self.arguments).values())
+            if not bounded and (empty or mismatch.got.size == 0 == mismatch.want.size):
+                return Result("skipped")
+            if mismatch.got.size == 0 == mismatch.want.size:
+                return Result("empty")
+        return Result("failed", _kind_of(mismatch, call), messages.mismatch(mismatch))
+
+    def _arguments_of(self, after: tuple[str, ...]) -> Arguments | None:
+        return self._gradient_arguments(after) if after else self.arguments
+
+    def _results(self, level: int, arguments: Arguments | None, variant: str) -> Arguments | None:
+        if arguments is None:
+            return None
+        child, code, _ = self._plain
+        [outcome] = child.run(code, self.subject.levels[level].name, arguments, [Run(variant)])
+        return outcome.results if outcome.kind == "returned" else None
+
+    def _derive_arguments(
+        self, after: tuple[str, ...], below: Arguments | None = None
+    ) -> Arguments | None:
+        """A gradient's arguments: those of the level below, its results, and a random upstream."""
+        below = below or self._arguments_of(after[:-1])
+        level = self.subject.levels[len(after)]
+        results = None if level.reads_outputs else self._shaped.get(len(after) - 1)
+        results = results or self._results(len(after) - 1, below, after[-1])
+        if below is None or results is None:
+            return None
+        rng = np.random.default_rng([self.plan.seed, len(after)])
+        upstream = transform(results, lambda _, y: rng.standard_normal(y.shape).astype(y.dtype))
+        known = {**results, **below}
+        arguments = {}
+        for param in level.schema.inputs:
+            assert param.source is not None
+            role, name = param.source
+            value = upstream[name] if role == "grad_output" else known[name]
+            if role == "shape" and value is not None:
+                value = [x.shape for x in value] if param.is_list else value.shape
+            elif role == "dtype" and isinstance(value, list | np.ndarray):
+                value = next((x.dtype for x in flatten({name: value}).values()), None)
+            arguments[param.name] = value
+        return arguments
+
+    def _gradient_verdict(self, call: Call, results: Arguments) -> Result:
+        schema = self.subject.levels[call.level].schema
+        arguments = self._arguments_of(call.after) or {}
+        below = self._arguments_of(call.after[:-1]) or {}
+        if call.level not in self._differences:
+            function = functools.partial(self._exactly, call.after)
+            outputs = function(widened(below)) if self._differentiable else None
+            upstream = _by_source(schema.inputs, "grad_output", arguments)
+            if outputs is None or not all(
+                label in outputs
+                and outputs[label].size == g.size
+                and (np.abs(outputs[label]) < (1e300 if g.itemsize == 8 else 1e30)).all()
+                for label, g in upstream.items()
+            ):
+                return Result("skipped")
+            reads = self.subject.levels[call.level].reads_outputs
+            self._differences[call.level] = Differences(function, below, outputs, upstream, reads)
+
+        def rerun(change: Callable[[Array], Array], every_output: bool) -> Tensors | None:
+            derived = self._derive_arguments(call.after, on_floats(below, change))
+            forward = self.subject.levels[call.level - 1].schema
+            moved = [p.name for p in forward.outputs if p.saved or every_output]
+            if derived:
+                derived |= on_floats({k: derived[k] for k in moved if k in derived}, change)
+            again = self._results(call.level, derived, call.run.variant)
+            return again and _by_source(schema.outputs, "grad_input", again)
+
+        gradients = _by_source(schema.outputs, "grad_input", results)
+        gradients = {
+            k: x for k, x in gradients.items() if is_float(x.dtype) and k in flatten(below)
+        }
+        seen = [x.dtype for x in (*flatten(arguments).values(), *gradients.values())]
+        coarsest = min(filter(is_float, seen), key=lambda d: (d.itemsize, d.kind), default=None)
+        if coarsest is None:
+            return Result("skipped")
+        found = self._differences[call.level].verdict(gradients, coarsest, rerun)
+        if isinstance(found, Disagreement):
+            return Result(
+                "failed", "gradient", messages.disagreement(found, gradients[found.label])
+            )
+        return Result(found)
+
+    def _exactly(self, after: tuple[str, ...], arguments: Arguments) -> Tensors | None:
+        """The level below in float64: by its reference, or else by its kernel, checked before."""
+        level = self.subject.levels[len(after) - 1]
+        arguments = {
+            name: np.dtype(np.float64) if isinstance(x, np.dtype) and is_float(x) else x
+            for name, x in arguments.items()
+        }
+        if level.reference is None:
+            results = self._results(len(after) - 1, arguments, after[-1])
+            if results is None:  # It has no float64 form.
+                own = flatten(self._arguments_of(after[:-1]) or {})
+                narrow = transform(arguments, lambda label, x: x.astype(own[label].dtype))
+                results = self._results(len(after) - 1, narrow, after[-1])
+            return results and flatten(results)
+        with contextlib.suppress(oracle.Rejected, oracle.Malformed):
+            return oracle.ask(level.schema, level.reference, arguments).tensors
+        return None
+
+    def depends_on_poison(self, build: Build, call: Call) -> str | None:
+        """A sentence, if the results depend on what was in memory before the call."""
+        name, arguments = self.subject.levels[call.level].name, self._arguments_of(call.after)
+        runs = [
+            replace(call.run, poison=poison) for poison in (0xFF, 0x7B, 0x3F, call.run.poison, 0xFF)
+        ]
+        outcomes = build.child.run(build.code, name, arguments or {}, runs)
+        if len(outcomes) < len(runs) or any(outcome.kind != "returned" for outcome in outcomes):
+            return None
+        *poisoned, again = (flatten(outcome.results) for outcome in outcomes)
+        if any(again[label].tobytes() != x.tobytes() for label, x in poisoned[0].items()):
+            return None
+        return messages.poisoned([run.poison for run in runs[:-1]], poisoned)
+
+
+def _kind_of(mismatch: Mismatch, call: Call) -> str:
+    if mismatch.got.shape != mismatch.want.shape:
+        return "shape"
+    return "gradient" if call.level else "value"
+
+
+def _by_source(params: Sequence[Any], role: str, values: Arguments) -> Tensors:
+    """The tensors of one role, under the labels of the forward op's parameters."""
+    names = {param.name: param.source[1] for param in params if param.source[0] == role}
+    return {
+        label.replace(name_of(label), names[name_of(label)], 1): array
+        for label, array in flatten(values).items()
+        if name_of(label) in names
+    }
