@@ -6,9 +6,9 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 PACKAGING := setup.py pyproject.toml
-NATIVE := $(shell find op_registry runtime/binding runtime/core sdk/adapters/ort \
+NATIVE := include/oarlock/abi.h $(shell find op_registry runtime/binding runtime/core sdk/adapters/ort \
 	-name '*.cc' -o -name '*.h')
-CXX_FILES = $(shell find $(wildcard benchmarks builtin_ops examples op_registry runtime sdk tests) \
+CXX_FILES = $(shell find benchmarks builtin_ops examples include op_registry runtime sdk tests \
 	-name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.c')
 
 .PHONY: demo test test-peers test-all test-gpu bench lint format peers clean

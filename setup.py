@@ -27,12 +27,13 @@ packages = [
     for package, folder in FLOORS.items()
     for init in sorted(Path(folder).rglob("__init__.py"))
 ]
+CORE_HEADERS = ["include/oarlock/abi.h", *files("op_registry/**/*.h")]
 extensions = [
     Pybind11Extension(
         f"oarlock.{floor}.{module}",
         files(f"{floor}/core/*.cc") + files(f"{floor}/binding/*.cc"),
-        depends=files("op_registry/**/*.h") + files(f"{floor}/**/*.h"),
-        include_dirs=[".", "op_registry", "op_registry/include", numpy.get_include()],
+        depends=CORE_HEADERS + files(f"{floor}/**/*.h"),
+        include_dirs=[".", "op_registry", "include", numpy.get_include()],
         cxx_std=17,
         extra_compile_args=["-O2", "-Wextra", "-pthread"],
         extra_link_args=["-pthread", "-Wl,--wrap=__gxx_personality_v0"],  # binding/unwinding.h
@@ -46,8 +47,8 @@ CORE = files("op_registry/core/*.cc")
 onnx_runtime_host = Pybind11Extension(
     "oarlock.adapters._ort",
     files("sdk/adapters/ort/*.cc"),
-    depends=CORE + files("op_registry/**/*.h") + files("sdk/adapters/ort/*.h"),
-    include_dirs=["op_registry", "op_registry/include"],
+    depends=CORE + CORE_HEADERS + files("sdk/adapters/ort/*.h"),
+    include_dirs=["op_registry", "include"],
     cxx_std=17,
     extra_compile_args=["-O2", "-Wextra", "-pthread"],
     extra_link_args=["-pthread", "-s", "-Wl,-z,nodelete,-z,defs"],
@@ -71,15 +72,16 @@ if Path(".git").exists() and shutil.which("git"):
 
 with ParallelCompile():
     setup(
-        packages=packages,
-        package_dir=FLOORS,
+        packages=[*packages, "oarlock.include"],
+        package_dir={**FLOORS, "oarlock.include": "include"},
         package_data={
-            "oarlock": ["py.typed", "include/**/*.h", "templates/*.in"],
+            "oarlock": ["py.typed", "templates/*.in"],
             "oarlock.builtin_ops": ["*.cc", "*.cu", "detail/**/*.h", "gradients/*.h"],
             "oarlock.checker": ["watcher/*.cc", "watcher/*.h"],
             "oarlock.checker.sandbox": ["emulator/*.*"],
-            "oarlock.op_registry": ["*.pyi", "include/**/*.h", "core/*.*"],
-            "oarlock.runtime": ["*.pyi", "include/**/*.h", "core/*.*", "capi/*.*", "bench/*.*"],
+            "oarlock.include": ["**/*.h"],
+            "oarlock.op_registry": ["*.pyi", "core/*.*"],
+            "oarlock.runtime": ["*.pyi", "core/*.*", "capi/*.*", "bench/*.*"],
             "oarlock.runtime.exporting": ["*.h", "commit.txt", "templates/*.in"],
         },
         include_package_data=False,

@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from oarlock import plugins as _plugins
+from oarlock.builder.toolchain import get_include
 from oarlock.loader import load, load_inline
 from oarlock.op_registry._native import get_num_threads, set_num_threads
 from oarlock.op_registry.errors import BuildError, Error, KernelError, SchemaError
@@ -41,6 +42,7 @@ __all__ = [
     "build_ext",
     "check",
     "define",
+    "get_include",
     "get_num_threads",
     "indices",
     "load",

@@ -8,27 +8,33 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PYTHON = r"pybind11/.*|Python\.h|numpy/.*"
 
-# For each folder, the folders whose headers it may include, besides its own.
+# The public headers share one folder, but each belongs to a floor.
+ABI = ["include/oarlock/abi.h"]
+OP_HEADERS = [f"include/oarlock/{name}" for name in ("cuda.h", "detail", "op.h", "vec.h")]
+C_API = ["include/oarlock/c_api.h", "include/oarlock/predictor.h"]
+
+# For each folder or header, those that it may include, besides its own.
 BELOW = {
-    "op_registry/include": [],
-    "op_registry/core": ["op_registry/include"],
-    "op_registry/binding": ["op_registry/include", "op_registry/core"],
-    "sdk/include": ["op_registry/include"],
-    "sdk/adapters/ort": ["op_registry/include", "op_registry/core"],
-    "sdk/checker/sandbox/emulator": ["op_registry/include", "op_registry/core"],
-    "builtin_ops": ["sdk/include"],
-    "examples": ["sdk/include", "runtime/include"],
-    "runtime/core": ["op_registry/include", "op_registry/core"],
-    "runtime/include": [],
-    "runtime/capi": ["op_registry/include", "op_registry/core", "runtime/core", "runtime/include"],
-    "runtime/bench": ["op_registry/core", "sdk/include", "runtime"],
-    "runtime/binding": ["op_registry", "runtime/core"],
+    **{name: [] for name in ABI},
+    "op_registry/core": ABI,
+    "op_registry/binding": [*ABI, "op_registry/core"],
+    **{name: [*ABI, *OP_HEADERS] for name in OP_HEADERS},
+    "sdk/adapters/ort": [*ABI, "op_registry/core"],
+    "sdk/checker/sandbox/emulator": [*ABI, "op_registry/core"],
+    "builtin_ops": OP_HEADERS,
+    "examples": [*OP_HEADERS, *C_API],
+    "runtime/core": [*ABI, "op_registry/core"],
+    **dict.fromkeys(C_API, C_API),
+    "runtime/capi": [*ABI, "op_registry/core", "runtime/core", *C_API],
+    "runtime/bench": ["op_registry/core", *OP_HEADERS, "runtime", *C_API],
+    "runtime/binding": [*ABI, "op_registry", "runtime/core"],
 }
-SEARCHED = ["", "op_registry", "op_registry/include", "sdk/include", "runtime", "runtime/include"]
+SEARCHED = ["", "include", "op_registry", "runtime"]
 
 
 def includes(folder):
-    sources = [path for path in (ROOT / folder).rglob("*") if path.suffix in (".cc", ".h")]
+    paths = [ROOT / folder, *(ROOT / folder).rglob("*")]
+    sources = [path for path in paths if path.suffix in (".cc", ".h")]
     assert sources
     for source in sources:
         for name in re.findall(r'^#include [<"](.*)[>"]', source.read_text("utf-8"), re.MULTILINE):
@@ -48,3 +54,7 @@ def test_includes_point_down(folder):
 @pytest.mark.parametrize("folder", ["builtin_ops", "examples"])
 def test_ops_use_the_public_headers_only(folder):
     assert [(source, name) for source, name in includes(folder) if "oarlock/detail" in name] == []
+
+
+def test_every_public_header_has_a_floor():
+    assert {str(path.relative_to(ROOT)) for path in ROOT.glob("include/*/*")} <= set(BELOW)

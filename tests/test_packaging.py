@@ -12,7 +12,7 @@ import pytest
 
 PIP = ["-m", "pip", "--disable-pip-version-check", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
-FLOORS = ["builtin_ops", "cli", "op_registry", "runtime", "sdk"]
+FLOORS = ["builtin_ops", "cli", "include", "op_registry", "runtime", "sdk"]
 # These are compiled with the package. Every other file may be read or compiled on a user's machine.
 BUILT_FROM = ["op_registry/binding", "runtime/binding", "sdk/adapters/ort"]
 USE_PLUGIN = """
@@ -54,6 +54,8 @@ def check_a_users_file(python, folder):
     oarlock = python.with_name("oarlock")
     where = run(python, "-c", "import oarlock; print(oarlock.__file__)", cwd=folder)
     assert where.startswith(str(python.parent.parent))
+    headers = run(python, "-c", "import oarlock; print(end=oarlock.get_include())", cwd=folder)
+    assert Path(headers) == Path(where).with_name("include")
     run(oarlock, "new", "squash", cwd=folder)
     run(oarlock, "check", "squash/squash.cc", cwd=folder)
 

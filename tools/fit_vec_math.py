@@ -1,6 +1,6 @@
 """Fit the polynomials of vec.h's maths functions.
 
-    python tools/fit_vec_math.py > sdk/include/oarlock/detail/vec_coefficients.h
+    python tools/fit_vec_math.py > include/oarlock/detail/vec_coefficients.h
 
 Each is a weighted minimax fit, whose weight turns the polynomial's error into the relative error
 of the function that uses it. Coefficients are rounded to the lane type one at a time, lowest

@@ -23,8 +23,8 @@ from pathlib import Path
 
 import numpy as np
 
-from oarlock.builder import cache, files
-from oarlock.builder.toolchain import INCLUDE_DIRS
+from oarlock.builder import cache, hashing
+from oarlock.builder.toolchain import INCLUDE_DIR
 from oarlock.builtin_ops import catalog
 from oarlock.op_registry import _native
 from oarlock.op_registry.files import scratch_folder, write_file
@@ -69,12 +69,12 @@ def optimized(
     if isinstance(model, Graph) or user_rules.RULES or has_user_rules():
         return make()
     path = Path(model)
-    start, stamp = time.time(), files.stamp(str(path))
+    start, stamp = time.time(), hashing.stamp(str(path))
     # Which model a folder stands for depends on what else lies there.
     listing = sorted(os.listdir(path)) if path.is_dir() else None
     # The compiler's settings reach the built-ins, which compute what is folded.
     options = [sorted(without), os.environ.get("CXX"), os.environ.get("CXXFLAGS")]
-    key = files.digest_of(FORMAT_VERSION, __file__, str(path.absolute()), listing, options)
+    key = hashing.digest_of(FORMAT_VERSION, __file__, str(path.absolute()), listing, options)
     slot = _folder() / key
     if graph := _find(slot):
         return graph
@@ -84,7 +84,7 @@ def optimized(
 
     def is_unchanged() -> bool:
         latest = max(source.stat().st_ctime for source in sources)
-        return latest < start - _SETTLED_SECONDS and stamp == files.stamp(str(path))
+        return latest < start - _SETTLED_SECONDS and stamp == hashing.stamp(str(path))
 
     try:
         return _store(slot, graph, sources, is_unchanged)
@@ -171,13 +171,13 @@ def _name_for(sources: Iterable[str]) -> str:
             raise FileNotFoundError(source)
         with open(source, "rb", buffering=0) as file:
             digests.append(hashlib.file_digest(file, "sha256").digest())
-    return files.digest_of(digests, _own_code())
+    return hashing.digest_of(digests, _own_code())
 
 
 @functools.cache
 def _own_files() -> list[str]:
     """The importers and the passes, and what computes the constants that they fold."""
-    roots = [str(Path(__file__).parents[1]), str(catalog.FOLDER), INCLUDE_DIRS[0]]
+    roots = [str(Path(__file__).parents[1]), str(catalog.FOLDER), INCLUDE_DIR]
     paths = []
     for folder, inner, names in (row for root in roots for row in os.walk(root)):
         inner[:] = set(inner) - _UNINVOLVED
@@ -190,10 +190,10 @@ def _own_code() -> str:
     """By sizes and times, which an install or an edit changes. Reading it all takes 5 ms."""
     paths = [*_own_files(), str(_native.__file__), str(_executor.__file__)]
     stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)]
-    return files.digest_of(stamps, np.__version__)
+    return hashing.digest_of(stamps, np.__version__)
 
 
 def _is_own_code_running() -> bool:
     """Not so once Oarlock is edited or upgraded under a process, which keeps what it imported."""
-    stamps = map(files.stamp, _own_files())
+    stamps = map(hashing.stamp, _own_files())
     return all(stamp and not _IMPORTED_AT < stamp[-1] / 1e9 <= time.time() for stamp in stamps)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from oarlock import __version__
 from oarlock.builder import compilation, cross
-from oarlock.builder.toolchain import INCLUDE_DIRS
+from oarlock.builder.toolchain import INCLUDE_DIR
 from oarlock.op_registry.files import is_part, replacing_together, scratch_folder
 from oarlock.op_registry.library import Library
 from oarlock.runtime.execution.predictor import Model, Predictor
@@ -130,12 +130,11 @@ def _commit() -> str:
 
 def _write_headers(include: Path) -> None:
     """The op headers too, with which a device's own compiler can build a library to load."""
-    for root in (sources.RUNTIME / "include", *map(Path, INCLUDE_DIRS)):
-        for header in root.rglob("*.h"):
-            name = header.relative_to(root)
-            if "cuda" not in str(name):
-                (include / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(header, include / name)
+    for header in Path(INCLUDE_DIR).rglob("*.h"):
+        name = header.relative_to(INCLUDE_DIR)
+        if "cuda" not in str(name):
+            (include / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(header, include / name)
 
 
 def _write_descriptions(folder: Path, exported: Exported, link_flags: list[str]) -> None:

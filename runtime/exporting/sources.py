@@ -10,6 +10,7 @@ import nlohmann_json  # type: ignore[import-untyped]
 
 from oarlock import op_registry
 from oarlock.builder import Recipe, cache
+from oarlock.builder.toolchain import INCLUDE_DIR
 from oarlock.builtin_ops import catalog
 from oarlock.op_registry import dtypes, introspection
 from oarlock.op_registry.library import Library
@@ -20,7 +21,7 @@ from oarlock.runtime.ir.schemas import schema_of
 
 RUNTIME = Path(__file__).parent.parent
 CORE = Path(op_registry.__file__).parent
-INCLUDE_DIRS = tuple(map(str, (CORE, CORE / "include", RUNTIME.parent, RUNTIME / "include")))
+INCLUDE_DIRS = (str(CORE), str(RUNTIME.parent), INCLUDE_DIR)
 # The linker then drops what a program doesn't reach.
 SECTION_FLAGS = ("-ffunction-sections", "-fdata-sections")
 

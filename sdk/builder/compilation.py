@@ -13,14 +13,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from oarlock.builder import cache, cache_writer, cudasim, files, includes, ninja_run, nvcc
+from oarlock.builder import cache, cache_writer, cudasim, hashing, includes, ninja_run, nvcc
 from oarlock.builder.cache import Built, Contents, Job
 from oarlock.builder.linking import link_inputs
 from oarlock.builder.ninja_run import Step
 from oarlock.builder.recipe import Recipe, is_shared_object, paths_of
 from oarlock.builder.toolchain import (
     FAMILY_FLAGS,
-    INCLUDE_DIRS,
+    INCLUDE_DIR,
     SEARCH_PATHS,
     Toolchain,
     compile_flags,
@@ -29,7 +29,7 @@ from oarlock.builder.toolchain import (
     link_flags,
     prefix_maps,
 )
-from oarlock.op_registry import locks
+from oarlock.op_registry import files, locks
 from oarlock.op_registry.errors import BuildError
 
 _VERSION_SCRIPT = "{ global: oarlock_library_entry; local: *; };\n"
@@ -176,7 +176,7 @@ def _plan(
     words += nvcc.link_flags(toolchain, job.recipe, toolkit) if toolkit else ()
     words += link_inputs.listing_flags(toolchain, words, f"{tag}.so.d")
     words += _path_hiding_flags(toolchain, job, 0, known, folder)  # -flto compiles here.
-    stamps = {path: files.stamp(path) for path in texts}
+    stamps = {path: hashing.stamp(path) for path in texts}
     link = Step(f"{tag}.so", words, objects)
     return _Plan(slot, job, texts, stamps, compiles, link, aliases, folders)
 
@@ -184,7 +184,7 @@ def _plan(
 def _include_folders(toolchain: Toolchain, recipe: Recipe) -> list[str]:
     flags = (*toolchain.compile_flags, *recipe.flags, *recipe.cuda_flags)
     given = paths_of(flags, "-I", "-iquote")
-    return [*INCLUDE_DIRS, *recipe.include_dirs, *given, *_foreign_folders(toolchain, flags)]
+    return [INCLUDE_DIR, *recipe.include_dirs, *given, *_foreign_folders(toolchain, flags)]
 
 
 def _foreign_folders(toolchain: Toolchain, flags: Sequence[str]) -> list[str]:
@@ -237,7 +237,7 @@ def _publish(
     others |= dict.fromkeys(x.partition("=")[2] for x in words if x.startswith(_FILE_OPTIONS))
     others |= dict.fromkeys(includes.hiding_places(texts, _foreign_folders(toolchain, words)))
     others |= dict.fromkeys(includes.embedded(texts, paths_of(words, "-I")))
-    foreign = [*compiler.system_dirs, *plan.toolkit_dirs, *map(os.path.realpath, INCLUDE_DIRS)]
+    foreign = [*compiler.system_dirs, *plan.toolkit_dirs, os.path.realpath(INCLUDE_DIR)]
     foreign += map(os.path.realpath, paths_of(words, "-isystem", "-idirafter"))
     prefixes = tuple(os.path.join(path, "") for path in foreign)
     for step in plan.compiles:
@@ -251,13 +251,13 @@ def _publish(
                 texts[path] = files.read(path)
 
     # Contents are read before stamps, so that an edit between the two shows in the stamp.
-    own: Contents = {p: None if text is None else files.digest(text) for p, text in texts.items()}
-    digests = {path: files.file_digest(path) for path in others}
+    own: Contents = {p: None if text is None else hashing.digest(text) for p, text in texts.items()}
+    digests = {path: hashing.file_digest(path) for path in others}
     if cache.slot_of(toolchain, plan.job, dict(own)) != plan.slot:
         return None
     if any(files.read(path) != text for path, text in plan.texts.items() if text is not None):
         return None
-    stamps = {path: files.stamp(path) for path in (*own, *others)}
+    stamps = {path: hashing.stamp(path) for path in (*own, *others)}
     now_ns = time.time_ns()
     for path, stamp in stamps.items():
         if path in plan.stamps:
@@ -270,11 +270,11 @@ def _publish(
     settled = {p: s for p, s in stamps.items() if s and s[-1] < started_ns - _SETTLED_NS}
     suffix = ".o" if toolchain.relocatable else "" if toolchain.program else ".so"
     name = f"{cache.label(plan.job)}.{plan.job.target}{suffix}"
-    digest = files.digest(output.read_bytes())
+    digest = hashing.digest(output.read_bytes())
     fingerprint = includes.fingerprint(plan.job.recipe, texts)
     stamped = [(path, digests[path], settled.get(path)) for path in others]
     compiled_in = [row for row in stamped if not is_shared_object(row[0])]
-    shared = [(x, digests[x], files.size_and_time(x)) for x in others if is_shared_object(x)]
+    shared = [(x, digests[x], hashing.size_and_time(x)) for x in others if is_shared_object(x)]
     manifest = {
         "file": name,
         "digest": digest,
@@ -289,7 +289,7 @@ def _publish(
     aside.mkdir()
     output.rename(aside / name)
     (aside / cache.MANIFEST).write_text(json.dumps(manifest))
-    entry = Path(plan.slot, files.digest_of(toolchain.identity, own, digests, digest))
+    entry = Path(plan.slot, hashing.digest_of(toolchain.identity, own, digests, digest))
     cache_writer.discard(entry)  # If it is there, it is damaged.
     entry.parent.mkdir(exist_ok=True)
     aside.rename(entry)

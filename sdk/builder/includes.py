@@ -9,9 +9,10 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from oarlock.builder import files
+from oarlock.builder import hashing
 from oarlock.builder.recipe import FORCED_INCLUDES, Recipe, is_file_name, parse_flags, paths_of
-from oarlock.builder.toolchain import INCLUDE_DIRS
+from oarlock.builder.toolchain import INCLUDE_DIR
+from oarlock.op_registry import files
 
 _INCLUDE = re.compile(
     rb'(?:#[ \t]*include|__has_include[ \t]*\()[ \t]*(?:"([^"\0\n]+)"|<([^>\0\n]+)>)'
@@ -34,7 +35,7 @@ def scan(recipe: Recipe, extra_flags: Sequence[str] = (), system_dirs: Sequence[
     def look_for(name: str, folders: Sequence[str]) -> None:
         for folder in folders:
             path = files.absolute(os.path.join(folder, name))
-            if folder in INCLUDE_DIRS:
+            if folder == INCLUDE_DIR:
                 if os.path.exists(path):
                     return
                 continue
@@ -48,11 +49,11 @@ def scan(recipe: Recipe, extra_flags: Sequence[str] = (), system_dirs: Sequence[
     for source in recipe.sources:
         look_for(source, [""])
     for name in paths_of(flags, *FORCED_INCLUDES):
-        look_for(name, [""] if os.path.isabs(name) else [*quoted, *INCLUDE_DIRS, *search])
+        look_for(name, [""] if os.path.isabs(name) else [*quoted, INCLUDE_DIR, *search])
     for path in queue:
         for in_quotes, in_angles in _INCLUDE.findall(texts[path] or b""):
             near = [os.path.dirname(path), *quoted] if in_quotes else []
-            look_for(os.fsdecode(in_quotes or in_angles), [*near, *INCLUDE_DIRS, *search])
+            look_for(os.fsdecode(in_quotes or in_angles), [*near, INCLUDE_DIR, *search])
     return texts
 
 
@@ -74,7 +75,7 @@ def embedded(texts: Texts, folders: Sequence[str]) -> Iterator[str]:
 def fingerprint(recipe: Recipe, texts: Texts) -> str:
     """Identifies the user's code and flags, whatever their folder, line ends and BOM."""
     contents = [
-        files.digest(text.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n"))
+        hashing.digest(text.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n"))
         for text in texts.values()
         if text is not None
     ]
@@ -84,4 +85,4 @@ def fingerprint(recipe: Recipe, texts: Texts) -> str:
         if not option and not flag.startswith((os.sep, "-Wl,-rpath"))
     ]
     libraries = [os.path.basename(x) if is_file_name(x) else x for x in recipe.libraries]
-    return files.digest_of(contents, flags, libraries)
+    return hashing.digest_of(contents, flags, libraries)

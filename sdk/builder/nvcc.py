@@ -9,10 +9,9 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from oarlock.builder import files
-from oarlock.builder.linking import portable
+from oarlock.builder import hashing, portable
 from oarlock.builder.recipe import Recipe, parse_flags, split_words
-from oarlock.builder.toolchain import INCLUDE_DIRS, LAUNCHERS, Toolchain, identify, programs
+from oarlock.builder.toolchain import INCLUDE_DIR, LAUNCHERS, Toolchain, identify, programs
 from oarlock.op_registry import cuda, locks
 from oarlock.op_registry.errors import BuildError
 
@@ -135,7 +134,7 @@ def compile_words(toolchain: Toolchain, recipe: Recipe) -> list[str]:
     if toolchain.setting and not chosen and "NVCC_CCBIN" not in os.environ:
         real = (word for word in toolchain.command if os.path.basename(word) not in LAUNCHERS)
         words += ["-ccbin", next(real, toolchain.setting)]
-    words += [f"-I{folder}" for folder in (*INCLUDE_DIRS, *recipe.include_dirs)]
+    words += [f"-I{folder}" for folder in (INCLUDE_DIR, *recipe.include_dirs)]
     for option, value in parse_flags((*HOST_FLAGS, *toolchain.compile_flags, *recipe.flags)):
         if option in ("-I", "-iquote", "-idirafter"):
             words.append(f"-I{value}")
@@ -166,7 +165,7 @@ def detour(words: Sequence[str], folder: str) -> list[str]:
     def plain(path: str) -> str:
         if not os.path.isabs(path) or not _MANGLED.search(path):
             return path
-        name = files.digest(os.fsencode(path))[:8] + re.sub(r"[^\w.]", "_", path[-40:])
+        name = hashing.digest(os.fsencode(path))[:8] + re.sub(r"[^\w.]", "_", path[-40:])
         if not os.path.lexists(link := os.path.join(folder, name)):
             os.symlink(path, link)
         return name

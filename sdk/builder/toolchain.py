@@ -7,9 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from oarlock import op_registry
-from oarlock.builder import cudasim, response_files
-from oarlock.builder.files import absolute
-from oarlock.builder.linking import portable
+from oarlock.builder import cudasim, portable, response_files
 from oarlock.builder.recipe import (
     DEVICE_TARGETS,
     Recipe,
@@ -21,10 +19,13 @@ from oarlock.builder.recipe import (
 )
 from oarlock.op_registry import _native
 from oarlock.op_registry.errors import BuildError
+from oarlock.op_registry.files import absolute
 
-INCLUDE_DIRS = (
-    os.path.join(os.path.dirname(os.path.dirname(__file__)), "include"),
-    os.path.join(os.path.dirname(op_registry.__file__), "include"),
+# The headers lie beside op_registry/, in a checkout as in an installed package.
+INCLUDE_DIR = os.path.join(os.path.dirname(os.path.dirname(op_registry.__file__)), "include")
+_SIMULATOR_FLAGS = (
+    *cudasim.COMPILE_FLAGS,
+    f"-I{os.path.join(INCLUDE_DIR, 'oarlock', 'detail', 'cudasim', 'include')}",
 )
 MACHINE = os.uname().machine
 
@@ -84,6 +85,11 @@ class Toolchain(NamedTuple):
     """Whether it gives a program."""
     portable: bool = False
     """Whether the result is for other machines: it then finds shared libraries beside itself."""
+
+
+def get_include() -> str:
+    """The folder that holds all of Oarlock's headers, for a compiler's `-I`."""
+    return INCLUDE_DIR
 
 
 def current_toolchain(compiler: str = "") -> Toolchain:
@@ -155,8 +161,8 @@ def compile_flags(toolchain: Toolchain, recipe: Recipe, target: str) -> list[str
         raise ValueError(f"unknown target {target!r}; the targets are {', '.join(known)}")
     return [
         *BASE_FLAGS,
-        *(cudasim.COMPILE_FLAGS if target == "cudasim" else ()),
-        *(f"-I{folder}" for folder in (*INCLUDE_DIRS, *recipe.include_dirs)),
+        *(_SIMULATOR_FLAGS if target == "cudasim" else ()),
+        *(f"-I{folder}" for folder in (INCLUDE_DIR, *recipe.include_dirs)),
         *toolchain.compile_flags,
         *recipe.flags,
         *TARGET_FLAGS.get((toolchain.machine, target), ()),

@@ -8,7 +8,7 @@ import re
 import shutil
 import signal
 
-from oarlock.builder.toolchain import INCLUDE_DIRS
+from oarlock.builder.toolchain import INCLUDE_DIR
 from oarlock.checker.sandbox.worker import Code, Outcome, Request
 from oarlock.op_registry import locks
 
@@ -20,7 +20,7 @@ _SIGNAL_HINTS = {
 _FRAME = re.compile(r"#\d+ .*[(/]([^(/]+)\+(0x[0-9a-f]+)\)")
 _ACCESS = re.compile(r"^\s*(?:previous )?(?:atomic )?(read|write) of size (\d+)", re.I | re.M)
 _OFFSETS = re.compile(r"\{at((?: 0x[0-9a-f]+)*)\}")
-_NOT_THE_USERS = (*map(os.path.realpath, INCLUDE_DIRS), "/usr/include/", "/usr/lib/")
+_NOT_THE_USERS = (os.path.realpath(INCLUDE_DIR), "/usr/include/", "/usr/lib/")
 
 
 def explain(status: int, log: str, request: Request) -> tuple[str, str]:

@@ -307,6 +307,6 @@ def test_our_declarations_agree_with_the_real_header(repo):
     headers = [*repo.glob("build/onnxruntime/include/**/onnxruntime_c_api.h")]
     if not headers:
         pytest.skip("needs conda-forge's onnxruntime-cpp in build/onnxruntime; see .ci/run")
-    folders = [headers[0].parent, "sdk/adapters/ort", "op_registry", "op_registry/include"]
+    folders = [headers[0].parent, "sdk/adapters/ort", "op_registry", "include"]
     flags = ["-std=c++17", "-fsyntax-only", *(f"-I{repo / folder}" for folder in folders)]
     subprocess.run([*builder.compiler_command(), *flags, HERE / "ort_api.cc"], check=True)

@@ -8,13 +8,13 @@ import pytest
 
 import oarlock as ol
 from oarlock import builder
-from oarlock.builder import prebuilt, toolchain
+from oarlock.builder import prebuilt
 from oarlock.op_registry import _native
 
 
 def by_hand(source, *flags):
     output = source.with_suffix(".so")
-    includes = [f"-I{folder}" for folder in toolchain.INCLUDE_DIRS]
+    includes = [f"-I{ol.get_include()}"]
     command = [*builder.compiler_command(), "-std=c++17", "-shared", "-fPIC", *includes, *flags]
     subprocess.run([*command, source, "-o", output], check=True)
     return output
@@ -73,7 +73,7 @@ def test_a_built_library_names_no_folder_and_takes_its_libraries_along(shop, mon
     prebuilt.write_libraries([(recipe, str(out := shop.folder / "out"))])
     shutil.rmtree(shop.folder / "maker")
     for file in out.iterdir():
-        for folder in (shop.folder, *toolchain.INCLUDE_DIRS):
+        for folder in (shop.folder, ol.get_include()):
             assert os.fsencode(folder) not in file.read_bytes(), file.name
     code = """
 import pathlib

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock.builder.toolchain import INCLUDE_DIRS, MACHINE
+from oarlock.builder.toolchain import MACHINE
 
 HERE = Path(__file__).parent
 LANES = np.arange(32)
@@ -113,7 +113,7 @@ def test_fibers_switch_on_aarch64(tmp_path):
     if MACHINE == "aarch64" or not (compiler and emulator):
         pytest.skip("it takes a cross compiler and qemu, on another machine than aarch64")
     program = tmp_path / "fibers"
-    includes = [f"-I{folder}" for folder in INCLUDE_DIRS]
+    includes = [f"-I{ol.get_include()}"]
     flags = ["-std=c++17", "-O2", "-static", *includes]
     subprocess.run([compiler, *flags, HERE / "fibers.cc", "-o", program], check=True)
     assert subprocess.check_output([emulator, program], text=True) == "0 4950 100.5\n"

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 HERE = Path(__file__).parent
-INCLUDE = HERE.parents[2] / "sdk" / "include"
+INCLUDE = HERE.parents[2] / "include"
 FLAGS = ["-std=c++17", "-O3", "-fno-math-errno", "-Wall", "-Wextra", "-Werror", f"-I{INCLUDE}"]
 QEMU = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
 V3, V4 = "-march=x86-64-v3", "-march=x86-64-v4"

@@ -101,7 +101,7 @@ def test_names_shared_with_the_standard_library_are_not_ambiguous(targets, name,
 
 
 def test_only_cstdint_is_included():
-    root = HERE.parents[2] / "sdk" / "include"
+    root = HERE.parents[2] / "include"
     headers, foreign = [root / "oarlock" / "vec.h"], set()
     for header in headers:
         for name in re.findall(r'^#include [<"](.*?)[>"]', header.read_text(), re.M):
