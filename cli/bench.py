@@ -16,10 +16,11 @@ from oarlock.cli import models
 from oarlock.cli.call_options import add_call_options, calls
 from oarlock.cli.common import print_json
 from oarlock.cli.outputs import model_files, named_outputs, spare, write_page
+from oarlock.op_registry.text import count, duration
 from oarlock.progress import progress_bar
 from oarlock.runtime.reports import drawing, timing
 from oarlock.tuner import comparison, inputs, page
-from oarlock.tuner.result import FORMAT_VERSION, count, duration
+from oarlock.tuner.result import FORMAT_VERSION
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

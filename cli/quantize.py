@@ -20,10 +20,10 @@ from oarlock import runtime as rt
 from oarlock.cli import models
 from oarlock.cli.common import add_load_options, print_json
 from oarlock.cli.outputs import named_outputs, spare
+from oarlock.op_registry.text import count
 from oarlock.runtime.importers.loading import load_listing
 from oarlock.runtime.ir.graph import Array
 from oarlock.runtime.quantization import RANGES, LayerError
-from oarlock.tuner.result import count
 
 FORMAT_VERSION = 1
 

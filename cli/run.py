@@ -20,9 +20,9 @@ from oarlock.cli import models
 from oarlock.cli.common import add_load_options, print_json
 from oarlock.cli.outputs import model_files, named_inputs, named_outputs, spare, write_page
 from oarlock.op_registry.files import replacing_together
+from oarlock.op_registry.text import count
 from oarlock.runtime.ir.graph import Array
 from oarlock.runtime.reports import drawing, inspection, timing
-from oarlock.tuner.result import count
 
 FORMAT_VERSION = 1
 _MOST_JSON_VALUES = 10_000

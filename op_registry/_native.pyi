@@ -111,7 +111,7 @@ def define_library(
     schema: str,
     kernel: Callable[..., Any],
     shape: Callable[..., Any] | None,
-    picks: str | None,
+    selection: str | None,
     gradient: Callable[..., Any] | None,
 ) -> Library: ...
 def lend_op(op: Op, stem: str) -> str:

@@ -1,4 +1,4 @@
-"""The one way in which Oarlock writes a file: whole or not at all, and as private as it was.
+"""Reads files, and is the one way to write one: whole or not at all, and as private as it was.
 
 New contents are made in a hidden *part* beside their place, and renamed. Its writer holds a lock on
 it, which ends with the process. So a later writer can tell what a killed one left, and deletes it.
@@ -26,6 +26,23 @@ _NAMES_PER_WRITE = 1000
 _writes_until_search: dict[str, int] = {}
 _ACL = "system.posix_acl_access"
 _MOST_LINKS = 40  # as in Linux
+
+
+def absolute(path: str) -> str:
+    """An absolute path without `..`, which is resolved as the kernel would: through symlinks."""
+    if os.pardir in path.split(os.sep):
+        folder, name = os.path.split(path)
+        path = os.path.join(os.path.realpath(folder), name)
+    return os.path.abspath(path)
+
+
+def read(path: str) -> bytes | None:
+    """The file's contents, or None if there is no such file to read."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return None
 
 
 def write_file(path: str | os.PathLike[str], data: bytes, mode: int = 0o666) -> None:

@@ -111,15 +111,15 @@ void implement(Definition& op, py::object kernel) {
 
 std::shared_ptr<Library> define_library(const std::string& name, const std::string& text,
                                         py::object kernel, py::object shape,
-                                        const std::optional<std::string>& picks,
+                                        const std::optional<std::string>& selection,
                                         py::object gradient) {
   const Schema schema = parse_schema(text);
   std::vector<Definition> ops = {define_op(schema.name, schema)};
   implement(ops[0], std::move(kernel));
   if (!shape.is_none())
     ops[0].shape = make_function<run_shape>(shape, schema, shape_params(schema));
-  if (picks) {
-    Definition derived = define_gradient(ops[0], *picks);
+  if (selection) {
+    Definition derived = define_gradient(ops[0], *selection);
     implement(derived, std::move(gradient));
     ops.push_back(std::move(derived));
   }

@@ -6,8 +6,8 @@
 #include <numeric>
 #include <set>
 
+#include "core/derived_schema.h"
 #include "core/lexer.h"
-#include "core/picks.h"
 #include "core/signature.h"
 
 namespace oarlock::core {
@@ -193,7 +193,7 @@ class Reader {
     Variant& prepared = find_variant(record);
     if (!prepared.prepares.empty()) fail(Fault::kSchema, prepared.name, " is prepared twice");
     prepared.prepares =
-        functions(record, schema, pick_inputs(schema, record.text), Purpose::kKernel);
+        functions(record, schema, selected_inputs(schema, record.text), Purpose::kKernel);
   }
 
   void shape(const Record& record) {
@@ -278,8 +278,8 @@ Definition define_op(std::string name, Schema schema) {
   return make_definition(std::move(name), std::move(schema), std::move(passed));
 }
 
-Definition define_gradient(Definition& forward, std::string_view picks) {
-  GradientSchema derived = derive_gradient(forward.schema, picks);
+Definition define_gradient(Definition& forward, std::string_view selection) {
+  GradientSchema derived = derive_gradient(forward.schema, selection);
   forward.gradient = forward.name + "_grad";
   return make_definition(forward.gradient, std::move(derived.schema), std::move(derived.passed));
 }

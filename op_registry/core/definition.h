@@ -69,6 +69,6 @@ std::vector<int> shape_params(const Schema& schema);
 
 // Definitions without a variant yet, for ops that the host itself implements.
 Definition define_op(std::string name, Schema schema);
-Definition define_gradient(Definition& forward, std::string_view picks);
+Definition define_gradient(Definition& forward, std::string_view selection);
 
 }  // namespace oarlock::core

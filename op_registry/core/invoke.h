@@ -18,7 +18,7 @@ struct Prepared {
   int64_t bytes = 0;
 };
 bool has_work(const Call& call);
-// The choice has a prepare function, and only the slots that it picks are read. On a card, this
+// The choice has a prepare function, and only the slots that it takes are read. On a card, this
 // waits for the stream, so that any other may use the result.
 Prepared prepare(const Definition& op, const Choice& choice, void* const* slots);
 // Runs the kernel, after its prepare function unless `kept` is what that gave before. On a

@@ -1,4 +1,4 @@
-// The tokens of schemas, conditions and picks, and errors that point at one.
+// The tokens of schemas and the other macros' strings, and errors that point at one.
 #pragma once
 
 #include <string>

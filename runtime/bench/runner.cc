@@ -103,7 +103,7 @@ double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-Rig::Rig(const runtime::Program& program, int node, void* const* inputs)
+Runner::Runner(const runtime::Program& program, int node, void* const* inputs)
     : op(program.graph.nodes[node].op), call(op.definition()), program_(program), node_(node) {
   std::copy_n(inputs, call.schema.input_count, call.slots);
   call.infer();
@@ -117,21 +117,21 @@ Rig::Rig(const runtime::Program& program, int node, void* const* inputs)
   }
 }
 
-bool Rig::prepares_once(const core::Choice& choice) const {
-  return choice.prepare && program_.picked_constants(node_, *choice.prepare);
+bool Runner::prepares_once(const core::Choice& choice) const {
+  return choice.prepare && program_.constant_operands(node_, *choice.prepare);
 }
 
-Rig::Ready Rig::make_ready(const core::Choice& choice) const {
+Runner::Ready Runner::make_ready(const core::Choice& choice) const {
   if (!prepares_once(choice)) return {choice, std::nullopt};
   return {choice, core::prepare(call.op, choice, call.slots)};
 }
 
-void Rig::launch(const Ready& ready) {
+void Runner::launch(const Ready& ready) {
   core::launch(call.op, ready.choice, call.slots, ready.kept ? &*ready.kept : nullptr,
                core::default_services());
 }
 
-void Rig::launch_poisoned(const Ready& ready, char poison) {
+void Runner::launch_poisoned(const Ready& ready, char poison) {
   for (const Output& output : outputs_) {
     std::memset(output.memory.get(), poison, output.tensor->bytes() + 2 * kGuardBytes);
     output.tensor->length = -1;
@@ -139,14 +139,14 @@ void Rig::launch_poisoned(const Ready& ready, char poison) {
   launch(ready);
 }
 
-void Rig::set_reference(const core::Choice& choice) {
+void Runner::set_reference(const core::Choice& choice) {
   const Clock::time_point start = Clock::now();
   launch_poisoned(make_ready(choice), 0);
   reference_seconds_ = seconds_since(start);
   for (Output& output : outputs_) output.expected = contents(*output.tensor, output.bounded);
 }
 
-double Rig::sample(const Ready& ready) {
+double Runner::sample(const Ready& ready) {
   launch(ready);
   std::vector<double> seconds;
   const Clock::time_point first = Clock::now();
@@ -159,7 +159,7 @@ double Rig::sample(const Ready& ready) {
   return seconds[seconds.size() / 2];
 }
 
-size_t Rig::hash_inputs() const {
+size_t Runner::hash_inputs() const {
   size_t hash = 0;
   for (size_t i = 0; i < call.schema.input_count; ++i) {
     for (const core::Tensor* tensor : call.tensors(i)) {
@@ -169,7 +169,7 @@ size_t Rig::hash_inputs() const {
   return hash;
 }
 
-bool Rig::is_right(const Ready& ready) {
+bool Runner::is_right(const Ready& ready) {
   const size_t inputs = hash_inputs();
   // NaN or -1, and then a large number: no element that was left unwritten can pass for both.
   for (const char poison : {'\xFF', '\x5A'}) {
@@ -185,7 +185,7 @@ bool Rig::is_right(const Ready& ready) {
   return hash_inputs() == inputs;
 }
 
-bool Rig::returns(const core::Choice& choice, const Rig& other) {
+bool Runner::returns(const core::Choice& choice, const Runner& other) {
   const auto run = [&]() -> Screening {
     launch_poisoned(make_ready(choice), 0);
     const auto is_intact = [](const Output& output) { return guards_hold(*output.tensor, 0); };
@@ -196,14 +196,14 @@ bool Rig::returns(const core::Choice& choice, const Rig& other) {
   return in_child(other.reference_seconds_, run).verdict == Verdict::kOk;
 }
 
-Verdict Rig::verify(const core::Choice& choice) {
+Verdict Runner::verify(const core::Choice& choice) {
   const auto run = [&]() -> Screening {
     return {is_right(make_ready(choice)) ? Verdict::kOk : Verdict::kWrong, 0};
   };
   return in_child(reference_seconds_, run).verdict;
 }
 
-Screening Rig::screen(const core::Choice& choice) {
+Screening Runner::screen(const core::Choice& choice) {
   return in_child(reference_seconds_, [&]() -> Screening {
     const Ready ready = make_ready(choice);
     if (!is_right(ready)) return {Verdict::kWrong, 0};

@@ -15,10 +15,10 @@ struct Screening {
   double seconds;
 };
 
-class Rig {
+class Runner {
  public:
   // `inputs` are the node's slots, with their data.
-  Rig(const runtime::Program& program, int node, void* const* inputs);
+  Runner(const runtime::Program& program, int node, void* const* inputs);
 
   const core::Op& op;
   core::Call call;
@@ -31,7 +31,7 @@ class Rig {
 
   // These run a choice in a child process: it may crash, hang or write anywhere.
   // Whether it returns at all, in about the time that `other` gives its own choices.
-  bool returns(const core::Choice& choice, const Rig& other);
+  bool returns(const core::Choice& choice, const Runner& other);
   Verdict verify(const core::Choice& choice);
   // Verifies it, and takes a sample.
   Screening screen(const core::Choice& choice);

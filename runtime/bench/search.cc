@@ -26,9 +26,9 @@ void insert(Samples& samples, double value) {
   samples.insert(std::upper_bound(samples.begin(), samples.end(), value), value);
 }
 
-class Contest {
+class Timings {
  public:
-  Contest(const Samples& first, const std::function<double(size_t)>& sample) : sample_(sample) {
+  Timings(const Samples& first, const std::function<double(size_t)>& sample) : sample_(sample) {
     for (const double seconds : first) samples_.push_back({seconds});
   }
 
@@ -141,18 +141,18 @@ class Contest {
 
 }  // namespace
 
-std::optional<Winner> hold_contest(const std::vector<double>& first_samples,
+std::optional<Winner> find_fastest(const std::vector<double>& first_samples,
                                    const std::function<double(size_t)>& sample,
                                    const std::function<bool()>& has_time) {
-  Contest contest(first_samples, sample);
-  contest.review(has_time);
+  Timings contest(first_samples, sample);
+  timings.review(has_time);
   for (int races = 0; races < kMostRaces && (!races || has_time()); ++races) {
-    const size_t leader = contest.leader();
-    const std::optional<double> gain = leader ? contest.race(leader) : std::nullopt;
+    const size_t leader = timings.leader();
+    const std::optional<double> gain = leader ? timings.race(leader) : std::nullopt;
     const Winner winner = gain ? Winner{leader, *gain} : Winner{0, 1};
-    contest.review(has_time);
+    timings.review(has_time);
     // The untuned choice has won no race, so none may be in doubt.
-    if (!contest.is_beaten(winner.index) && (gain || contest.in_doubt(0, kDoubtToStay).empty()))
+    if (!timings.is_beaten(winner.index) && (gain || timings.in_doubt(0, kDoubtToStay).empty()))
       return winner;
   }
   return std::nullopt;

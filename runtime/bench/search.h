@@ -1,4 +1,4 @@
-// Finds the fastest of several choices under noise, by the rules of sdk/tuner/search.py.
+// Finds the fastest of several choices under noise, by the rules of sdk/tuner/search/selection.py.
 #pragma once
 
 #include <cstddef>
@@ -18,7 +18,7 @@ struct Winner {
 
 // `first_samples` has the seconds of each choice, starting with the untuned one, which stays unless
 // another is shown to be faster. Nothing if the samples leave the winner in doubt.
-std::optional<Winner> hold_contest(const std::vector<double>& first_samples,
+std::optional<Winner> find_fastest(const std::vector<double>& first_samples,
                                    const std::function<double(size_t)>& sample,
                                    const std::function<bool()>& has_time);
 

@@ -63,39 +63,40 @@ std::vector<int> thread_counts(int cap) {
 }
 
 // Nothing if the variant lacks these dtypes, or its condition fails.
-std::optional<Choice> pinned(Rig& rig, const core::Definition& target, const Variant& variant,
+std::optional<Choice> pinned(Runner& runner, const core::Definition& target, const Variant& variant,
                              Knobs knobs, int threads) {
   try {
-    return core::choose(rig.op, rig.call, {&target, &variant, std::move(knobs)}, threads);
+    return core::choose(runner.op, runner.call, {&target, &variant, std::move(knobs)}, threads);
   } catch (const core::Error&) {
     return std::nullopt;
   }
 }
 
 // Whether the planner would run another variant, which packs constants, in place of `default`.
-bool default_is_displaced(Rig& rig) {
-  const std::vector<Variant>& variants = rig.call.op.variants;
+bool default_is_displaced(Runner& runner) {
+  const std::vector<Variant>& variants = runner.call.op.variants;
   if (!variants[0].prepares.empty()) return false;
   return std::any_of(variants.begin(), variants.end(), [&](const Variant& variant) {
-    const std::optional<Choice> choice = pinned(rig, rig.call.op, variant, {}, 1);
-    return !variant.condition && choice && rig.prepares_once(*choice);
+    const std::optional<Choice> choice = pinned(runner, runner.call.op, variant, {}, 1);
+    return !variant.condition && choice && runner.prepares_once(*choice);
   });
 }
 
 // Every variant's defaults come before any other setting.
-std::vector<Candidate> candidates_for(Rig& rig, int cap) {
-  const core::Library& library = *rig.op.library;
-  const Variant* displaced = default_is_displaced(rig) ? &rig.call.op.variants[0] : nullptr;
+std::vector<Candidate> candidates_for(Runner& runner, int cap) {
+  const core::Library& library = *runner.op.library;
+  const Variant* displaced = default_is_displaced(runner) ? &runner.call.op.variants[0] : nullptr;
   std::vector<Candidate> found;
   for (size_t index = 0; index < library.targets().size(); ++index) {
-    const core::Definition* target = library.on_target(rig.op.index, index);
+    const core::Definition* target = library.on_target(runner.op.index, index);
     if (!target) continue;
     for (const Variant& variant : target->variants) {
-      if (&variant == displaced || !pinned(rig, *target, variant, {}, cap)) continue;
+      if (&variant == displaced || !pinned(runner, *target, variant, {}, cap)) continue;
       size_t rank = 0;
       for (const Knobs& knobs : settings_of(variant)) {
         for (const int threads : thread_counts(cap)) {
-          found.push_back({pinned(rig, *target, variant, knobs, threads).value(), target, rank++});
+          found.push_back(
+              {pinned(runner, *target, variant, knobs, threads).value(), target, rank++});
         }
       }
     }
@@ -118,32 +119,32 @@ core::Record record_of(const Choice& choice, double gain) {
 }
 
 // The same for another call of the bucket. Nothing if a record of it would be ignored there.
-std::optional<Choice> pinned(Rig& rig, const Candidate& candidate) {
+std::optional<Choice> pinned(Runner& runner, const Candidate& candidate) {
   const Choice& choice = candidate.choice;
   Knobs knobs;
   for (const char* name : choice.variant->knob_names) {
     knobs.emplace_back(name, choice.knobs[knobs.size()]);
   }
-  return pinned(rig, *candidate.target, *choice.variant, std::move(knobs), choice.threads);
+  return pinned(runner, *candidate.target, *choice.variant, std::move(knobs), choice.threads);
 }
 
 // The search for one node's record.
 class Search {
  public:
   // `ran` is the variant that the graph runs without a record.
-  Search(const runtime::Program& program, int node, Rig& rig, const Variant& ran,
+  Search(const runtime::Program& program, int node, Runner& runner, const Variant& ran,
          TunedCall& outcome)
-      : rig_(rig),
+      : runner_(runner),
         outcome_(outcome),
-        untuned_{pinned(rig, rig.call.op, ran, {}, cap_).value(), &rig.call.op, 0} {
-    rig.set_reference(reference_for(rig));
+        untuned_{pinned(runner, runner.call.op, ran, {}, cap_).value(), &runner.call.op, 0} {
+    runner.set_reference(reference_for(runner));
     // Cropping may break a rule that no schema states, such as the range of an index.
     const Accepts accepts = [&](const core::Call& inputs) {
-      Rig trial(program, node, inputs.slots);
-      return trial.returns(reference_for(trial), rig);
+      Runner trial(program, node, inputs.slots);
+      return trial.returns(reference_for(trial), runner);
     };
     for (const Accepts& careful : {Accepts(), accepts}) {
-      ragged_inputs_ = ragged_sibling(rig.op, rig.call, careful);
+      ragged_inputs_ = ragged_sibling(runner.op, runner.call, careful);
       if (!ragged_inputs_ || !accepts(*ragged_inputs_)) continue;
       ragged_.emplace(program, node, ragged_inputs_->slots);
       ragged_->set_reference(reference_for(*ragged_));
@@ -160,25 +161,26 @@ class Search {
     const double end = std::max(budget, seconds_since(start_) + (1 - kScreeningShare) * budget);
     const auto factor = [&](size_t i) { return right_[i].threads < cap_ ? handicap : 1; };
     for (size_t i = 0; i < right_.size(); ++i) seconds_[i] *= factor(i);
-    const std::optional<Winner> winner = hold_contest(
-        seconds_, [&](size_t i) { return factor(i) * rig_.sample(ready(i)); },
+    const std::optional<Winner> winner = find_fastest(
+        seconds_, [&](size_t i) { return factor(i) * runner_.sample(ready(i)); },
         [&] { return seconds_since(start_) < end; });
     if (!winner) return;
     outcome_.record = winner->index
                           ? record_of(right_[winner->index], winner->gain * factor(winner->index))
-                          : record_of(core::choose(rig_.op, rig_.call, {}, cap_), 1);
+                          : record_of(core::choose(runner_.op, runner_.call, {}, cap_), 1);
   }
 
  private:
-  Choice reference_for(Rig& rig) const {
-    const std::optional<Choice> plain = pinned(rig, rig.call.op, rig.call.op.variants[0], {}, cap_);
-    return plain ? *plain : pinned(rig, untuned_).value();
+  Choice reference_for(Runner& runner) const {
+    const std::optional<Choice> plain =
+        pinned(runner, runner.call.op, runner.call.op.variants[0], {}, cap_);
+    return plain ? *plain : pinned(runner, untuned_).value();
   }
 
   // Gives its time, or notes why it is out.
   std::optional<double> screen(const Candidate& candidate) {
     ++outcome_.tried;
-    Screening screening = rig_.screen(candidate.choice);
+    Screening screening = runner_.screen(candidate.choice);
     std::string where;
     const bool goes_on = screening.verdict == Verdict::kOk && ragged_;
     if (const std::optional<Choice> there = goes_on ? pinned(*ragged_, candidate) : std::nullopt) {
@@ -197,7 +199,7 @@ class Search {
   }
 
   void screen_all(double budget) {
-    std::vector<Candidate> candidates = candidates_for(rig_, cap_);
+    std::vector<Candidate> candidates = candidates_for(runner_, cap_);
     outcome_.candidates = candidates.size();
     const std::optional<double> untuned_seconds = screen(untuned_);
     if (!untuned_seconds) return;
@@ -223,25 +225,25 @@ class Search {
   }
 
   // Prepared weights are large, so only the latest few are kept.
-  const Rig::Ready& ready(size_t index) {
+  const Runner::Ready& ready(size_t index) {
     if (!ready_.count(index)) {
       if (ready_.size() > kMostContenders) ready_.clear();
-      ready_.emplace(index, rig_.make_ready(right_[index]));
+      ready_.emplace(index, runner_.make_ready(right_[index]));
     }
     return ready_.at(index);
   }
 
-  Rig& rig_;
+  Runner& runner_;
   TunedCall& outcome_;
   const int cap_ = core::num_threads();
   const Candidate untuned_;
   Clock::time_point start_ = Clock::now();
   std::unique_ptr<core::Call> ragged_inputs_;
-  std::optional<Rig> ragged_;
+  std::optional<Runner> ragged_;
   // Those that have passed, the untuned choice first, and a sample of each.
   std::vector<Choice> right_;
   std::vector<double> seconds_;
-  std::map<size_t, Rig::Ready> ready_;
+  std::map<size_t, Runner::Ready> ready_;
 };
 
 }  // namespace
@@ -276,13 +278,14 @@ void tune_model(const capi::Bytes& bytes, const std::string& label,
   std::set<std::string> keys;
   for (const auto& [_, event] : slowest_first) {
     if (event->variant->kernels.empty()) continue;
-    Rig rig(program, event->node, frame.slots(event->node));
+    Runner runner(program, event->node, frame.slots(event->node));
     TunedCall outcome;
-    outcome.op = rig.op.qualified_name();
-    outcome.key = core::tuning_key(rig.op, rig.call, core::untuned_variant(rig.call.op, rig.call),
-                                   core::num_threads());
-    if (!core::has_work(rig.call) || !keys.insert(outcome.key).second) continue;
-    Search(program, event->node, rig, *event->variant, outcome).run(seconds);
+    outcome.op = runner.op.qualified_name();
+    outcome.key =
+        core::tuning_key(runner.op, runner.call, core::untuned_variant(runner.call.op, runner.call),
+                         core::num_threads());
+    if (!core::has_work(runner.call) || !keys.insert(outcome.key).second) continue;
+    Search(program, event->node, runner, *event->variant, outcome).run(seconds);
     report(outcome);
   }
 }

@@ -133,7 +133,7 @@ class Planner {
         continue;
       }
       Choice choice = engine_.choose(op, call, Pin{&call.op, &variant, {}}, usual.threads);
-      if (!choice.prepare || !program_.picked_constants(index, *choice.prepare)) continue;
+      if (!choice.prepare || !program_.constant_operands(index, *choice.prepare)) continue;
       const bool same_knobs = variant.knob_names == usual.variant->knob_names &&
                               variant.knob_values == usual.variant->knob_values;
       if (same_knobs) choice.knobs = usual.knobs;

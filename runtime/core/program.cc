@@ -29,21 +29,22 @@ Program::Program(const Engine& engine, Graph given, Device device)
   for (const Weight& weight : graph.weights) weights_[weight.value] = &weight;
 }
 
-std::optional<std::vector<int>> Program::picked_constants(int node, const Function& prepare) const {
-  std::vector<int> picked;
+std::optional<std::vector<int>> Program::constant_operands(int node,
+                                                           const Function& prepare) const {
+  std::vector<int> operands;
   for (int param : prepare.passed) {
     const auto& values = graph.nodes[node].arguments[param].values;
-    if (values) picked.insert(picked.end(), values->begin(), values->end());
+    if (values) operands.insert(operands.end(), values->begin(), values->end());
   }
-  for (int value : picked) {
+  for (int value : operands) {
     if (schedule.values[value].stage != Stage::kLoad) return std::nullopt;
   }
-  return picked;
+  return operands;
 }
 
 const Prepared* Program::prepared(int index, const Choice& choice, void* const* slots) {
-  const auto picked = choice.prepare ? picked_constants(index, *choice.prepare) : std::nullopt;
-  if (!picked) return nullptr;
+  const auto operands = choice.prepare ? constant_operands(index, *choice.prepare) : std::nullopt;
+  if (!operands) return nullptr;
   const Definition& op = *forms[side_of(choice.device)][index];
   // A prepare function may read knobs, and the tuned ones differ from shape to shape.
   std::vector<int64_t> knobs(choice.knobs, choice.knobs + choice.variant->knob_names.size());
@@ -52,7 +53,7 @@ const Prepared* Program::prepared(int index, const Choice& choice, void* const* 
     if (kept.function == choice.prepare && kept.knobs == knobs) return &kept.prepared;
   }
   Kept fresh{choice.prepare, std::move(knobs), engine.prepare(op, choice, slots)};
-  for (int value : *picked) drop_pages(value);
+  for (int value : *operands) drop_pages(value);
   const std::lock_guard adding(adding_);
   return &kept_[index].emplace_back(std::move(fresh)).prepared;
 }

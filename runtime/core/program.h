@@ -33,10 +33,10 @@ class Program {
   const Schedule schedule;
   mutable std::atomic<int64_t> copies{0};  // that runs have made to, from or on the device
 
-  // The values that a prepare function picks, or nothing unless all are constants.
-  std::optional<std::vector<int>> picked_constants(int node, const Function& prepare) const;
+  // The values that a prepare function takes, or nothing unless all are constants.
+  std::optional<std::vector<int>> constant_operands(int node, const Function& prepare) const;
 
-  // What the choice's prepare function gives, made once for the node. Null if it has none, or picks
+  // What the choice's prepare function gives, made once for the node. Null if it has none, or takes
   // something that isn't constant. Thread-safe.
   const Prepared* prepared(int node, const Choice& choice, void* const* slots);
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from oarlock.op_registry import dtypes, locks, markup
 from oarlock.op_registry.files import replacing
+from oarlock.op_registry.text import count, duration, table
 from oarlock.runtime.ir.graph import Graph, Spec
 from oarlock.runtime.ir.validation import node_name
 
@@ -70,8 +71,6 @@ class Profile:
             file.write(json.dumps(self.chrome_trace()).encode())
 
     def __repr__(self) -> str:
-        from oarlock.tuner.result import table
-
         cells, footer = self._layout()
         return f"{table(cells)}\n{footer}"
 
@@ -80,8 +79,6 @@ class Profile:
         return markup.block(markup.table(cells, numbers=(3, 4)), markup.paragraph(footer))
 
     def _layout(self) -> tuple[list[list[str]], str]:
-        from oarlock.tuner.result import count, duration
-
         total = sum(row.seconds for row in self.rows)
         cells = [["node", "op", "variant", "time", "share", "outputs"]]
         for row in sorted(self.rows, key=lambda row: -row.seconds):

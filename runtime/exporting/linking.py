@@ -14,14 +14,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from oarlock import __version__
-from oarlock.builder import Recipe, cross, ninja_run
+from oarlock.builder import Recipe, cross, ninja_run, portable
 from oarlock.builder.cache import Job
 from oarlock.builder.jobs import obtain
-from oarlock.builder.linking import bundling, dynamic_section, link_inputs, portable
+from oarlock.builder.linking import bundling, dynamic_section, link_inputs
 from oarlock.builder.recipe import paths_of
 from oarlock.builder.toolchain import NOT_FOR_LINKING, Toolchain, prefix_maps
 from oarlock.op_registry import locks
 from oarlock.op_registry.errors import BuildError
+from oarlock.op_registry.text import c_string
 from oarlock.runtime.exporting import sources
 from oarlock.runtime.exporting.sources import OpLibrary
 
@@ -173,11 +174,6 @@ def _final_link_flags(recipe: Recipe) -> list[str]:
     return flags + [x if x.startswith((os.sep, "-")) else f"-l{x}" for x in shared]
 
 
-def _literal(text: str) -> str:
-    characters = (chr(x) if x < 128 and chr(x).isalnum() else f"\\{x:03o}" for x in text.encode())
-    return f'"{"".join(characters)}"'
-
-
 def _table(ops: Sequence[tuple[OpLibrary, str]]) -> str:
     """The definitions of capi/linked.h."""
     lines, rows = ['#include "runtime/capi/linked.h"'], []
@@ -185,7 +181,7 @@ def _table(ops: Sequence[tuple[OpLibrary, str]]) -> str:
         bounds = {f"linked_{index}_{name}": kind for name, kind in _BOUNDS.items()}
         lines += [f'extern "C" {kind} {name}[];' for name, kind in bounds.items()]
         texts = (library.recipe.name, library.unit, library.fingerprint, target)
-        rows.append(f"{{{', '.join([*map(_literal, texts), *bounds])}}},")
+        rows.append(f"{{{', '.join([*map(c_string, texts), *bounds])}}},")
     lines += ["const oarlock::capi::LinkedOps oarlock::capi::kLinkedOps[] = {", *rows, "{}};"]
-    lines.append(f"const char oarlock::capi::kVersion[] = {_literal(__version__)};\n")
+    lines.append(f"const char oarlock::capi::kVersion[] = {c_string(__version__)};\n")
     return "\n".join(lines)

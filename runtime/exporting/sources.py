@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import nlohmann_json  # type: ignore[import-untyped]
-
 from oarlock import op_registry
 from oarlock.builder import Recipe, cache
 from oarlock.builder.toolchain import INCLUDE_DIR
@@ -31,7 +29,7 @@ SECTION_FLAGS = ("-ffunction-sections", "-fdata-sections")
 _LEFT_OUT = ("core/probe.cc", "core/cuda_*.cc")
 _PIECES = (
     ("running", "-O2", ("invoke.cc", "pool.cc", "services.cc", "executor.cc", "plan.cc")),
-    ("schemas", "-Os", ("definition.cc", "expr_*", "lexer.cc", "picks.cc", "schema.cc", "sign*")),
+    ("schemas", "-Os", ("definition.cc", "derived_*", "expr_*", "lexer.cc", "schema.cc", "sign*")),
     ("planning", "-Os", ("runtime/core/*",)),
     ("calls", "-Os", ("core/*",)),
     ("json", "-Os", ("json.cc",)),
@@ -69,6 +67,8 @@ def bench_recipe() -> Recipe:
 
 def piece(name: str, files: Iterable[Path], level: str) -> Recipe:
     """One translation unit of files that may include the core's headers."""
+    import nlohmann_json  # type: ignore[import-untyped]
+
     names = (path.relative_to(CORE if CORE in path.parents else RUNTIME.parent) for path in files)
     text = "".join(f'#include "{each}"\n' for each in names)
     flags = (level, *SECTION_FLAGS, "-fvisibility-inlines-hidden", "-D_FILE_OFFSET_BITS=64")

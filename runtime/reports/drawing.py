@@ -9,13 +9,13 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 from typing import NamedTuple
-from xml.etree.ElementTree import Element, tostring
+from xml.etree.ElementTree import Element
 
+from oarlock.op_registry.html_page import add, new_page, page_text
+from oarlock.op_registry.text import count, duration
 from oarlock.runtime.execution.profiling import Profile
 from oarlock.runtime.ir.graph import Graph, Spec
 from oarlock.runtime.ir.validation import node_name
-from oarlock.tuner.plot import add
-from oarlock.tuner.result import count, duration
 
 _ROW_PIXELS, _LANE_PIXELS = 26, 16
 
@@ -52,13 +52,7 @@ class _Line(NamedTuple):
 
 def render(title: str, graph: Graph, profile: Profile) -> str:
     """The time of each op, and then the graph."""
-    html = Element("html", lang="en")
-    head, body = add(html, "head"), add(html, "body")
-    add(head, "meta", charset="utf-8")
-    add(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
-    add(head, "title", title)
-    add(head, "style", _STYLE)
-    add(body, "h1", title)
+    html, body = new_page(title, _STYLE)
     total = sum(row.seconds for row in profile.rows)
     nodes, runs = count(len(profile.rows), "node"), count(profile.runs, "run")
     add(body, "p", f"{duration(total)} in {nodes}, as the mean of {runs}.", "faint")
@@ -68,7 +62,7 @@ def render(title: str, graph: Graph, profile: Profile) -> str:
     figure, lines = add(body, "div", css="graph"), _lines(graph, profile)
     _edges(figure, lines)
     _nodes_table(figure, lines, total)
-    return f"<!DOCTYPE html>\n{tostring(html, 'unicode', method='html')}\n"
+    return page_text(html)
 
 
 def _lines(graph: Graph, profile: Profile) -> list[_Line]:

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from oarlock.op_registry.text import count, table
 from oarlock.runtime.execution.lowering import Lowered, lower
 from oarlock.runtime.ir.graph import Graph, Spec
 from oarlock.runtime.ir.validation import node_name
-from oarlock.tuner.result import count, table
 
 _STRIDE = 32  # Sizes are multiples of it, which is what networks that halve an image need.
 

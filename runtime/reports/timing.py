@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from oarlock.op_registry.text import count, duration
 from oarlock.runtime.execution.predictor import Predictor
 from oarlock.runtime.execution.profiling import Profile
 from oarlock.runtime.ir.graph import Array, Graph, Spec
-from oarlock.tuner.result import count, duration
 
 MOST_CALLERS = 1024
 _LEAST_RUNS = 3

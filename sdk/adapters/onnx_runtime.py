@@ -1,7 +1,7 @@
 """`ol.onnxruntime_library`.
 
 Its file is a copy of `_ort`, which is `ort/*.cc` and the core, built once with this package, and
-then the cargo that `ort/cargo.cc` reads from the end backwards:
+then the sections that `ort/embedded_library.cc` reads from the end backwards:
 
     (value, its size, key, its size)...  the number of those  "oarlock cargo 1\\n"
 
@@ -19,11 +19,10 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from oarlock.adapters import onnx_nodes
-from oarlock.builder import Recipe, cache, files, prebuilt
+from oarlock.builder import Recipe, cache, prebuilt
 from oarlock.builder.recipe import StrPath
-from oarlock.op_registry import introspection
+from oarlock.op_registry import files, introspection
 from oarlock.op_registry.errors import BuildError
-from oarlock.op_registry.files import write_file
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
 
@@ -50,12 +49,12 @@ def onnxruntime_library(library: Library | Op | ModuleType, path: StrPath | None
 
     sections = [("name", name.encode()), ("fingerprint", whole._handle.fingerprint.encode())]
     sections += [("op", op.encode()) for op, why in obstacles.items() if not why]
-    data = _host() + _cargo([*sections, *prebuilt.cpu_code(whole, _keep).items()])
+    data = _host() + _pack_sections([*sections, *prebuilt.cpu_code(whole, _keep).items()])
     if path is None:
         return _keep(f"{name}.onnxruntime.so", data)
     file = files.absolute(os.fsdecode(path))
     os.makedirs(os.path.dirname(file), exist_ok=True)
-    write_file(file, data, 0o777)
+    files.write_file(file, data, 0o777)
     return file
 
 
@@ -92,7 +91,7 @@ def _host() -> bytes:
     return data
 
 
-def _cargo(sections: Sequence[tuple[str, bytes]]) -> bytes:
+def _pack_sections(sections: Sequence[tuple[str, bytes]]) -> bytes:
     parts = [part for key, value in sections for part in (value, key.encode())]
     sized = b"".join(part + _NUMBER.pack(len(part)) for part in parts)
     return sized + _NUMBER.pack(len(sections)) + _MAGIC

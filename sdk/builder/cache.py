@@ -18,20 +18,17 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from oarlock.builder import files
+from oarlock.builder import hashing
 from oarlock.builder.recipe import Recipe, stem
 from oarlock.builder.toolchain import MACHINE, Toolchain, hides_debug_paths, link_flags
-from oarlock.op_registry import _native
+from oarlock.op_registry import _native, files
 from oarlock.op_registry.errors import BuildError
-from oarlock.op_registry.files import write_file
 
 FORMAT_VERSION = 1
 MANIFEST = "build.json"
 # Goes up when the same slot would get other code, or another kind of manifest.
 _BUILDER_VERSION = 2
 
-# By their digests, the files in memory that stand in for a cache that cannot be used.
-_in_memory: dict[str, str] = {}
 
 Contents = dict[str, str | None]
 """The digest of each of some files; None says that there is no such file."""
@@ -58,7 +55,7 @@ class Built(NamedTuple):
     others: Stamped
     """The rest of what became its code: other headers, archives, objects and linker scripts."""
     shared: Stamped
-    """The shared libraries that it was linked to, by `files.size_and_time`.
+    """The shared libraries that it was linked to, by `hashing.size_and_time`.
 
     They are large, and none of their code is in the build, so a copied cache need not read them.
     """
@@ -93,7 +90,7 @@ def label(job: Job) -> str:
 
 def slot_of(toolchain: Toolchain, job: Job, known: Contents) -> str:
     """The folder of the job's entries. `known` overrides the disk, and learns what is read."""
-    key = files.digest_of(
+    key = hashing.digest_of(
         _BUILDER_VERSION,
         _native.ABI_VERSION,
         MACHINE,
@@ -129,7 +126,10 @@ def find(toolchain: Toolchain, slot: str, known: Contents) -> Built | None:
         with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
             manifest = json.loads(files.read(os.path.join(entry.path, MANIFEST)) or b"")
             path = os.path.join(entry.path, manifest["file"])
-            if _holds(manifest, toolchain, known) and files.file_digest(path) == manifest["digest"]:
+            if (
+                _holds(manifest, toolchain, known)
+                and hashing.file_digest(path) == manifest["digest"]
+            ):
                 mark_used(entry.path)
                 return Built(path, *(manifest[field] for field in Built._fields[1:]))
     return None
@@ -149,7 +149,7 @@ def _holds(manifest: dict[str, Any], toolchain: Toolchain, known: Contents) -> b
         return (
             manifest["compiler"] == toolchain.identity
             and not any(changed(manifest["others"], known))
-            and not any(changed(manifest["shared"], known, files.size_and_time))
+            and not any(changed(manifest["shared"], known, hashing.size_and_time))
         )
     # A machine without a compiler lacks its files too, or has those of another version.
     given = [row for row in manifest["others"] if not row[0].startswith(tuple(manifest["system"]))]
@@ -157,7 +157,7 @@ def _holds(manifest: dict[str, Any], toolchain: Toolchain, known: Contents) -> b
 
 
 def changed(
-    stamped: Stamped, known: Contents, stamp_of: Callable[[str], list[int] | None] = files.stamp
+    stamped: Stamped, known: Contents, stamp_of: Callable[[str], list[int] | None] = hashing.stamp
 ) -> Iterator[str]:
     """Those of the files whose contents are different now."""
     for path, digest, stamp in stamped:
@@ -167,7 +167,7 @@ def changed(
 
 def _digest(path: str, known: Contents) -> str | None:
     if path not in known:
-        known[path] = files.file_digest(path)
+        known[path] = hashing.file_digest(path)
     return known[path]
 
 
@@ -182,32 +182,13 @@ def store_file(name: str, data: bytes, shelf: str | None = None) -> str:
 
     That folder is an entry of the cache, unless it is on another `shelf`.
     """
-    entry = os.path.join(shelf or os.path.join(builds_folder(), "files"), files.digest(data))
+    entry = os.path.join(shelf or os.path.join(builds_folder(), "files"), hashing.digest(data))
     path = os.path.join(entry, name)
     mark_used(entry)
     if files.read(path) != data:
         try:
             os.makedirs(entry, exist_ok=True)
-            write_file(path, data)
+            files.write_file(path, data)
         except OSError as error:
             raise unwritable(error) from error
     return path
-
-
-def executable_copy(name: str, data: bytes) -> str:
-    """A path under which dlopen gives this very code, and which nobody else writes to."""
-    with contextlib.suppress(BuildError):
-        is_new = not os.path.isdir(os.path.join(builds_folder(), "files", files.digest(data)))
-        copy = store_file(name, data)
-        if is_new:
-            from oarlock.builder import cache_writer
-
-            cache_writer.trim_if_due()
-        if not os.statvfs(copy).f_flag & os.ST_NOEXEC:
-            return copy
-    if (digest := files.digest(data)) not in _in_memory:
-        with open(os.memfd_create(name), "wb", closefd=False) as file:
-            file.write(data)
-            # dlopen knows a library by its path, and others may have used the plain spelling.
-            _in_memory.setdefault(digest, f"/proc/self/./fd/{file.fileno()}")
-    return _in_memory[digest]

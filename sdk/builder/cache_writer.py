@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from oarlock.builder import files
+from oarlock.builder import hashing
 from oarlock.builder.cache import builds_folder, cache_root
 from oarlock.op_registry import locks
 from oarlock.op_registry.files import is_part, scratch_folder
@@ -109,7 +109,7 @@ def evict(entry: Path) -> None:
     """Deletes what is ours of an entry, and the folders that this leaves empty."""
     ours = _contents(entry)
     if entry.parent.name == "files":  # Ours have the contents that the folder is named after.
-        ours = [x for x in ours if is_part(x.name) or files.file_digest(str(x)) == entry.name]
+        ours = [x for x in ours if is_part(x.name) or hashing.file_digest(str(x)) == entry.name]
     if entry.is_dir() and set(entry.iterdir()) <= set(ours):
         discard(entry)
     else:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from oarlock.builder import hashing, portable
-from oarlock.builder.recipe import Recipe, parse_flags, split_words
+from oarlock.builder.recipe import Recipe, parse_flags, read_archs, split_words
 from oarlock.builder.toolchain import INCLUDE_DIR, LAUNCHERS, Toolchain, identify, programs
 from oarlock.op_registry import cuda, locks
 from oarlock.op_registry.errors import BuildError
@@ -27,7 +27,6 @@ RUNTIME_LIBRARIES = ("-lcudart_static", "-ldl", "-lrt", "-lpthread")
 _SHARED_FLAGS = ("-D", "-U", "-std=c++")
 _LINK_FLAGS = ("-l", "-L", "-Wl,")
 _MANGLED = re.compile(r'[$"`\\,]')
-_ARCH = re.compile(r"(?:sm_?)?(\d{1,2})\.?(\d)([af]?)")
 
 
 class Toolkit(NamedTuple):
@@ -84,17 +83,6 @@ def likely_library_folders() -> list[str]:
 def identity() -> list[str]:
     """Changes when nvcc does."""
     return [part for word in command() for part in identify(word)]
-
-
-def read_archs(what: str, archs: str | Iterable[str]) -> tuple[str, ...]:
-    """Architectures as nvcc names them, oldest first. `sm_90`, `90` and `9.0` are the same one."""
-    found = set()
-    for word in re.findall(r"[^\s,;]+", archs) if isinstance(archs, str) else archs:
-        match = _ARCH.fullmatch(str(word).lower())
-        if not match:
-            raise ValueError(f"{what}: {word!r} is no CUDA architecture; write one as in sm_90")
-        found.add((int(match[1] + match[2]), match[3]))
-    return tuple(f"sm_{number}{suffix}" for number, suffix in sorted(found))
 
 
 def runs_on(arch: str, card: str) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import warnings
 import weakref
@@ -10,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from oarlock.builder import cache, files, includes
+from oarlock.builder import cache, hashing, includes
 from oarlock.builder.cache import Built, Contents, Job
 from oarlock.builder.jobs import obtain
 from oarlock.builder.recipe import DEVICE_TARGETS, Recipe, is_runtime_library
@@ -55,7 +54,7 @@ def open_recipe(
         builds[targets[0]], fingerprint, host = first, first.fingerprint, first.own
     if recipe.cuda_sources:
         texts = includes.scan(recipe.part_for("cuda"), toolchain.compile_flags)
-        device = {path: None if x is None else files.digest(x) for path, x in texts.items()}
+        device = {path: None if x is None else hashing.digest(x) for path, x in texts.items()}
         device_fingerprint = includes.fingerprint(recipe.part_for("cuda"), texts)
         if not targets or _declares(texts):
             try:
@@ -72,11 +71,7 @@ def open_recipe(
 
     def locate(target: str) -> str:
         path = (builds.get(target) or build_later(target)).path
-        if not shared:
-            return path
-        data = files.read(path) or b""
-        relinked = shared.relinked(path, data)
-        return path if relinked is data else cache.executable_copy(os.path.basename(path), relinked)
+        return shared.path_to_open(path) if shared else path
 
     def build_later(target: str) -> Built:
         loaded = device if target in DEVICE_TARGETS else host
@@ -86,7 +81,7 @@ def open_recipe(
         if built is None:
             if restore:
                 restore()
-            _require_same(recipe.name, loaded, files.file_digest)
+            _require_same(recipe.name, loaded, hashing.file_digest)
             [built] = obtain(toolchain, [job], notice=notice)
             then = _digests(first.others) | loaded
             now = _digests(built.others) | built.own
@@ -168,9 +163,9 @@ def loaded_contents(library: Library) -> Contents:
 def require_unchanged(library: Library) -> None:
     """Raises BuildError if building the library's recipe now would give other code."""
     name, first = library._handle.name, _first_builds.get(library)
-    _require_same(name, _loaded.get(library, {}), files.file_digest)
+    _require_same(name, _loaded.get(library, {}), hashing.file_digest)
     if first and current_toolchain().command:  # Without a compiler, its files may be gone too.
-        shared = cache.changed(first.shared, {}, files.size_and_time)
+        shared = cache.changed(first.shared, {}, hashing.size_and_time)
         for path in (*cache.changed(first.others, {}), *shared):
             raise _changed(path, name)
 

@@ -13,16 +13,16 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from oarlock.builder import cache, files
+from oarlock.builder import cache, hashing, portable
 from oarlock.builder.cache import Job
 from oarlock.builder.jobs import obtain
-from oarlock.builder.linking import dynamic_section, elf, portable
+from oarlock.builder.linking import dynamic_section, elf, mappings
 from oarlock.builder.linking.shared_libraries import SharedLibraries, origins_in
 from oarlock.builder.opening import declares_ops, loaded_contents, require_unchanged
 from oarlock.builder.recipe import Recipe, checked_name, paths_of
 from oarlock.builder.targets import DOT_TARGETS, every_target
 from oarlock.builder.toolchain import Toolchain, current_toolchain, link_flags
-from oarlock.op_registry import _native
+from oarlock.op_registry import _native, files
 from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.files import replacing_together
 from oarlock.op_registry.library import Library, open_library
@@ -125,14 +125,14 @@ def open_built(path: str, name: str | None = None) -> Library:
     else:
         manifest = _read_shared_object(path)
     name, paths = checked_name(manifest.name if name is None else name), manifest.paths
-    stamps = {target: files.stamp(file) for target, file in paths.items()}
+    stamps = {target: hashing.stamp(file) for target, file in paths.items()}
 
     shared = SharedLibraries(manifest.installed)
 
     def read(target: str) -> bytes:
         file = paths[target]
         data = files.read(file)
-        if files.stamp(file) != stamps[target]:
+        if hashing.stamp(file) != stamps[target]:
             raise BuildError(f"{file} has changed since {name} was loaded; load it again")
         if data is None:
             raise BuildError(f"cannot read {file}, which is part of {name}")
@@ -249,7 +249,7 @@ def _read_shared_object(path: str) -> _Manifest:
     known = (*DOT_TARGETS.values(), *_native.TARGETS, "cuda")
     target = next((x for x in known if x in needed), "baseline")
     name = os.path.basename(path).rpartition(".so")[0].removesuffix(f".{target}")
-    digest = files.digest(data)
+    digest = hashing.digest(data)
     return _Manifest(name, digest, {target: path}, *((digest, target) if target == "cuda" else ()))
 
 
@@ -276,10 +276,10 @@ def _private_path(path: str, data: bytes, shared: SharedLibraries) -> str:
     if relinked is data and path.startswith(cache.builds_folder() + os.sep):
         return path
     if not _opens_its_neighbours(path, data):
-        return cache.executable_copy(name, relinked)
+        return mappings.executable_copy(name, relinked)
     # dlopen answers a spelling that it has seen with the code that it opened then.
     versions = _opened_in_place.setdefault(path, [])
-    digest = files.digest(data)
+    digest = hashing.digest(data)
     if digest not in versions:
         versions.append(digest)
     return os.path.join(folder, *[os.curdir] * versions.index(digest), name)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from oarlock.builder import response_files
-from oarlock.builder.files import absolute
+from oarlock.op_registry.files import absolute
 
 StrPath = str | os.PathLike[str]
 
@@ -20,6 +21,7 @@ DEVICE_TARGETS = ("cuda", "cudasim")
 PATH_OPTIONS = ("-I", "-L", "-isystem", "-iquote", "-idirafter", "-include", "-imacros")
 # The compiler also looks for these options' files on the include path.
 FORCED_INCLUDES = ("-include", "-imacros")
+_ARCH = r"(?:sm_?)?(\d{1,2})\.?(\d)([af]?)"
 _RUNTIMES = {
     *("c", "m", "mvec", "dl", "rt", "pthread", "gcc_s", "atomic", "stdc++", "c++", "c++abi"),
     *("gomp", "omp", "iomp5", "asan", "tsan", "ubsan", "cuda"),
@@ -89,10 +91,6 @@ def make_recipe(
         flags = split_words("flags", flags)
     if isinstance(cuda_flags, str):
         cuda_flags = split_words("cuda_flags", cuda_flags)
-    if cuda_archs:
-        from oarlock.builder.nvcc import read_archs
-
-        cuda_archs = read_archs("cuda_archs", cuda_archs)
     return Recipe(
         checked_name(stem(paths[0]) if name is None else name),
         tuple(sorted(dict.fromkeys([*paths, *_siblings(paths)]), key=_is_cuda)),
@@ -100,8 +98,19 @@ def make_recipe(
         tuple(map(absolute, strings("include_dirs", include_dirs))),
         tuple(absolute(x) if is_file_name(x) else x for x in strings("libraries", libraries)),
         anchor_flags(strings("cuda_flags", cuda_flags)),
-        tuple(cuda_archs or ()),
+        read_archs("cuda_archs", cuda_archs or ()),
     )
+
+
+def read_archs(what: str, archs: str | Iterable[str]) -> tuple[str, ...]:
+    """Architectures as nvcc names them, oldest first. `sm_90`, `90` and `9.0` are the same one."""
+    found = set()
+    for word in re.findall(r"[^\s,;]+", archs) if isinstance(archs, str) else archs:
+        match = re.fullmatch(_ARCH, str(word).lower())
+        if not match:
+            raise ValueError(f"{what}: {word!r} is no CUDA architecture; write one as in sm_90")
+        found.add((int(match[1] + match[2]), match[3]))
+    return tuple(f"sm_{number}{suffix}" for number, suffix in sorted(found))
 
 
 def _is_cuda(path: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from oarlock.checker.references import Function
 from oarlock.checker.report import Report
-from oarlock.checker.shards import conclude, run_parts, split
+from oarlock.checker.shards import conclude, run_shards, split
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
 from oarlock.progress import progress_bar
@@ -31,12 +31,12 @@ def check(
     `devices` picks among "cpu", "cudasim" and "cuda"; by default, all that the library has.
     With a Dask `client`, the check runs on its cluster.
     """
-    parts = split(
+    shards = split(
         target, reference, seed=seed, budget=budget, sanitizers=sanitizers, devices=devices
     )
     with progress_bar("checking") as progress:
         if client is None:
-            return conclude(parts, list(run_parts(parts, progress)))
+            return conclude(shards, list(run_shards(shards, progress)))
         from oarlock.checker.dask_shards import run_on_fleet
 
-        return conclude(*run_on_fleet(client, parts, progress))
+        return conclude(*run_on_fleet(client, shards, progress))

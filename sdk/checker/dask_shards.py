@@ -13,37 +13,37 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from oarlock.checker import saved_failures, sources
+from oarlock.checker import saved_failures, serialization
 from oarlock.checker.references import find_reference, reference_files
 from oarlock.checker.report import Findings
-from oarlock.checker.shards import Part, run_parts
+from oarlock.checker.shards import Shard, run_shards
 from oarlock.checker.trials.campaign import Effort
 from oarlock.fleet import cluster, shipment
 from oarlock.op_registry import introspection
 from oarlock.op_registry.errors import Error
 from oarlock.progress import Progress
 
-# One part, without its op: the op's name, its reference if one was given, and its effort.
+# One shard, without its op: the op's name, its reference if one was given, and its effort.
 Order = tuple[str, bytes, Effort]
 # Its findings, and for each failure what its repro script holds.
 Reply = tuple[Findings, list[dict[str, Any]]]
 
 
 def run_on_fleet(
-    client: Any, parts: Sequence[Part], progress: Progress
-) -> tuple[list[Part], list[Findings]]:
-    """Runs whole parts of one library in shares. Gives each share's part, and its findings."""
-    library = introspection.library_of(parts[0].op)
-    for part in parts:
-        if part.reference is None:
-            find_reference(part.op)  # Imports what it needs, so that this is packed too.
-    packed = shipment.pack(library, {x for part in parts for x in reference_files(part.op)})
-    references = [shipment.pickle_function(part.reference) for part in parts]
+    client: Any, shards: Sequence[Shard], progress: Progress
+) -> tuple[list[Shard], list[Findings]]:
+    """Runs whole shards of one library in shares. Gives each share's shard, and its findings."""
+    library = introspection.library_of(shards[0].op)
+    for shard in shards:
+        if shard.reference is None:
+            find_reference(shard.op)  # Imports what it needs, so that this is packed too.
+    packed = shipment.pack(library, {x for shard in shards for x in reference_files(shard.op)})
+    references = [shipment.pickle_function(shard.reference) for shard in shards]
 
     def job(device: cluster.Device, share: tuple[int, int]) -> cluster.Job:
         orders = [
-            (part.op.__name__, reference, replace(part.effort, share=share))
-            for part, reference in zip(parts, references, strict=True)
+            (shard.op.__name__, reference, replace(shard.effort, share=share))
+            for shard, reference in zip(shards, references, strict=True)
         ]
         return cluster.Job(device, functools.partial(_check_there, packed, orders), False)
 
@@ -61,9 +61,9 @@ def run_on_fleet(
         raise Error(f"{packed.name} was not checked: the workers have died")
     # In the jobs' order, so that one seed gives one report.
     pairs = [
-        (part, _brought_home(part, *reply))
+        (shard, _brought_home(shard, *reply))
         for each in jobs
-        for part, reply in zip(parts, replies[each] or (), strict=False)
+        for shard, reply in zip(shards, replies[each] or (), strict=False)
     ]
     findings = [found for _, found in pairs]
     for device in sorted(lost):
@@ -72,14 +72,14 @@ def run_on_fleet(
     for target in introspection.targets_of(library):
         if checked and target not in checked:
             findings[0].note(f"no worker runs the target {target}, so it was not checked")
-    return [part for part, _ in pairs], findings
+    return [shard for shard, _ in pairs], findings
 
 
 def _check_there(packed: shipment.Shipment, orders: Sequence[Order]) -> list[Reply]:
     library = shipment.unpack(packed)
-    parts = [Part(library[name], pickle.loads(given), effort) for name, given, effort in orders]
+    shards = [Shard(library[name], pickle.loads(given), effort) for name, given, effort in orders]
     replies = []
-    for findings in run_parts(parts):
+    for findings in run_shards(shards):
         scripts = [runpy.run_path(failure.repro)["FAILURE"] for failure in findings.failures]
         findings.failures = [
             replace(x, message=x.message.replace(packed.root, "")) for x in findings.failures
@@ -88,9 +88,9 @@ def _check_there(packed: shipment.Shipment, orders: Sequence[Order]) -> list[Rep
     return replies
 
 
-def _brought_home(part: Part, findings: Findings, scripts: Sequence[dict[str, Any]]) -> Findings:
+def _brought_home(shard: Shard, findings: Findings, scripts: Sequence[dict[str, Any]]) -> Findings:
     """Repro scripts must be on this machine, and load the user's own files."""
-    source = sources.describe(part.op, part.reference)
+    source = serialization.describe(shard.op, shard.reference)
     findings.failures = [
         replace(failure, repro=saved_failures.write_script(source, script))
         for failure, script in zip(findings.failures, scripts, strict=True)

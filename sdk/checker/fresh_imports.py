@@ -14,9 +14,7 @@ import importlib
 import importlib.util
 import itertools
 import os
-import site
 import sys
-import sysconfig
 import time
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -24,17 +22,11 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from oarlock.builder.linking import installed
+
 PREFIX = "_oarlock_reference_"
 # An earlier run may still be in use, and import inside a function.
 _RUNS_KEPT = 16
-_INSTALLED = tuple(
-    os.path.join(folder, "")
-    for folder in (
-        sysconfig.get_path("stdlib"),
-        site.getusersitepackages(),
-        *site.getsitepackages(),
-    )
-)
 
 _numbers = itertools.count()
 _runs: dict[str, _Run] = {}
@@ -136,7 +128,7 @@ class _Run:
         if not (far and far.origin) and not PathFinder.find_spec(top, [self.folder]):
             with contextlib.suppress(ValueError):  # An editable install has a finder of its own.
                 far = far or importlib.util.find_spec(top)
-        if far and all(map(_is_installed, _places(far))):
+        if far and all(map(installed.is_module, _places(far))):
             return None
         near = PathFinder.find_spec(top, [self.folder])
         spec = near if near and (near.origin or not (far and far.origin)) else far
@@ -191,14 +183,10 @@ def _is_never_the_users(top: str) -> bool:
     )
 
 
-def _is_installed(path: str) -> bool:
-    return path.startswith(_INSTALLED) or "/site-packages/" in path or "/dist-packages/" in path
-
-
 def _places(spec: ModuleSpec) -> list[str]:
     """A package's folders, or a module's file."""
     paths = spec.submodule_search_locations or filter(None, [spec.origin])
-    return list(dict.fromkeys(x if _is_installed(x) else os.path.realpath(x) for x in paths))
+    return list(dict.fromkeys(x if installed.is_module(x) else os.path.realpath(x) for x in paths))
 
 
 def _any_outdated(root: str) -> bool:
@@ -206,7 +194,7 @@ def _any_outdated(root: str) -> bool:
     for name, module in list(sys.modules.items()):
         if isinstance(module, ModuleType) and not _is_never_the_users(name.partition(".")[0]):
             path = str(object.__getattribute__(module, "__dict__").get("__file__"))
-            is_users = path.endswith(".py") and not _is_installed(path)
+            is_users = path.endswith(".py") and not installed.is_module(path)
             if is_users and os.path.realpath(path).startswith(root) and _is_outdated(name, path):
                 return True
     return False

@@ -6,14 +6,14 @@ import os
 import sys
 from typing import Any
 
-from oarlock.checker import saved_failures, sources
+from oarlock.checker import saved_failures, serialization
 from oarlock.checker.inputs.sweep import Sweep
 from oarlock.checker.references import find_reference
 from oarlock.checker.sandbox.builds import Builds
-from oarlock.checker.shards import Part, conclude, run_parts
+from oarlock.checker.shards import Shard, conclude, run_shards
 from oarlock.checker.trials import calibration
 from oarlock.checker.trials.campaign import Effort
-from oarlock.checker.trials.triage import Inquest
+from oarlock.checker.trials.triage import Triage
 from oarlock.checker.trials.trial import make_subject
 from oarlock.op_registry import introspection
 from oarlock.op_registry.errors import Error
@@ -33,14 +33,14 @@ def replay(failure: dict[str, Any]) -> int:
 
 
 def _still_fails(failure: dict[str, Any]) -> str | None:
-    op, given = sources.restore(failure["source"])
+    op, given = serialization.restore(failure["source"])
     if op is None:
         raise ValueError(f"the library no longer has the op {failure['source']['op']}")
     reference = given or find_reference(op)
     # Some failures belong to no one input, and only the whole check shows them.
     if "effort" in failure or reference is None:
-        parts = [Part(op, given, Effort(**failure.get("effort", {})))]
-        report = conclude(parts, list(run_parts(parts)))
+        shards = [Shard(op, given, Effort(**failure.get("effort", {})))]
+        report = conclude(shards, list(run_shards(shards)))
         return str(report) if report.failures else None
 
     evidence = saved_failures.decode(failure)
@@ -49,7 +49,7 @@ def _still_fails(failure: dict[str, Any]) -> str | None:
         subject = make_subject(op, reference, device)
         variants = subject.levels[0].variants
         calibration.calibrate(subject, Sweep(subject.space, variants, variants, 0), builds.plain)
-        found = Inquest(subject, builds).retry(evidence, patient=True)
+        found = Triage(subject, builds).retry(evidence, patient=True)
     if found is None:
         return None
     name = subject.levels[found.call.level].name

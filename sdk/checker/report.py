@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import textwrap
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from oarlock.op_registry import markup
+from oarlock.op_registry.text import count, table
 
 FORMAT_VERSION = 1
 
@@ -106,7 +106,8 @@ class Report:
         return {"passed": self.passed, **asdict(self), "version": FORMAT_VERSION}
 
     def __str__(self) -> str:
-        parts = [self._table(), *self._failures(), "\n".join(self._remarks())]
+        coverage = table(self._rows(), numbers=False) if self.coverage else ""
+        parts = [coverage, *self._failures(), "\n".join(self._remarks())]
         return "\n\n".join(filter(None, [*parts, self._verdict()]))
 
     __repr__ = __str__
@@ -126,9 +127,8 @@ class Report:
         if self.skipped and not self.failures:
             return f"SKIPPED: some kernels were not checked (seed {self.seed})"
         under = f", also under {' and '.join(self.sanitizers)}" if self.sanitizers else ""
-        count = len(self.failures)
-        verdict = f"FAILED: {count} failure{'s' * (count > 1)}" if count else f"passed{under}"
-        return f"{verdict} (seed {self.seed})"
+        failed = f"FAILED: {count(len(self.failures), 'failure')}"
+        return f"{failed if self.failures else f'passed{under}'} (seed {self.seed})"
 
     def _rows(self) -> list[list[str]]:
         """A column for each target, under a header."""
@@ -142,18 +142,6 @@ class Report:
         targets = list(dict.fromkeys(target for cells in rows.values() for target in cells))
         body = [[*key, *(cells.get(x, "") for x in targets)] for key, cells in rows.items()]
         return [["op", "variant", *targets], *body]
-
-    def _table(self) -> str:
-        from rich.console import Console
-        from rich.table import Table
-
-        header, *rows = self._rows()
-        table = Table(*header, box=None, pad_edge=False)
-        for row in rows:
-            table.add_row(*row)
-        text = io.StringIO()
-        Console(file=text, width=400, color_system=None, force_jupyter=False).print(table)
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines()) if rows else ""
 
     def _failures(self) -> list[str]:
         alike: dict[Failure, list[Failure]] = {}

@@ -18,13 +18,13 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from oarlock.builder import cache_root, cache_writer, files
+from oarlock.builder import cache_root, cache_writer, hashing
 from oarlock.checker.inputs.space import Plan, frozen
 from oarlock.checker.sandbox.worker import Run
-from oarlock.checker.sources import Source
+from oarlock.checker.serialization import Source
 from oarlock.checker.trials.triage import Evidence
-from oarlock.checker.trials.trial import Call
-from oarlock.op_registry.files import write_file
+from oarlock.checker.trials.trial import Invocation
+from oarlock.op_registry import files
 
 FORMAT_VERSION = 1
 _SETTINGS = ("CXX", "CXXFLAGS", "CUDACXX", "OARLOCK_CUDA_ARCHS")
@@ -66,7 +66,7 @@ def decode(record: dict[str, Any]) -> Evidence:
     choices = {name: frozen(value) for name, value in plan["choices"].items()}
     return Evidence(
         Plan(plan["dtypes"], choices, plan["regimes"], plan["seed"], frozen(plan["drawn"])),
-        Call(
+        Invocation(
             record["level"], Run(**run | {"unwanted": tuple(run["unwanted"])}), (*record["after"],)
         ),
         record["sanitizer"],
@@ -76,7 +76,7 @@ def decode(record: dict[str, Any]) -> Evidence:
 
 
 def _folder(source: Source) -> str:
-    key = files.digest_of(*map(source.get, ("library", "schema", "recipe", "built")))
+    key = hashing.digest_of(*map(source.get, ("library", "schema", "recipe", "built")))
     return os.path.join(cache_root(), f"failures-{FORMAT_VERSION}", f"{source['op'][:80]}-{key}")
 
 
@@ -101,7 +101,7 @@ def save(source: Source, device: str, failures: Iterable[Evidence]) -> None:
             os.makedirs(_folder(source), exist_ok=True)
             name = f"{device}-{evidence.call.level}-{evidence.call.run.variant}.json"
             path = os.path.join(_folder(source), name)
-            write_file(path, json.dumps(encode(evidence)).encode())
+            files.write_file(path, json.dumps(encode(evidence)).encode())
             stale.discard(path)
         for path in stale:
             os.remove(path)
@@ -112,13 +112,13 @@ def write_script(source: Source, failure: dict[str, Any]) -> str:
     settings = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
     data = {**failure, "source": source, "environment": settings, "version": FORMAT_VERSION}
     text = _SCRIPT.format(failure=pprint.pformat(data, width=100, sort_dicts=False)).encode()
-    name = f"repro_{files.digest(text)[:12]}.py"
+    name = f"repro_{hashing.digest(text)[:12]}.py"
     try:
         os.makedirs(_folder(source), exist_ok=True)
         path = os.path.join(_folder(source), name)
-        write_file(path, text)
+        files.write_file(path, text)
     except OSError:
         path = os.path.join(tempfile.mkdtemp(prefix="oarlock-"), name)
-        write_file(path, text)
+        files.write_file(path, text)
     cache_writer.trim_if_due()
     return path

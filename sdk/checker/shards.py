@@ -1,4 +1,4 @@
-"""Splits a check into parts, runs them, and draws the conclusion."""
+"""Splits a check into shards, runs them, and draws the conclusion."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from typing import Any
 
 from oarlock.builder import Recipe
 from oarlock.builder.cache import builds_folder
-from oarlock.checker import saved_failures, sources
+from oarlock.checker import saved_failures, serialization
 from oarlock.checker.references import Function, Modules, find_reference, reference_files
 from oarlock.checker.report import Coverage, Failure, Findings, Report
-from oarlock.checker.sandbox import cuda_builds as device_builds
+from oarlock.checker.sandbox import cuda_builds
 from oarlock.checker.sandbox.builds import Builds
 from oarlock.checker.trials.campaign import Campaign, Effort
 from oarlock.checker.trials.trial import has_variants, make_subject
@@ -34,7 +34,7 @@ DEVICES = ("cpu", "cudasim", "cuda")
 
 
 @dataclass(frozen=True)
-class Part:
+class Shard:
     """A share of one op's check on one device. A process that sees these files can unpickle it."""
 
     op: Op
@@ -43,14 +43,14 @@ class Part:
     effort: Effort
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore_part, (sources.describe(self.op, self.reference), self.effort)
+        return _restore_shard, (serialization.describe(self.op, self.reference), self.effort)
 
 
-def _restore_part(source: sources.Source, effort: Effort) -> Part:
-    op, reference = sources.restore(source)
+def _restore_shard(source: serialization.Source, effort: Effort) -> Shard:
+    op, reference = serialization.restore(source)
     if op is None:
         raise ValueError(f"{source['library']} no longer has the op {source['op']}")
-    return Part(op, reference, effort)
+    return Shard(op, reference, effort)
 
 
 def split(
@@ -62,8 +62,8 @@ def split(
     sanitizers: bool = True,
     devices: str | Iterable[str] | None = None,
     shares: int = 1,
-) -> list[Part]:
-    """The arguments of `check` as independent parts, `shares` of them for each op and device."""
+) -> list[Shard]:
+    """The arguments of `check` as independent shards, `shares` of them for each op and device."""
     if not isinstance(target, Op | Library):
         raise TypeError(f"check: expected an op or a library, got {type(target).__name__}")
     if budget is not None and not 0 < budget < math.inf:
@@ -89,7 +89,7 @@ def split(
             effort, scale=min(seconds / _SECONDS_PER_SCALE, _MOST_SCALE), seconds=seconds
         )
     return [
-        Part(op, given.get(op.__name__), replace(effort, share=(i, shares), device=device))
+        Shard(op, given.get(op.__name__), replace(effort, share=(i, shares), device=device))
         for device in chosen
         for op in ops
         for i in range(shares)
@@ -116,72 +116,76 @@ def _forward(op: Op) -> Op:
     return _forward(below) if below else introspection.library_of(op)[op.__name__]
 
 
-def run_parts(parts: Sequence[Part], progress: Progress = lambda *_: None) -> Iterator[Findings]:
-    """The findings of each part. Parts of one library share its builds and child processes."""
+def run_shards(shards: Sequence[Shard], progress: Progress = lambda *_: None) -> Iterator[Findings]:
+    """The findings of each shard. Shards of one library share its builds and child processes."""
     modules: Modules = {}
     with contextlib.ExitStack() as stack:
         builds_of = functools.cache(lambda *args: stack.enter_context(Builds(*args)))
         background = stack.enter_context(ThreadPoolExecutor(1))
         # Without a card, all that can be done for one is to compile, and that needn't hold us up.
         compiled = functools.cache(lambda library: background.submit(_compile_for_a_card, library))
-        for part in parts:
-            if part.effort.device == "cuda":
-                compiled(introspection.library_of(part.op))
-        for part in parts:
-            name, library = part.op.__name__, introspection.library_of(part.op)
-            device = part.effort.device
+        for shard in shards:
+            if shard.effort.device == "cuda":
+                compiled(introspection.library_of(shard.op))
+        for shard in shards:
+            name, library = shard.op.__name__, introspection.library_of(shard.op)
+            device = shard.effort.device
             progress(f"{name}: building", 0)
             if device == "cuda" and (cuda.missing() or compiled(library).exception()):
-                yield _without_running(part, compiled(library), parts)
+                yield _without_running(shard, compiled(library), shards)
             elif device == "cudasim" and (error := introspection.obstacle(library, device)):
-                yield _beyond_the_simulator(part, error, parts)
-            elif not has_variants(part.op, device):
+                yield _beyond_the_simulator(shard, error, shards)
+            elif not has_variants(shard.op, device):
                 yield Findings(name)
-            elif problem := _unusable(part.op, part.reference or find_reference(part.op, modules)):
-                yield Findings(name, [_whole_failure(part, name, "", "reference", problem)])
+            elif problem := _unusable(
+                shard.op, shard.reference or find_reference(shard.op, modules)
+            ):
+                yield Findings(name, [_whole_failure(shard, name, "", "reference", problem)])
             else:
-                reference = part.reference or find_reference(part.op, modules)
+                reference = shard.reference or find_reference(shard.op, modules)
                 assert reference is not None
-                builds = builds_of(library, part.effort.sanitizers, device)
-                subject = make_subject(part.op, reference, device, modules)
+                builds = builds_of(library, shard.effort.sanitizers, device)
+                subject = make_subject(shard.op, reference, device, modules)
                 title = name if device == "cpu" else f"{name} on {device}"
                 campaign = Campaign(
-                    subject, builds, part.effort, functools.partial(progress, title)
+                    subject, builds, shard.effort, functools.partial(progress, title)
                 )
-                yield _run(part, campaign)
+                yield _run(shard, campaign)
 
 
 def _compile_for_a_card(library: Library) -> str | None:
     origin = introspection.origin_of(library)
-    return device_builds.compile_for_a_card(origin) if isinstance(origin, Recipe) else None
+    return cuda_builds.compile_for_a_card(origin) if isinstance(origin, Recipe) else None
 
 
-def _without_running(part: Part, compiled: Future[str | None], parts: Sequence[Part]) -> Findings:
-    findings = Findings(part.op.__name__)
-    name = introspection.name_of(introspection.library_of(part.op))
+def _without_running(
+    shard: Shard, compiled: Future[str | None], shards: Sequence[Shard]
+) -> Findings:
+    findings = Findings(shard.op.__name__)
+    name = introspection.name_of(introspection.library_of(shard.op))
     try:
         archs = compiled.result()
     except BuildError as error:
         findings.failures.append(
-            _whole_failure(part, name, "", "build", f"nvcc refuses it: {error}")
+            _whole_failure(shard, name, "", "build", f"nvcc refuses it: {error}")
         )
         return findings
-    if any(other.effort.device == "cudasim" for other in parts):
+    if any(other.effort.device == "cudasim" for other in shards):
         findings.note("there is no GPU here, so CUDA kernels are left to the simulator (cudasim)")
     else:
         findings.skipped.append(f"the CUDA kernels of {name} cannot run: {cuda.missing()}")
     if archs:
         findings.note(f"nvcc compiles the CUDA sources for {archs}")
-    elif isinstance(introspection.origin_of(introspection.library_of(part.op)), Recipe):
+    elif isinstance(introspection.origin_of(introspection.library_of(shard.op)), Recipe):
         findings.note("there is no nvcc here, so nothing shows that it would take the CUDA sources")
     return findings
 
 
-def _beyond_the_simulator(part: Part, error: str, parts: Sequence[Part]) -> Findings:
-    findings = Findings(part.op.__name__)
-    origin = introspection.origin_of(introspection.library_of(part.op))
-    reason = device_builds.why_skipped(origin, error)
-    if not cuda.missing() and any(other.effort.device == "cuda" for other in parts):
+def _beyond_the_simulator(shard: Shard, error: str, shards: Sequence[Shard]) -> Findings:
+    findings = Findings(shard.op.__name__)
+    origin = introspection.origin_of(introspection.library_of(shard.op))
+    reason = cuda_builds.why_skipped(origin, error)
+    if not cuda.missing() and any(other.effort.device == "cuda" for other in shards):
         findings.note(f"the simulator was skipped, so races were not looked for: {reason}")
     else:
         findings.skipped.append(reason)
@@ -205,18 +209,20 @@ def _unusable(op: Op, reference: Function | None) -> str | None:
     return None
 
 
-def _run(part: Part, campaign: Campaign) -> Findings:
-    source = sources.describe(part.op, part.reference)
-    device = part.effort.device
+def _run(shard: Shard, campaign: Campaign) -> Findings:
+    source = serialization.describe(shard.op, shard.reference)
+    device = shard.effort.device
     campaign.run(saved_failures.load(source, device))
     evidence = campaign.evidence
-    if evidence or part.effort.share[1] == 1:
+    if evidence or shard.effort.share[1] == 1:
         saved_failures.save(source, device, [found for found in evidence.values() if found.alone])
     for depth, level in enumerate(campaign.subject.levels):
         for variant in level.variants:
             if found := evidence.get((depth, variant.label)):
                 record = (
-                    saved_failures.encode(found) if found.alone else {"effort": asdict(part.effort)}
+                    saved_failures.encode(found)
+                    if found.alone
+                    else {"effort": asdict(shard.effort)}
                 )
                 repro = saved_failures.write_script(source, record)
                 failure = Failure(level.name, variant.label, found.kind, found.message, repro)
@@ -224,25 +230,25 @@ def _run(part: Part, campaign: Campaign) -> Findings:
     return campaign.findings
 
 
-def _whole_failure(part: Part, op: str, variant: str, kind: str, message: str) -> Failure:
-    effort = asdict(replace(part.effort, share=(0, 1)))
+def _whole_failure(shard: Shard, op: str, variant: str, kind: str, message: str) -> Failure:
+    effort = asdict(replace(shard.effort, share=(0, 1)))
     repro = saved_failures.write_script(
-        sources.describe(part.op, part.reference), {"effort": effort}
+        serialization.describe(shard.op, shard.reference), {"effort": effort}
     )
     return Failure(op, variant, kind, message, repro)
 
 
-def conclude(parts: Sequence[Part], results: Sequence[Findings]) -> Report:
-    """The report of a check, from its parts and their findings."""
-    merged: dict[tuple[str, str], tuple[Part, Findings]] = {}
-    for part, findings in zip(parts, results, strict=True):
-        merged.setdefault((part.op.name, part.effort.device), (part, Findings(findings.op)))[1].add(
-            findings
-        )
+def conclude(shards: Sequence[Shard], results: Sequence[Findings]) -> Report:
+    """The report of a check, from its shards and their findings."""
+    merged: dict[tuple[str, str], tuple[Shard, Findings]] = {}
+    for shard, findings in zip(shards, results, strict=True):
+        merged.setdefault((shard.op.name, shard.effort.device), (shard, Findings(findings.op)))[
+            1
+        ].add(findings)
     failures: dict[Failure, Failure] = {}
     coverage, notes, skipped, sanitizers = [], [], [], set()
-    for part, findings in merged.values():
-        for found in findings.failures or [_whole_failure(part, *x) for x in _doubts(findings)]:
+    for shard, findings in merged.values():
+        for found in findings.failures or [_whole_failure(shard, *x) for x in _doubts(findings)]:
             failures.setdefault(replace(found, repro=""), found)
         failed = {(failure.op, failure.variant) for failure in findings.failures}
         for key, tally in findings.tallies.items():
@@ -252,13 +258,13 @@ def conclude(parts: Sequence[Part], results: Sequence[Findings]) -> Report:
         skipped += findings.skipped
         sanitizers |= findings.sanitizers
     if not (failures or coverage or skipped):
-        skipped.append(f"{parts[0].op.__name__} has no kernel on the devices that were chosen")
+        skipped.append(f"{shards[0].op.__name__} has no kernel on the devices that were chosen")
     return Report(
         list(failures.values()),
         coverage,
         list(dict.fromkeys(notes)),
         sorted(sanitizers),
-        parts[0].effort.seed,
+        shards[0].effort.seed,
         list(dict.fromkeys(skipped)),
     )
 

@@ -6,19 +6,17 @@ import contextlib
 import inspect
 import os
 import pickle
-import site
 import sys
-import sysconfig
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from oarlock import builder
-from oarlock.builder import Recipe, cache, files, prebuilt
+from oarlock.builder import Recipe, cache, hashing, prebuilt
+from oarlock.builder.linking import installed
 from oarlock.builder.recipe import parse_flags
-from oarlock.op_registry import introspection
+from oarlock.op_registry import files, introspection
 from oarlock.op_registry.errors import BuildError
-from oarlock.op_registry.files import write_file
 from oarlock.op_registry.library import Library
 
 
@@ -33,7 +31,7 @@ class Shipment(NamedTuple):
     @property
     def root(self) -> str:
         """That folder, on the machine that asks."""
-        key = files.digest_of([(path, files.digest(x)) for path, x in self.contents.items()])
+        key = hashing.digest_of([(path, hashing.digest(x)) for path, x in self.contents.items()])
         return os.path.join(cache.builds_folder(), "shipments", key)
 
 
@@ -71,7 +69,7 @@ def unpack(shipment: Shipment) -> Library:
     for path, data in shipment.contents.items():
         if files.read(root + path) != data:
             os.makedirs(os.path.dirname(root + path), exist_ok=True)
-            write_file(root + path, data)
+            files.write_file(root + path, data)
     cache.mark_used(root)
 
     def moved(path: str) -> str:
@@ -104,9 +102,8 @@ def pickle_function(function: Callable[..., Any] | None) -> bytes:
     import cloudpickle  # type: ignore[import-untyped]
 
     module = inspect.getmodule(function) if inspect.isfunction(function) else None
-    installed = (sysconfig.get_path("stdlib"), *site.getsitepackages())
     with contextlib.ExitStack() as stack:
-        if module and not str(getattr(module, "__file__", "")).startswith(installed):
+        if module and not installed.is_module(str(getattr(module, "__file__", ""))):
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:

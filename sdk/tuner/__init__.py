@@ -3,8 +3,8 @@
 | step | modules |
 |---|---|
 | what to try, and on what | `candidates`, `inputs`, `sizes` |
-| trying one, in a child process | `rig`, `stopwatch`, `verdicts` |
-| choosing | `logbook`, `guide`, `search` |
+| trying one, in a child process | `runner`, `stopwatch`, `verdicts` |
+| choosing | `logbook`, `model`, `search` |
 | `ol.tune` | `tuning`, `session`, `records`; on a cluster, `remote` |
 | `oarlock bench` | `comparison` |
 | telling the user | `result`, `page`, `plot` |

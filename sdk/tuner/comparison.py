@@ -16,12 +16,14 @@ from oarlock.checker.arrays import Arguments, flatten, name_of
 from oarlock.checker.references import find_reference
 from oarlock.op_registry import _native, cuda, introspection
 from oarlock.op_registry.op import Op
+from oarlock.op_registry.text import count, duration, table
 from oarlock.progress import Progress
-from oarlock.tuner import inputs, timing_worker
+from oarlock.tuner import inputs
 from oarlock.tuner.candidates import Candidate, applicable, chosen_by, untuned
-from oarlock.tuner.result import Trial, count, duration, table
-from oarlock.tuner.runner import Rig, checked_budget
-from oarlock.tuner.samples import Logbook
+from oarlock.tuner.measuring import timing_worker
+from oarlock.tuner.measuring.runner import Runner, checked_budget
+from oarlock.tuner.result import Trial
+from oarlock.tuner.search.samples import SampleLog
 
 BUDGET_SECONDS = 2.0
 REFERENCE = "numpy"
@@ -89,17 +91,17 @@ def compare(
 ) -> Comparison:
     """Verifies each variant, then times them and the reference in turns, within the budget."""
     budget = checked_budget("bench", budget)
-    with Rig(op, arguments, find_reference(op), budget) as rig:
-        contenders, log = _contenders(op, arguments), Logbook(rig)
+    with Runner(op, arguments, find_reference(op), budget) as runner:
+        contenders, log = _contenders(op, arguments), SampleLog(runner)
         for candidate in contenders.values():
             with log.trying(candidate):
-                rig.verify(candidate)
-        if rig.is_crowded(inputs.thread_cap(op)):
-            rig.notes.append("other programs are using the CPUs, so these times may be too long")
-        deadline = rig.now() + budget
+                runner.verify(candidate)
+        if runner.is_crowded(inputs.thread_cap(op)):
+            runner.notes.append("other programs are using the CPUs, so these times may be too long")
+        deadline = runner.now() + budget
 
         def up_to(most: int) -> Iterator[int]:
-            return itertools.takewhile(lambda i: not i or rig.now() < deadline, range(most))
+            return itertools.takewhile(lambda i: not i or runner.now() < deadline, range(most))
 
         reference, changed = [], timing_worker.changed_by(op)
         for turn in up_to(_TURNS):
@@ -107,7 +109,7 @@ def compare(
             time.sleep(_PAUSE_SECONDS)
             for _ in up_to(_ROUNDS):
                 log.time_round(log.samples)
-            if function := rig.reference:
+            if function := runner.reference:
                 with np.errstate(all="ignore"):
                     reference += [
                         timing_worker.time_calls(function, arguments, changed)
@@ -120,7 +122,7 @@ def compare(
         bytes=_traffic(op, arguments),
         trials={name: log.trial(x) for name, x in contenders.items()},
         reference_seconds=min(reference, default=None),
-        notes=rig.notes,
+        notes=runner.notes,
     )
 
 

@@ -88,8 +88,8 @@ def sibling(
         if is_float(x.dtype) and x.size > 1 and (x == x.flat[0]).all():
             return values.fill("unit", shapes[label], x.dtype, rng)
         axes = zip(shapes[label], x.shape, strict=True)
-        picks = (np.arange(new) * min(new, old) // max(new, 1) for new, old in axes)
-        return np.asarray(x[np.ix_(*picks)])
+        indices = (np.arange(new) * min(new, old) // max(new, 1) for new, old in axes)
+        return np.asarray(x[np.ix_(*indices)])
 
     other = resized(_ragged_shapes(op, arguments, lambda x: not accepts or accepts(resized(x))))
     pairs = zip(flatten(arguments).values(), flatten(other).values(), strict=True)

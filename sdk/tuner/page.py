@@ -6,11 +6,13 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
-from xml.etree.ElementTree import Element, tostring
+from xml.etree.ElementTree import Element
 
+from oarlock.op_registry.html_page import add, new_page, page_text
+from oarlock.op_registry.text import count, duration
 from oarlock.tuner.comparison import REFERENCE, TUNED, Comparison
-from oarlock.tuner.plot import COLOURS, Point, Series, add, draw
-from oarlock.tuner.result import Result, count, duration
+from oarlock.tuner.plot import COLOURS, Point, Series, draw
+from oarlock.tuner.result import Result
 
 T = TypeVar("T", Comparison, Result)
 
@@ -48,13 +50,7 @@ def render(
     title: str, comparisons: Sequence[Comparison], results: Sequence[Result], bandwidth: float
 ) -> str:
     """For each op: time against size, a table for each size, and each search."""
-    html = Element("html", lang="en")
-    head, body = add(html, "head"), add(html, "body")
-    add(head, "meta", charset="utf-8")
-    add(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
-    add(head, "title", title)
-    add(head, "style", _STYLE)
-    add(body, "h1", title)
+    html, body = new_page(title, _STYLE)
     if comparisons:
         add(body, "p", f"{comparisons[0].device}. {describe_bandwidth(bandwidth)}.", "faint")
     for op, own in _by_op(comparisons).items():
@@ -74,7 +70,7 @@ def render(
                 _plot_search(body, result)
                 _table(body, result.rows())
             _paragraphs(body, result.failures(), "failed")
-    return f"<!DOCTYPE html>\n{tostring(html, 'unicode', method='html')}\n"
+    return page_text(html)
 
 
 def describe_bandwidth(bandwidth: float) -> str:

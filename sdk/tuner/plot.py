@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
-from xml.etree.ElementTree import Element, SubElement
+from xml.etree.ElementTree import Element
 
-from oarlock.tuner.result import duration
+from oarlock.op_registry.html_page import add
+from oarlock.op_registry.text import duration
 
 COLOURS = 8
 """The style sheet has the classes `c0` to `c7`."""
@@ -31,14 +32,6 @@ class Series(NamedTuple):
     name: str
     style: str
     points: Sequence[Point]
-
-
-def add(parent: Element, tag: str, text: str = "", css: str = "", **attributes: object) -> Element:
-    """A new child. Whatever its text and attributes hold, they are written as text."""
-    values = {k: f"{v:.1f}" if isinstance(v, float) else str(v) for k, v in attributes.items()}
-    child = SubElement(parent, tag, values | ({"class": css} if css else {}))
-    child.text = text
-    return child
 
 
 def draw(

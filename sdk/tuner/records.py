@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from oarlock.builder import files
+from oarlock.builder import hashing
 from oarlock.op_registry import _native, locks
 from oarlock.op_registry.files import is_stream, write_file
 
@@ -54,7 +54,7 @@ def _merge_into(path: str, lines: list[str]) -> None:
         mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
         if was_damaged:
             old = file.read()
-            write_file(f"{path}.damaged-{files.digest(old)[:8]}", old, mode)
+            write_file(f"{path}.damaged-{hashing.digest(old)[:8]}", old, mode)
         write_file(path, text)
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import io
-import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from oarlock.op_registry import markup
+from oarlock.op_registry.text import count, duration, table
 
 FORMAT_VERSION = 1
 TIE = 1.05
@@ -162,32 +160,3 @@ class Result:
             markup.paragraph(f"saved to {self.saved_to}") if self.saved_to else "",
             *(other._repr_html_() for other in self.others),
         )
-
-
-def count(number: int, noun: str) -> str:
-    """As in "1 thread" and "2 threads"."""
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def duration(seconds: float) -> str:
-    """Three digits and a unit."""
-    if not math.isfinite(seconds):
-        return "-"
-    units = (("s", 1.0), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9))
-    unit, size = next((x for x in units if seconds >= 0.9995 * x[1]), units[-1])
-    return f"{seconds / size:.3g} {unit}"
-
-
-def table(rows: Sequence[Iterable[str]]) -> str:
-    """Plain text, with the first row as its header, and numbers between the outer columns."""
-    from rich.console import Console
-    from rich.table import Table
-
-    grid = Table(*rows[0], box=None, pad_edge=False)
-    for column in grid.columns[1:-1]:
-        column.justify = "right"
-    for row in rows[1:]:
-        grid.add_row(*row)
-    text = io.StringIO()
-    Console(file=text, width=400, color_system=None, force_jupyter=False, markup=False).print(grid)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

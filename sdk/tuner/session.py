@@ -10,9 +10,9 @@ from oarlock.op_registry import _native
 from oarlock.op_registry.op import Op
 from oarlock.tuner import inputs
 from oarlock.tuner.candidates import NodeUse, candidates_for, chosen_by, for_node
+from oarlock.tuner.measuring.runner import Runner
 from oarlock.tuner.result import Result
-from oarlock.tuner.runner import Rig
-from oarlock.tuner.search import Search
+from oarlock.tuner.search.selection import Search
 
 # However long the reference took, the search gets this share of the budget.
 _LEAST_SEARCH = 0.6
@@ -28,18 +28,20 @@ def tune_here(
     node: NodeUse | None = None,
 ) -> Result:
     """`arguments` come from `copy_arguments`; `cap` is the most threads that a call may use."""
-    with Rig(op, arguments, reference or find_reference(op), budget, node and node.varying) as rig:
+    with Runner(
+        op, arguments, reference or find_reference(op), budget, node and node.varying
+    ) as runner:
         candidates = candidates_for(op, arguments, cap)
         incumbent = chosen_by(op, arguments)
         if node and incumbent == candidates[0]:  # With a record, that is what the node runs.
             candidates = for_node(candidates, node)
             incumbent = candidates[0]
-        seconds = max(rig.started + budget - rig.now(), _LEAST_SEARCH * budget)
-        search = Search(rig, candidates, seconds, incumbent, progress)
+        seconds = max(runner.started + budget - runner.now(), _LEAST_SEARCH * budget)
+        search = Search(runner, candidates, seconds, incumbent, progress)
         best, settled, gain = search.run()
-        taken = rig.now() - rig.started
+        taken = runner.now() - runner.started
 
-    notes = rig.notes + search.notes
+    notes = runner.notes + search.notes
     record = None
     if best and (settled or incumbent in search.log.failures):
         key = inputs.key_of(op, arguments, cap)

@@ -15,8 +15,8 @@ from oarlock.op_registry.op import Op
 from oarlock.progress import progress_bar
 from oarlock.tuner import inputs, records
 from oarlock.tuner.candidates import NodeUse
+from oarlock.tuner.measuring.runner import checked_budget
 from oarlock.tuner.result import Result
-from oarlock.tuner.runner import checked_budget
 from oarlock.tuner.session import tune_here
 
 BUDGET_SECONDS = 10.0
@@ -70,7 +70,7 @@ def tune_call(
             advance = functools.partial(progress, op.name)
             found = [tune_here(op, arguments, reference, budget, cap, advance, node)]
         else:
-            from oarlock.tuner.remote import tune_on_fleet
+            from oarlock.tuner.dask_tuning import tune_on_fleet
 
             found = tune_on_fleet(client, op, arguments, reference, budget, progress, node)
         # Each is saved as it comes, whatever becomes of the rest.

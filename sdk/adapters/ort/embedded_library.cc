@@ -77,7 +77,7 @@ std::string in_memory(const std::string& name, std::string_view bytes) {
 
 }  // namespace
 
-Cargo open_cargo() {
+EmbeddedLibrary open_embedded_library() {
   Dl_info self;
   if (!dladdr(&api_table, &self)) core::fail(Fault::kLibrary, "cannot find the library's own file");
   const Sections sections = read_sections(self.dli_fname);
@@ -93,11 +93,11 @@ Cargo open_cargo() {
     return core::open_shared_object(path, target);
   };
   const core::Library::Identity identity{name, name, text("fingerprint")};
-  Cargo cargo{std::make_shared<core::Library>(identity, targets, source), {}};
+  EmbeddedLibrary embedded{std::make_shared<core::Library>(identity, targets, source), {}};
   for (const auto& [key, value] : sections) {
-    if (key == "op") cargo.ops.emplace_back(value);
+    if (key == "op") embedded.ops.emplace_back(value);
   }
-  return cargo;
+  return embedded;
 }
 
 }  // namespace oarlock::ort

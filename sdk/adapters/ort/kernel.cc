@@ -57,9 +57,9 @@ struct Kernel {
   // Whether the choice prepares from constants alone. Bounded outputs need invoke()'s checks.
   bool can_keep(const core::Choice& choice, const Call& call) const {
     if (!choice.prepare || !core::has_work(call)) return false;
-    const std::vector<int>& picked = choice.prepare->passed;
+    const std::vector<int>& taken = choice.prepare->passed;
     const std::vector<Param>& params = call.schema.params;
-    return std::none_of(picked.begin(), picked.end(), [&](int i) { return varying >> i & 1; }) &&
+    return std::none_of(taken.begin(), taken.end(), [&](int i) { return varying >> i & 1; }) &&
            std::none_of(params.begin(), params.end(), [](const Param& p) { return p.bounded; });
   }
 

@@ -57,11 +57,11 @@ void destroy_kernel(void* kernel);
 void infer_shapes(const Signature& signature, OrtShapeInferContext* node);
 
 // What the file that this code was loaded from carries after its ELF part.
-struct Cargo {
+struct EmbeddedLibrary {
   std::shared_ptr<const core::Library> library;
   std::vector<std::string> ops;  // those to offer
 };
-Cargo open_cargo();
+EmbeddedLibrary open_embedded_library();
 
 inline void check(Status status) {
   if (!status) return;

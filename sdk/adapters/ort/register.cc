@@ -176,12 +176,12 @@ void add_outputs(Overload& overload, const std::vector<DType>& bound) {
 
 // Never destroyed, nor is this code unloaded: a session may outlive the options that hold it.
 OrtCustomOpDomain* make_domain() {
-  const Cargo cargo = open_cargo();
+  const EmbeddedLibrary embedded = open_embedded_library();
   auto* domain =
-      get<OrtCustomOpDomain*>(CreateCustomOpDomain, cargo.library->identity().name.c_str());
-  for (size_t index = 0; index < cargo.library->ops().size(); ++index) {
-    const core::Op op{cargo.library, index};
-    if (!std::count(cargo.ops.begin(), cargo.ops.end(), op.definition().name)) continue;
+      get<OrtCustomOpDomain*>(CreateCustomOpDomain, embedded.library->identity().name.c_str());
+  for (size_t index = 0; index < embedded.library->ops().size(); ++index) {
+    const core::Op op{embedded.library, index};
+    if (!std::count(embedded.ops.begin(), embedded.ops.end(), op.definition().name)) continue;
     const Signature& signature = *new Signature(signature_of(op));
     for (const std::vector<DType>& bound : output_dtypes(signature)) {
       Overload& overload = *new Overload{callbacks(), &signature};

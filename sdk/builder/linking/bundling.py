@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from oarlock.builder import files
 from oarlock.builder.linking import dynamic_section, installed, shared_libraries
 from oarlock.builder.recipe import is_runtime_library
+from oarlock.op_registry import files
 
 # Where the loader looks by itself.
 _SYSTEM_FOLDER = re.compile(r"(/usr)?/lib(32|64)?(/\w+-linux-\w+)?")

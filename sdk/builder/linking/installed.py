@@ -1,8 +1,8 @@
-"""Shared libraries that come with a Python package, Python's environment or the CUDA toolkit.
+"""Tells the user's own files from those installed with Python, a package or the CUDA toolkit.
 
-They are large, often open their neighbours, and a process should have one instance of each. So a
-built library has no copy of one. It has the *place*, such as `torch/lib/libc10.so`, which leaves
-out the folder that differs between machines.
+Installed shared libraries are large, often open their neighbours, and a process should have one
+instance of each. So a built library has no copy of one. It records the *place*, such as
+`torch/lib/libc10.so`, which leaves out the folder that differs between machines.
 """
 
 from __future__ import annotations
@@ -11,9 +11,19 @@ import os
 import re
 import sys
 
-from oarlock.builder import nvcc
-
 _IN_A_PACKAGE = re.compile(r".*/(?:site|dist)-packages/(.+)", re.DOTALL)
+_STDLIB = os.path.join(os.path.dirname(os.__file__), "")
+_PYTHON_LIBS = [os.path.join(prefix, "lib", "") for prefix in (sys.prefix, sys.base_prefix)]
+
+
+def is_module(path: str) -> bool:
+    """Whether a file belongs to the standard library or to an installed package."""
+    return path.startswith(_STDLIB) or _IN_A_PACKAGE.fullmatch(path) is not None
+
+
+def is_library(path: str) -> bool:
+    """Whether a shared library belongs to one of those, to Python's environment or the system."""
+    return path.startswith(("/usr/lib", "/usr/local/", "/lib", *_PYTHON_LIBS)) or is_module(path)
 
 
 def place_of(path: str) -> str | None:
@@ -32,5 +42,6 @@ def find(place: str) -> str | None:
 
 
 def _folders() -> list[str]:
-    own = [os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix)]
-    return [*own, *nvcc.likely_library_folders(), "/usr/local/lib", "/usr/local/lib64"]
+    from oarlock.builder import nvcc
+
+    return [*_PYTHON_LIBS, *nvcc.likely_library_folders(), "/usr/local/lib", "/usr/local/lib64"]

@@ -8,10 +8,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from oarlock.builder import files
 from oarlock.builder.recipe import paths_of
 from oarlock.builder.toolchain import Toolchain
-from oarlock.op_registry import locks
+from oarlock.op_registry import files, locks
 
 _OPTION = "--dependency-file"  # GNU ld has it from 2.35, gold from 2.36 and lld from 12.
 

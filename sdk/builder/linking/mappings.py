@@ -9,8 +9,9 @@ import os
 from ctypes import c_int, c_long, c_size_t, c_void_p
 from typing import NamedTuple
 
-from oarlock.builder import cache, files
-from oarlock.op_registry import locks
+from oarlock.builder import cache, hashing
+from oarlock.op_registry import files, locks
+from oarlock.op_registry.errors import BuildError
 
 # Copying a larger library would slow every load of it.
 _MOST_BYTES_TO_COPY = 16 << 20
@@ -30,6 +31,8 @@ _MAP_FAILED = c_void_p(-1).value
 # By the loader's handle, the digest of each library that runs from a copy.
 _digests: dict[int, str] = {}
 _moving = locks.WorkLock()
+# By their digests, the files in memory that stand in for a cache that cannot be used.
+_in_memory: dict[str, str] = {}
 
 
 class _Mapping(NamedTuple):
@@ -55,10 +58,10 @@ class Loaded(NamedTuple):
     def has_contents_of(self, path: str) -> bool:
         """Whether it is the code that this file has now."""
         if self.handle in _digests:
-            return _digests[self.handle] == files.file_digest(path)
+            return _digests[self.handle] == hashing.file_digest(path)
         return not self.is_deleted and (
             self.path == os.path.realpath(path)
-            or files.file_digest(self.path) == files.file_digest(path)
+            or hashing.file_digest(self.path) == hashing.file_digest(path)
         )
 
 
@@ -80,6 +83,27 @@ def threads() -> set[str]:
     return set(os.listdir("/proc/self/task")) if os.path.isdir("/proc/self/task") else set()
 
 
+def executable_copy(name: str, data: bytes) -> str:
+    """A path under which dlopen gives this very code, and which nobody else writes to."""
+    with contextlib.suppress(BuildError):
+        is_new = not os.path.isdir(
+            os.path.join(cache.builds_folder(), "files", hashing.digest(data))
+        )
+        copy = cache.store_file(name, data)
+        if is_new:
+            from oarlock.builder import cache_writer
+
+            cache_writer.trim_if_due()
+        if not os.statvfs(copy).f_flag & os.ST_NOEXEC:
+            return copy
+    if (digest := hashing.digest(data)) not in _in_memory:
+        with open(os.memfd_create(name), "wb", closefd=False) as file:
+            file.write(data)
+            # dlopen knows a library by its path, and others may have used the plain spelling.
+            _in_memory.setdefault(digest, f"/proc/self/./fd/{file.fileno()}")
+    return _in_memory[digest]
+
+
 def move_to_copy(path: str) -> None:
     """Backs a library's memory by a copy of its file. No thread may be running in it.
 
@@ -94,11 +118,11 @@ def move_to_copy(path: str) -> None:
         if not data or not loaded or loaded.is_deleted or loaded.handle in _digests:
             os.close(original)
             return
-        with open(cache.executable_copy(os.path.basename(path), data), "rb") as copy:
+        with open(executable_copy(os.path.basename(path), data), "rb") as copy:
             for mapping in _mappings():
                 if mapping.path == loaded.path and mapping.permissions[::3] == "rp":
                     _remap(mapping, copy.fileno())
-        _digests[loaded.handle] = files.digest(data)
+        _digests[loaded.handle] = hashing.digest(data)
 
 
 def _remap(old: _Mapping, descriptor: int) -> None:

@@ -9,16 +9,15 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator
 
-from oarlock.builder import cache, files
-from oarlock.builder.linking import dynamic_section, elf, mappings
+from oarlock.builder import hashing
+from oarlock.builder.linking import dynamic_section, elf, installed, mappings
 from oarlock.builder.linking.dynamic_section import Needs
 from oarlock.builder.recipe import is_runtime_library
+from oarlock.op_registry import files
 
 _ORIGIN = re.compile(r"\$ORIGIN\b|\$\{ORIGIN\}")
-_INSTALLED = ("/usr/lib", "/usr/local/", "/lib", f"{sys.prefix}/lib/", f"{sys.base_prefix}/lib/")
 
 
 class SharedLibraries:
@@ -28,7 +27,9 @@ class SharedLibraries:
     """
 
     def __init__(
-        self, places: Iterable[str] = (), store: Callable[[str, bytes], str] = cache.executable_copy
+        self,
+        places: Iterable[str] = (),
+        store: Callable[[str, bytes], str] = mappings.executable_copy,
     ) -> None:
         self._places, self._store = {os.path.basename(place): place for place in places}, store
         self._copies: dict[str, str | None] = {}
@@ -40,6 +41,12 @@ class SharedLibraries:
         needs = dynamic_section.needs_of(data)
         names = origins_in(path, needs) | self._copies_for(path, needs)
         return dynamic_section.renamed(data, names) if names else data
+
+    def path_to_open(self, path: str) -> str:
+        """This shared object's own path, or that of its `relinked` copy if it needs one."""
+        data = files.read(path) or b""
+        relinked = self.relinked(path, data)
+        return path if relinked is data else self._store(os.path.basename(path), relinked)
 
     def protect(self) -> None:
         """After the load: lets the libraries that it brought in survive being copied over."""
@@ -60,8 +67,6 @@ class SharedLibraries:
         """The path of a library for which the loader has no folder to look in."""
         if name not in self._places:
             return None
-        from oarlock.builder.linking import installed
-
         loaded = mappings.loaded_as(name)
         return (
             loaded.path if loaded and not loaded.is_deleted else installed.find(self._places[name])
@@ -71,7 +76,7 @@ class SharedLibraries:
         """None if the loader will give the right code by itself."""
         loaded = mappings.loaded_as(name) or (mappings.loaded_as(path) if path else None)
         is_beside = path and os.path.dirname(path) == os.path.dirname(user)
-        if path is None or (_is_installed(path) and not is_beside):
+        if path is None or (installed.is_library(path) and not is_beside):
             # Packages share one instance, whoever brought it, for as long as its file is there.
             if not loaded or not loaded.is_replaced:
                 return None
@@ -79,13 +84,13 @@ class SharedLibraries:
         needs = dynamic_section.needs_of_file(path)
         copies = self._copies_for(path, needs)
         if not copies and not loaded:
-            self._about_to_load += [] if _is_installed(path) else [path]
+            self._about_to_load += [] if installed.is_library(path) else [path]
             return None
         if loaded and not copies and loaded.has_contents_of(path):
             return None
         data = files.read(path) or b""
         elf.targets_in(path, data)  # It may be half written.
-        names = origins_in(path, needs) | copies | {needs.soname: files.digest(data)}
+        names = origins_in(path, needs) | copies | {needs.soname: hashing.digest(data)}
         return self._store(os.path.basename(path), dynamic_section.renamed(data, names))
 
 
@@ -111,7 +116,3 @@ def _candidates(name: str, user: str, needs: Needs) -> Iterator[str]:
 
 def _from(user: str, text: str) -> str:
     return _ORIGIN.sub(lambda _: os.path.dirname(user), text)
-
-
-def _is_installed(path: str) -> bool:
-    return path.startswith(_INSTALLED) or "/site-packages/" in path

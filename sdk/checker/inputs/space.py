@@ -113,11 +113,11 @@ class Space:
             if isinstance(default, float):
                 values += [10 * default, default / 2]
         if param.is_list:
-            picks = random.Random(0)
+            rng = random.Random(0)
             length = len(default or ())
             lengths = [length] * 9 if length else [2, 1, 3] * 3
-            values = [tuple(picks.choices(values[:4], k=k)) for k in lengths] + [
-                tuple(picks.choices(values[:9], k=k)) for k in (0, 1, 2, 3, 4, *lengths[:3])
+            values = [tuple(rng.choices(values[:4], k=k)) for k in lengths] + [
+                tuple(rng.choices(values[:9], k=k)) for k in (0, 1, 2, 3, 4, *lengths[:3])
             ]
         first = [] if default is None else [default]
         return _distinct([*first, *values[:1], *[None] * param.optional, *values])

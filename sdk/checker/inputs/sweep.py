@@ -45,7 +45,7 @@ Dtypes = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Wish:
+class PlanSpec:
     """What a plan is for. The rest of it is small and random."""
 
     pins: Choices = field(default_factory=dict)
@@ -64,9 +64,9 @@ def dtype_choices(variants: Sequence[Variant]) -> list[Dtypes]:
     found: list[Dtypes] = []
     names = sorted(NUMPY_NAMES, key=lambda name: name != "f32")
     for bound in (bound for variant in variants for bound in variant.dtypes):
-        for turn in range(len(names) if None in bound.values() else 1):
+        for shift in range(len(names) if None in bound.values() else 1):
             dtypes = {
-                variable: dtype or names[turn * (2 * i + 1) % len(names)]
+                variable: dtype or names[shift * (2 * i + 1) % len(names)]
                 for i, (variable, dtype) in enumerate(bound.items())
             }
             if dtypes not in found:
@@ -102,43 +102,43 @@ class Sweep:
         conditions = dict.fromkeys(v.condition for v in self.variants if v.condition)
         goals = [goal for goal in conditions if self.space.can_evaluate(goal)]
         essential = list(self._essential())
-        essential += [replace(wish, goal=goal) for goal in goals for wish in essential]
-        yield from ((plan, True) for wish in essential if (plan := self.plan(wish)))
+        essential += [replace(spec, goal=goal) for goal in goals for spec in essential]
+        yield from ((plan, True) for spec in essential if (plan := self.plan(spec)))
         for done in range(math.ceil(scale)):
             share = min(1, scale - done)
             kinds = [self._sizes(), self._longer(), self._tiles()]
             kinds += [self._values(), self._exact_ties(), self._options()]
             lists = [list(kind) for kind in (*kinds, self._random(share))]
-            everything = [wish for wishes in lists for wish in wishes]
+            everything = [spec for specs in lists for spec in specs]
             for goal in goals:
                 sample = self._rng.sample(everything, len(everything) // max(2, len(goals)))
-                lists.append([replace(wish, goal=goal) for wish in sample])
+                lists.append([replace(spec, goal=goal) for spec in sample])
             ranked = [
-                (place / len(wishes), wish)
-                for wishes in lists
-                for place, wish in enumerate(self._rng.sample(wishes, len(wishes)))
+                (place / len(specs), spec)
+                for specs in lists
+                for place, spec in enumerate(self._rng.sample(specs, len(specs)))
             ]
-            for rank, wish in sorted(ranked, key=lambda pair: pair[0]):
-                if rank < share and (plan := self.plan(wish)):
+            for rank, spec in sorted(ranked, key=lambda pair: pair[0]):
+                if rank < share and (plan := self.plan(spec)):
                     yield plan, False
 
     def _some_dtypes(self, count: int = _DTYPES_EACH) -> list[Dtypes]:
         return self._rng.sample(self.dtypes, min(count, len(self.dtypes)))
 
-    def _essential(self) -> Iterator[Wish]:
+    def _essential(self) -> Iterator[PlanSpec]:
         for dtypes in self.dtypes:
-            yield Wish(dtypes=dtypes, vary=0)
-            yield Wish(dict.fromkeys(self.axes[:1], 37), dtypes=dtypes)
+            yield PlanSpec(dtypes=dtypes, vary=0)
+            yield PlanSpec(dict.fromkeys(self.axes[:1], 37), dtypes=dtypes)
         for name, options in self.space.options.items():
-            yield from (Wish({name: value}, vary=0) for value in options[1:4])
+            yield from (PlanSpec({name: value}, vary=0) for value in options[1:4])
         for axis in self.axes:
-            yield from (Wish({axis: size}) for size in _ESSENTIAL_SIZES)
+            yield from (PlanSpec({axis: size}) for size in _ESSENTIAL_SIZES)
             if self._on_device and axis in self.linear:
-                yield Wish({axis: LONGER[-1]})  # past a grid's y and z
+                yield PlanSpec({axis: LONGER[-1]})  # past a grid's y and z
         for regime in _ESSENTIAL_REGIMES:
-            yield from (Wish(regime=regime, dtypes=dtypes) for dtypes in self._some_dtypes(2))
+            yield from (PlanSpec(regime=regime, dtypes=dtypes) for dtypes in self._some_dtypes(2))
 
-    def _sizes(self) -> Iterator[Wish]:
+    def _sizes(self) -> Iterator[PlanSpec]:
         knobs = {k for v in self.variants for values in v.knobs.values() for k in values}
         around = {size for k in knobs if 0 < k < LONG for size in (k - 1, k, k + 1, 2 * k + 1)}
         around.update(_DEVICE_SIZES if self._on_device else ())
@@ -146,34 +146,34 @@ class Sweep:
         for axis, size in itertools.product(self.axes, sorted({*SIZES, *around})):
             for dtypes in self._some_dtypes(each) * (3 if size < 2 else 1):
                 if size < _COSTLY or axis in self.linear:
-                    yield Wish({axis: size}, dtypes=dtypes)
+                    yield PlanSpec({axis: size}, dtypes=dtypes)
 
-    def _longer(self) -> Iterator[Wish]:
+    def _longer(self) -> Iterator[PlanSpec]:
         for axis in self.axes:
             for dtypes in self._some_dtypes():
-                yield Wish({axis: LONG}, dtypes=dtypes)
+                yield PlanSpec({axis: LONG}, dtypes=dtypes)
                 # Long sums overflow narrow accumulators only if their terms have one sign.
                 for regime in ("far", "unit", "ties"):
                     size = self._rng.choice((521, LONG)) if axis in self.linear else 263
-                    yield Wish({axis: size}, regime, dtypes=dtypes)
+                    yield PlanSpec({axis: size}, regime, dtypes=dtypes)
             if axis in self.linear:
-                yield from (Wish({axis: size}) for size in LONGER[:-1])
-                yield from (Wish({axis: LONGER[-1]}, dtypes=d) for d in self._some_dtypes(2))
-                yield Wish({axis: LONGER[-2]}, "ties")
+                yield from (PlanSpec({axis: size}) for size in LONGER[:-1])
+                yield from (PlanSpec({axis: LONGER[-1]}, dtypes=d) for d in self._some_dtypes(2))
+                yield PlanSpec({axis: LONGER[-2]}, "ties")
                 if self._on_device:
-                    yield Wish({axis: _DEVICE_LONGEST})
+                    yield PlanSpec({axis: _DEVICE_LONGEST})
 
-    def _tiles(self) -> Iterator[Wish]:
+    def _tiles(self) -> Iterator[PlanSpec]:
         pairs = list(itertools.permutations(self.axes, 2))
         for first, second in self._rng.sample(pairs, min(len(pairs), 12)):
             for sizes in ((19, 35), (67, 131), (263, 70), (32, 64), (0, 0), (1, 1), (9, LONG)):
                 if sizes[1] < _COSTLY or second in self.linear:
-                    yield Wish({first: sizes[0], second: sizes[1]})
+                    yield PlanSpec({first: sizes[0], second: sizes[1]})
         for _ in range(12):
-            yield Wish({axis: self._rng.choice(_MEDIUM) for axis in self.axes})
-        yield Wish(dict.fromkeys(self.axes, 1))
+            yield PlanSpec({axis: self._rng.choice(_MEDIUM) for axis in self.axes})
+        yield PlanSpec(dict.fromkeys(self.axes, 1))
 
-    def _values(self) -> Iterator[Wish]:
+    def _values(self) -> Iterator[PlanSpec]:
         names = [param.name for param in self.space.tensors]
         for regime in REGIMES:
             positional = regime in _POSITIONAL
@@ -185,9 +185,9 @@ class Sweep:
                 for dtypes, only in kinds:
                     wide = self.axes and self._rng.random() < 0.6
                     pins = {self._rng.choice(self.axes): self._rng.choice(_MEDIUM)} if wide else {}
-                    yield Wish(pins, regime, only, dtypes)
+                    yield PlanSpec(pins, regime, only, dtypes)
 
-    def _exact_ties(self) -> Iterator[Wish]:
+    def _exact_ties(self) -> Iterator[PlanSpec]:
         """A tie is real only if the float attributes are exact too."""
         exact = {
             name: [x for x in values if x in (0.5, 1.0, 2.0)]
@@ -197,30 +197,30 @@ class Sweep:
         for regime in ("ties", "halves", "halves", "powers") * (4 if any(exact.values()) else 1):
             pins = {name: self._rng.choice(values) for name, values in exact.items() if values}
             pins |= {axis: self._rng.choice(_MEDIUM) for axis in self.axes[-1:]}
-            yield Wish(pins, regime)
+            yield PlanSpec(pins, regime)
 
-    def _options(self) -> Iterator[Wish]:
+    def _options(self) -> Iterator[PlanSpec]:
         options = self.space.options
         for name, values in options.items():
             for value in values:
-                yield from (Wish({name: value}, dtypes=d) for d in self._some_dtypes(2))
-                yield Wish({name: value}, self._rng.choice(("ties", "halves", "tens")))
+                yield from (PlanSpec({name: value}, dtypes=d) for d in self._some_dtypes(2))
+                yield PlanSpec({name: value}, self._rng.choice(("ties", "halves", "tens")))
         switches = [name for name, values in options.items() if len(values) <= 4]
         for setting in itertools.islice(itertools.product(*(options[n] for n in switches)), 32):
             for dtypes in self._some_dtypes(2):
-                yield Wish(dict(zip(switches, setting, strict=True)), dtypes=dtypes)
+                yield PlanSpec(dict(zip(switches, setting, strict=True)), dtypes=dtypes)
 
-    def _random(self, share: float) -> Iterator[Wish]:
+    def _random(self, share: float) -> Iterator[PlanSpec]:
         sizes = st.integers(1, 9) | st.integers(0, 80)
         choices = {name: st.sampled_from(values) for name, values in self.space.options.items()}
-        wishes = st.builds(
-            Wish,
+        specs = st.builds(
+            PlanSpec,
             st.fixed_dictionaries({**dict.fromkeys(self.axes, sizes), **choices}),
             st.sampled_from([None, *REGIMES]),
             st.sampled_from([None, *(param.name for param in self.space.tensors)]),
         )
         count = math.ceil(_RANDOM_PLANS * share)
-        found = strategies.examples(wishes, count, self._rng.getrandbits(32))
+        found = strategies.examples(specs, count, self._rng.getrandbits(32))
         # The caller keeps only `share` of each kind, and drawing is what costs.
         return itertools.islice(itertools.cycle(found), _RANDOM_PLANS)
 
@@ -244,39 +244,39 @@ class Sweep:
                 regimes[name] = regime
         return regimes
 
-    def plan(self, wish: Wish) -> Plan | None:
-        """A plan as near to the wish as the conditions and the cost allow."""
+    def plan(self, spec: PlanSpec) -> Plan | None:
+        """A plan as near to the spec as the conditions and the cost allow."""
         rng, space = self._rng, self.space
         if space.domain.inputs is not None:
-            regimes = self._regimes(wish.regime, wish.only)
-            return Plan(wish.dtypes or self.dtypes[0], {}, regimes, 0, (0, rng.randrange(BATCH)))
+            regimes = self._regimes(spec.regime, spec.only)
+            return Plan(spec.dtypes or self.dtypes[0], {}, regimes, 0, (0, rng.randrange(BATCH)))
         for _ in range(4):
-            choices = space.repair(self._choose(wish), list(wish.pins), rng, wish.goal)
-            if choices is not None and space.work(choices) <= _MOST_WORK * (64 if wish.goal else 2):
-                regimes = self._regimes(wish.regime, wish.only)
-                dtypes = wish.dtypes or rng.choice(self.dtypes)
+            choices = space.repair(self._choose(spec), list(spec.pins), rng, spec.goal)
+            if choices is not None and space.work(choices) <= _MOST_WORK * (64 if spec.goal else 2):
+                regimes = self._regimes(spec.regime, spec.only)
+                dtypes = spec.dtypes or rng.choice(self.dtypes)
                 return Plan(dtypes, choices, regimes, rng.getrandbits(32))
         return None
 
-    def _choose(self, wish: Wish) -> Choices:
+    def _choose(self, spec: PlanSpec) -> Choices:
         rng, space = self._rng, self.space
-        pinned = math.prod(max(1, wish.pins.get(axis, 1)) for axis in self.axes)
+        pinned = math.prod(max(1, spec.pins.get(axis, 1)) for axis in self.axes)
         small = [2, 3, 4, 5, 6, 7] if pinned < 100 else [2, 3] if pinned < 5000 else [1, 2]
         unequal = itertools.cycle(rng.sample(small, len(small)))
-        sizes = {axis: wish.pins.get(axis, next(unequal)) for axis in self.axes}
+        sizes = {axis: spec.pins.get(axis, next(unequal)) for axis in self.axes}
         while math.prod(max(1, size) for size in sizes.values()) > _MOST_WORK // 4:
-            free = [axis for axis in sizes if axis not in wish.pins and sizes[axis] > 1]
+            free = [axis for axis in sizes if axis not in spec.pins and sizes[axis] > 1]
             axis = max(free or sizes, key=sizes.__getitem__)
             sizes[axis] = sizes[axis] // 2 | (sizes[axis] > 3)
 
         choices: Choices = {}
         for name, options in space.options.items():
-            varied = rng.choice(options[:8]) if rng.random() < wish.vary else options[0]
-            choices[name] = wish.pins.get(name, varied)
+            varied = rng.choice(options[:8]) if rng.random() < spec.vary else options[0]
+            choices[name] = spec.pins.get(name, varied)
         for axis, size in sizes.items():
             if axis in space.dims:
                 choices[axis] = size
-            elif axis not in wish.pins and wish.vary and rng.random() < 0.15:
+            elif axis not in spec.pins and spec.vary and rng.random() < 0.15:
                 choices[axis] = ()
             else:
                 extra = rng.choice((0, 0, 1, 1, 2, 3) if pinned < 100 else (0, 0, pinned < 5000))

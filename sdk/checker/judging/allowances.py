@@ -199,8 +199,8 @@ class Allowances:
             return
         other = np.longdouble if self._sizes == {8} else np.float32
         exact = self._is_exact()
-        for turn in range(1 if exact or not self.finite else 4):
-            moved = self._moved(self._noise(), 2.0**-22 if turn else 0)
+        for probe in range(1 if exact or not self.finite else 4):
+            moved = self._moved(self._noise(), 2.0**-22 if probe else 0)
             theirs = on_floats(moved, lambda x: x.astype(other))
             ours = widened(theirs) if other is np.float32 else moved
             yield self._allow_gap(self._ask(theirs), self._ask(ours), 4, everywhere=True)
@@ -248,12 +248,12 @@ class Allowances:
         error = max(map(self.error, self._dtypes.values()))
         error += max(map(storage_error, self._dtypes.values()))
         exact = self._is_exact()
-        for turn in range(_PROBES if self.floats else 0):
-            noise = self._noise(rough=turn % 3 != 1)
+        for probe in range(_PROBES if self.floats else 0):
+            noise = self._noise(rough=probe % 3 != 1)
             for sign in (1, -1):
                 # Ties among exact inputs are real, and must not excuse the kernel: both points lie
                 # on one side of them. What still differs is the reference's own rounding.
-                start = sign * _OFF_TIE * (1 + turn * math.pi) if exact else 0
+                start = sign * _OFF_TIE * (1 + probe * math.pi) if exact else 0
                 base = self._ask(self._moved(noise, start)) if exact else self.want
                 yield self._allow_gap(base, self._ask(self._moved(noise, start + sign * error)), 2)
 

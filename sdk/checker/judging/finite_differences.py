@@ -63,7 +63,7 @@ class Disagreement(NamedTuple):
     tolerance: float
 
 
-class Differences:
+class FiniteDifferences:
     """The derivatives of `sum(upstream * function(arguments))`, taken when first needed."""
 
     def __init__(
@@ -188,7 +188,12 @@ class _Test:
     """One gradient of one kernel."""
 
     def __init__(
-        self, owner: Differences, label: str, gradient: Array, dtype: np.dtype[Any], rerun: Rerun
+        self,
+        owner: FiniteDifferences,
+        label: str,
+        gradient: Array,
+        dtype: np.dtype[Any],
+        rerun: Rerun,
     ) -> None:
         self.owner, self.label, self.dtype, self.rerun = owner, label, dtype, rerun
         self.x = owner._inputs[label]

@@ -12,12 +12,12 @@ from dataclasses import replace
 from typing import NamedTuple, Self
 
 from oarlock import builder
-from oarlock.builder import Recipe, files
+from oarlock.builder import Recipe
 from oarlock.checker.sandbox import cuda_builds
 from oarlock.checker.sandbox.child import Child, ChildError
 from oarlock.checker.sandbox.emulation import Emulated, build_proxies
 from oarlock.checker.sandbox.worker import Code
-from oarlock.op_registry import introspection, locks
+from oarlock.op_registry import files, introspection, locks
 from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.library import Library
 

@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from oarlock.checker.arrays import Arguments
 from oarlock.checker.sandbox import crashes, worker
-from oarlock.checker.sandbox.worker import Code, Death, Outcome, Request, Run
+from oarlock.checker.sandbox.worker import Code, Outcome, Request, Run, WorkerExit
 from oarlock.op_registry.errors import Error
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
@@ -132,7 +132,7 @@ class Child:
         reply = self._receive()
         if isinstance(reply, str):
             raise ChildError(reply)
-        if not isinstance(reply, Death):
+        if not isinstance(reply, WorkerExit):
             if reply[-1].kind == "error" and any(run.device == "cuda" for run in request.runs):
                 self.restart()
             return [crashes.with_lines(outcome, request.code) for outcome in reply]

@@ -13,6 +13,7 @@ from oarlock.builder import Recipe, cross
 from oarlock.builder.cache import Job
 from oarlock.builder.jobs import obtain
 from oarlock.op_registry.library import Library, open_library
+from oarlock.op_registry.text import c_string
 
 _FOLDER = os.path.join(os.path.dirname(__file__), "emulator")
 _CORE = os.path.dirname(op_registry.__file__)
@@ -58,6 +59,5 @@ def build_proxies(origin: Emulated) -> dict[str, str]:
 
 
 def _proxy(command: list[str]) -> Recipe:
-    words = ('"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(x)) + '"' for x in command)
-    flags = ("-O0", f"-DGUEST_COMMAND={','.join(words)}")
+    flags = ("-O0", f"-DGUEST_COMMAND={','.join(map(c_string, command))}")
     return Recipe("proxy", (os.path.join(_FOLDER, "proxy.cc"),), flags, (_CORE,))

@@ -97,7 +97,7 @@ class Outcome(NamedTuple):
     most_chunks: int = 0
 
 
-class Death(NamedTuple):
+class WorkerExit(NamedTuple):
     """What is sent in place of a request's outcomes if its worker ends."""
 
     status: int
@@ -118,7 +118,7 @@ def supervise(connection: Connection, find: Callable[[Code], Library]) -> NoRetu
             if worker == 0:
                 _serve(connection, functools.cache(find), started)
                 break
-            connection.send(Death(os.waitpid(worker, 0)[1], started.value))
+            connection.send(WorkerExit(os.waitpid(worker, 0)[1], started.value))
     except (EOFError, BrokenPipeError, ConnectionResetError):
         pass
     except BaseException:

@@ -10,7 +10,7 @@ import numpy as np
 
 from oarlock.checker.arrays import Arguments, flatten, on_floats, widened
 from oarlock.checker.inputs.cases import Unfit
-from oarlock.checker.inputs.sweep import LONG, Sweep, Wish
+from oarlock.checker.inputs.sweep import LONG, PlanSpec, Sweep
 from oarlock.checker.judging import oracle
 from oarlock.checker.sandbox.builds import Build
 from oarlock.checker.trials.trial import Crashed, Subject, Trial
@@ -22,15 +22,15 @@ _NO_ANSWER = (Unfit, Crashed, oracle.Rejected, oracle.Malformed, oracle.TooSlow)
 def calibrate(subject: Subject, sweep: Sweep, plain: Build) -> None:
     """Sets what `sweep` and `subject` leave to be measured."""
 
-    def trials(wish: Wish, count: int) -> Iterator[Trial]:
+    def trials(spec: PlanSpec, count: int) -> Iterator[Trial]:
         for _ in range(count):
             with contextlib.suppress(*_NO_ANSWER):
-                if plan := sweep.plan(wish):
+                if plan := sweep.plan(spec):
                     yield Trial(subject, plan, plain, _LINES)
 
     # Logarithms, variances and probabilities make only NaNs of values that have both signs.
     usable = {
-        regime: [trial for trial in trials(Wish(regime=regime, vary=0), 8) if _is_finite(trial)]
+        regime: [trial for trial in trials(PlanSpec(regime=regime, vary=0), 8) if _is_finite(trial)]
         for regime in ("normal", "unit")
     }
     if len(usable["unit"]) > len(usable["normal"]) + 2:
@@ -47,7 +47,7 @@ def calibrate(subject: Subject, sweep: Sweep, plain: Build) -> None:
                     sweep.tame.add(name)
 
     for axis in sweep.axes if subject.space.domain.inputs is None else ():
-        trial = next(trials(Wish({axis: LONG}, vary=0), 2), None)  # type: ignore[assignment]
+        trial = next(trials(PlanSpec({axis: LONG}, vary=0), 2), None)  # type: ignore[assignment]
         if trial and _peak_bytes(subject, trial.arguments) < 200 * trial.elements + 100_000:
             sweep.linear.append(axis)
 

@@ -21,8 +21,16 @@ from oarlock.checker.sandbox.builds import SANITIZERS, Build, Builds
 from oarlock.checker.sandbox.child import ChildError
 from oarlock.checker.sandbox.worker import Run
 from oarlock.checker.trials import calibration
-from oarlock.checker.trials.triage import Evidence, Inquest
-from oarlock.checker.trials.trial import MOST_LINES, Call, Crashed, Result, Subject, Trial, Verdicts
+from oarlock.checker.trials.triage import Evidence, Triage
+from oarlock.checker.trials.trial import (
+    MOST_LINES,
+    Crashed,
+    Invocation,
+    Result,
+    Subject,
+    Trial,
+    Verdicts,
+)
 from oarlock.op_registry.schema import Variant
 
 # For references that loop in Python: the lines that a check of scale 1 may spend in all, and those
@@ -77,7 +85,7 @@ class Campaign:
         self.evidence: dict[tuple[int, str], Evidence] = {}
         """By level and variant."""
         self._progress = progress
-        self._inquest = Inquest(subject, builds)
+        self._triage = Triage(subject, builds)
         self._accepted: list[Accepted] = []
         self._chunks: Counter[str] = Counter()
         self._lines = 0
@@ -96,7 +104,7 @@ class Campaign:
         calibration.calibrate(subject, sweep, self.builds.plain)
         for evidence in saved:
             with contextlib.suppress(ChildError):  # Its sanitizer is not to be had this time.
-                if again := self._inquest.retry(evidence):
+                if again := self._triage.retry(evidence):
                     self.evidence[again.call.level, again.call.run.variant] = again
 
         start = time.monotonic()
@@ -160,7 +168,9 @@ class Campaign:
             return
         except Crashed as crash:
             for variant in self._live(0):
-                self._fail(plan, Call(0, Run(variant.label)), Result("failed", *crash.args), None)
+                self._fail(
+                    plan, Invocation(0, Run(variant.label)), Result("failed", *crash.args), None
+                )
             return
         if _is_very_long(trial) and not self._patient:
             return
@@ -180,7 +190,7 @@ class Campaign:
             for variant in self._live(depth, build):
                 rng = random.Random(f"{trial.plan.seed} {variant.name}")
                 runs = _vary(list(styles(rng)), variant, optional, rng)
-                calls += [Call(depth, run, after) for run in runs]
+                calls += [Invocation(depth, run, after) for run in runs]
             results = self._attempt(trial, build, calls)
             chunks = max((result.most_chunks for _, result in results), default=0)
             splits |= chunks > 1
@@ -196,7 +206,7 @@ class Campaign:
             # A gradient is given the results of a variant that was right about this input.
             if not results or build.sanitizer == "thread":
                 harmless = self._harmless(depth)
-                fallback = [Call(depth, Run(label), after) for label in harmless]
+                fallback = [Invocation(depth, Run(label), after) for label in harmless]
                 results = list(
                     zip(fallback, trial.attempt(self.builds.plain, fallback), strict=False)
                 )
@@ -221,8 +231,10 @@ class Campaign:
         kinds = {key[1]: found.kind for key, found in self.evidence.items() if key[0] == level}
         return [label for label in labels if label not in kinds or kinds[label] in tolerated]
 
-    def _attempt(self, trial: Trial, build: Build, calls: list[Call]) -> list[tuple[Call, Result]]:
-        done: list[tuple[Call, Result]] = []
+    def _attempt(
+        self, trial: Trial, build: Build, calls: list[Invocation]
+    ) -> list[tuple[Invocation, Result]]:
+        done: list[tuple[Invocation, Result]] = []
         while calls:
             results = trial.attempt(build, calls)
             for call, result in zip(calls, results, strict=False):
@@ -237,10 +249,10 @@ class Campaign:
             calls = [call for call in rest if (call.level, call.run.variant) not in self.evidence]
         return [pair for pair in done if (pair[0].level, pair[0].run.variant) not in self.evidence]
 
-    def _fail(self, plan: Plan, call: Call, result: Result, sanitizer: str | None) -> None:
+    def _fail(self, plan: Plan, call: Invocation, result: Result, sanitizer: str | None) -> None:
         if (call.level, call.run.variant) in self.evidence:
             return
-        first = self._inquest.investigate(plan, call, result, sanitizer)
+        first = self._triage.investigate(plan, call, result, sanitizer)
         self.evidence[call.level, call.run.variant] = first
         # One bug usually shows on every target, and should be told as one.
         for variant in self._live(call.level) if not sanitizer else ():
@@ -248,7 +260,7 @@ class Campaign:
             run = replace(first.call.run, variant=variant.label, knobs=knobs)
             sibling = first._replace(call=first.call._replace(run=run))
             if variant.name == call.run.variant.partition("@")[0] and (
-                found := self._inquest.retry(sibling)
+                found := self._triage.retry(sibling)
             ):
                 self.evidence[call.level, variant.label] = found
 

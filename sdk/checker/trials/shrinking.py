@@ -12,15 +12,19 @@ from oarlock.checker.arrays import flatten
 from oarlock.checker.inputs.cases import BATCH, Unfit, make_arguments
 from oarlock.checker.inputs.space import Plan, Space
 from oarlock.checker.sandbox.worker import Run
-from oarlock.checker.trials.trial import Call, Subject
+from oarlock.checker.trials.trial import Invocation, Subject
 
 # New sizes make new values, so a candidate gets several chances to fail.
 _SEEDS = 3
 
 
 def shrink(
-    subject: Subject, plan: Plan, call: Call, fails: Callable[[Plan, Call], bool], attempts: int
-) -> tuple[Plan, Call]:
+    subject: Subject,
+    plan: Plan,
+    call: Invocation,
+    fails: Callable[[Plan, Invocation], bool],
+    attempts: int,
+) -> tuple[Plan, Invocation]:
     """Takes simpler candidates until none fails, or `fails` has been called `attempts` times."""
     tried: set[str] = set()
     while True:
@@ -37,7 +41,9 @@ def shrink(
             return plan, call
 
 
-def _candidates(subject: Subject, plan: Plan, call: Call) -> Iterator[tuple[Plan, Call]]:
+def _candidates(
+    subject: Subject, plan: Plan, call: Invocation
+) -> Iterator[tuple[Plan, Invocation]]:
     space = subject.space
     if call.run.device != "cpu":  # It may get few attempts, and the hints rest on these.
         yield from ((plan, plainer) for plainer in _plainer_calls(subject, call) if plainer != call)
@@ -49,11 +55,11 @@ def _candidates(subject: Subject, plan: Plan, call: Call) -> Iterator[tuple[Plan
         if regime != "normal":
             yield replace(plan, regimes={**plan.regimes, name: "normal"}), call
     for simpler in () if plan.drawn else _smaller(space, plan, False):
-        for turn in range(_SEEDS):
-            yield replace(simpler, seed=turn or plan.seed), call
+        for seed in range(_SEEDS):
+            yield replace(simpler, seed=seed or plan.seed), call
 
 
-def _plainer_calls(subject: Subject, call: Call) -> Iterator[Call]:
+def _plainer_calls(subject: Subject, call: Invocation) -> Iterator[Invocation]:
     run, plain = call.run, Run(call.run.variant)
     if run.chunking != "threads":
         yield call._replace(run=replace(run, chunking="whole", threads=1))

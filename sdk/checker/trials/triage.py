@@ -16,7 +16,7 @@ from oarlock.checker.sandbox.builds import Build, Builds
 from oarlock.checker.sandbox.child import HANG_SECONDS, ChildError
 from oarlock.checker.sandbox.worker import Run
 from oarlock.checker.trials.shrinking import shrink
-from oarlock.checker.trials.trial import Call, Crashed, Result, Subject, Trial
+from oarlock.checker.trials.trial import Crashed, Invocation, Result, Subject, Trial
 
 # Each attempt that fails costs a time limit for a hang, and a new worker for a crash.
 _ATTEMPTS = {"hang": 25, "race": 60, "gradient": 80}
@@ -32,7 +32,7 @@ class Evidence(NamedTuple):
     """A failure, and what it takes to see it again."""
 
     plan: Plan
-    call: Call
+    call: Invocation
     sanitizer: str | None
     kind: str
     message: str
@@ -40,14 +40,14 @@ class Evidence(NamedTuple):
     """Whether it happens in a new process, without the calls that came before."""
 
 
-class Inquest:
+class Triage:
     """Looks into the failures of one op."""
 
     def __init__(self, subject: Subject, builds: Builds) -> None:
         self.subject, self.builds = subject, builds
 
     def investigate(
-        self, plan: Plan, call: Call, result: Result, sanitizer: str | None
+        self, plan: Plan, call: Invocation, result: Result, sanitizer: str | None
     ) -> Evidence:
         """Shrinks a failure that has just been seen."""
         found = Evidence(plan, call, sanitizer, result.kind, result.message)
@@ -55,7 +55,7 @@ class Inquest:
         if self._afresh(found, seconds) is None:
             return self._described(found._replace(alone=False), result)
 
-        def fails(plan: Plan, call: Call) -> bool:
+        def fails(plan: Plan, call: Invocation) -> bool:
             again = self._attempt(plan, call, sanitizer, _SHORT_SECONDS)
             return again is not None and again.kind == result.kind
 
@@ -72,7 +72,7 @@ class Inquest:
         result = self._afresh(evidence, seconds)
         return result and self._described(evidence._replace(alone=True), result)
 
-    def _build(self, sanitizer: str | None, call: Call) -> Build:
+    def _build(self, sanitizer: str | None, call: Invocation) -> Build:
         if sanitizer is None:
             return self.builds.plain
         build = self.builds.sanitized(sanitizer, call.run.variant.partition("@")[2])
@@ -95,7 +95,7 @@ class Inquest:
         return None
 
     def _attempt(
-        self, plan: Plan, call: Call, sanitizer: str | None, seconds: float
+        self, plan: Plan, call: Invocation, sanitizer: str | None, seconds: float
     ) -> Result | None:
         try:
             trial = Trial(self.subject, plan, self.builds.plain)
@@ -125,7 +125,7 @@ class Inquest:
         shown = [f"input: {line}" for line in messages.inputs(arguments)]
         return evidence._replace(kind=kind, message="\n".join([headline, *shown, *hints]))
 
-    def _locate(self, plan: Plan, call: Call) -> Result | None:
+    def _locate(self, plan: Plan, call: Invocation) -> Result | None:
         """What AddressSanitizer says of the same call, which has the file and line."""
         watched = call._replace(run=replace(call.run, placement="heap"))
         try:

@@ -26,7 +26,7 @@ from oarlock.checker.arrays import (
 from oarlock.checker.inputs.cases import MOST_ELEMENTS, Unfit, make_arguments
 from oarlock.checker.inputs.space import Plan, Space
 from oarlock.checker.judging import messages, oracle
-from oarlock.checker.judging.finite_differences import Differences, Disagreement
+from oarlock.checker.judging.finite_differences import Disagreement, FiniteDifferences
 from oarlock.checker.judging.tolerance import Judge, Mismatch
 from oarlock.checker.references import Function, Modules, find_reference
 from oarlock.checker.sandbox.builds import Build
@@ -92,7 +92,7 @@ def make_subject(
     return Subject(op, levels, Space(levels[0].schema, reference))
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     """One way to run one level."""
 
     level: int
@@ -146,7 +146,7 @@ class Trial:
         self.lines = count[0] * calls
         """About how many the reference will run for this trial."""
         self._gradient_arguments = functools.cache(self._derive_arguments)
-        self._differences: dict[int, Differences] = {}
+        self._differences: dict[int, FiniteDifferences] = {}
         self.verdicts: Verdicts = {}
         self._shaped: dict[int, Arguments] = {}
         """Some right results of each level, which will do for a gradient that reads none."""
@@ -170,7 +170,7 @@ class Trial:
         return sum(math.prod(spec[0]) for spec in specs if spec)
 
     def attempt(
-        self, build: Build, calls: Sequence[Call], seconds: float = HANG_SECONDS
+        self, build: Build, calls: Sequence[Invocation], seconds: float = HANG_SECONDS
     ) -> list[Result]:
         """A result for each call, as far as the first that ends the process.
 
@@ -186,7 +186,7 @@ class Trial:
         outcomes = build.child.run(build.code, name, arguments, [c.run for c in calls], seconds)
         return [self._judge(build, *pair) for pair in zip(calls, outcomes, strict=False)]
 
-    def _judge(self, build: Build, call: Call, outcome: Outcome) -> Result:
+    def _judge(self, build: Build, call: Invocation, outcome: Outcome) -> Result:
         if outcome.kind in ("refused", "too-large"):
             return Result("skipped")
         if outcome.kind == "error" and self.judge.answer.signals & {"divide", "invalid", "cast"}:
@@ -207,7 +207,7 @@ class Trial:
             most_chunks=outcome.most_chunks, suspects=outcome.message
         )
 
-    def _verdict(self, call: Call, results: Arguments) -> Result:
+    def _verdict(self, call: Invocation, results: Arguments) -> Result:
         level = self.subject.levels[call.level]
         if level.reference is None:
             return self._gradient_verdict(call, results)
@@ -265,7 +265,7 @@ class Trial:
             arguments[param.name] = value
         return arguments
 
-    def _gradient_verdict(self, call: Call, results: Arguments) -> Result:
+    def _gradient_verdict(self, call: Invocation, results: Arguments) -> Result:
         schema = self.subject.levels[call.level].schema
         arguments = self._arguments_of(call.after) or {}
         below = self._arguments_of(call.after[:-1]) or {}
@@ -281,7 +281,9 @@ class Trial:
             ):
                 return Result("skipped")
             reads = self.subject.levels[call.level].reads_outputs
-            self._differences[call.level] = Differences(function, below, outputs, upstream, reads)
+            self._differences[call.level] = FiniteDifferences(
+                function, below, outputs, upstream, reads
+            )
 
         def rerun(change: Callable[[Array], Array], every_output: bool) -> Tensors | None:
             derived = self._derive_arguments(call.after, on_floats(below, change))
@@ -325,7 +327,7 @@ class Trial:
             return oracle.ask(level.schema, level.reference, arguments).tensors
         return None
 
-    def depends_on_poison(self, build: Build, call: Call) -> str | None:
+    def depends_on_poison(self, build: Build, call: Invocation) -> str | None:
         """A sentence, if the results depend on what was in memory before the call."""
         name, arguments = self.subject.levels[call.level].name, self._arguments_of(call.after)
         runs = [
@@ -340,7 +342,7 @@ class Trial:
         return messages.poisoned([run.poison for run in runs[:-1]], poisoned)
 
 
-def _kind_of(mismatch: Mismatch, call: Call) -> str:
+def _kind_of(mismatch: Mismatch, call: Invocation) -> str:
     if mismatch.got.shape != mismatch.want.shape:
         return "shape"
     return "gradient" if call.level else "value"

@@ -169,7 +169,7 @@ def test_the_part_of_a_killed_writer_is_deleted_and_a_live_one_is_not(shell, ben
 
 
 def test_simulated_noise_never_makes_a_loser_win(shell, tmp_path):
-    source, program = Path(__file__).with_name("noisy_contest.cc"), tmp_path / "contest"
+    source, program = Path(__file__).with_name("noisy_search.cc"), tmp_path / "search"
     shell(*compiler_command(), "-std=c++17", f"-I{RUNTIME.parent}", source, "-o", program)
     for line in shell(program).stdout.splitlines():
         case, right, wrong = line.rsplit(maxsplit=2)

@@ -17,7 +17,7 @@ from oarlock.builder import make_recipe, prebuilt
 from oarlock.checker.sandbox import builds, worker
 from oarlock.checker.sandbox.child import Child
 from oarlock.checker.sandbox.worker import Code, Run
-from oarlock.checker.shards import conclude, run_parts, split
+from oarlock.checker.shards import conclude, run_shards, split
 
 QUICK = {"budget": 0.5, "sanitizers": False}
 UNARY = "(x: f32[n]) -> (y: f32[n])"
@@ -239,11 +239,11 @@ def test_a_second_derivative_is_checked_without_float64(factor, passes, corpus):
     )
 
 
-def test_parts_survive_pickling_and_add_up_to_the_whole(corpus):
+def test_shards_survive_pickling_and_add_up_to_the_whole(corpus):
     library = ol.load(corpus.right("midpoint"))
-    parts = split(library, sanitizers=False, shares=3)
-    findings = [next(run_parts([pickle.loads(pickle.dumps(part))])) for part in parts]
-    merged = conclude(parts, pickle.loads(pickle.dumps(findings)))
+    shards = split(library, sanitizers=False, shares=3)
+    findings = [next(run_shards([pickle.loads(pickle.dumps(part))])) for part in shards]
+    merged = conclude(shards, pickle.loads(pickle.dumps(findings)))
     assert merged == ol.check(library, sanitizers=False)
 
 

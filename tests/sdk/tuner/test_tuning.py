@@ -13,7 +13,7 @@ import pytest
 import oarlock as ol
 from oarlock.builder import make_recipe, prebuilt
 from oarlock.op_registry import _native
-from oarlock.tuner.runner import Rig
+from oarlock.tuner.measuring.runner import Runner
 
 BEST = _native.cpu_targets()[0]
 X = np.random.default_rng(0).standard_normal(64, np.float32)
@@ -198,8 +198,8 @@ def test_the_budget_is_kept(repo):
 
 
 def test_a_crowded_machine_is_noticed(staged):
-    with Rig(staged.plain, {"x": X}, None, 1) as rig:
-        assert rig.is_crowded(4 * os.cpu_count())
+    with Runner(staged.plain, {"x": X}, None, 1) as runner:
+        assert runner.is_crowded(4 * os.cpu_count())
 
 
 def test_built_libraries_inline_ones_built_ins_and_python_ops_can_be_tuned(staged_source, tmp_path):

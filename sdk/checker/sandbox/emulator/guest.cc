@@ -41,9 +41,9 @@ std::vector<const oarlock_function*> describe(const oarlock_library& library) {
 }
 
 // One call: its context, and the memory that its arguments point to.
-class Call {
+class ReceivedCall {
  public:
-  Call(core::Placement placement, uint8_t poison)
+  ReceivedCall(core::Placement placement, uint8_t poison)
       : probe_(core::Chunking::kWhole, placement, poison, 0) {
     current_ = this;
     context_.threads = int32_t(wire.get());
@@ -148,7 +148,7 @@ class Call {
   // The checker chooses the chunks and their order, as it would for a kernel of its own machine.
   static int32_t parallel_for(const oarlock_context* context, int64_t n, int64_t grain,
                               oarlock_chunk chunk, void* closure) {
-    Call& call = *current_;
+    ReceivedCall& call = *current_;
     if (call.in_chunk_) {
       if (n > 0) chunk(context, closure, 0, n);
       return call.failed_;
@@ -175,7 +175,7 @@ class Call {
   }
 
   static void* allocate_prepared(const oarlock_context* context, int64_t bytes) {
-    Call& call = *current_;
+    ReceivedCall& call = *current_;
     call.prepared_ = call.probe_.place("prepared memory", size_t(bytes), OARLOCK_SCRATCH_ALIGNMENT);
     call.prepared_bytes_ = bytes;
     if (!call.prepared_) fail(context, "the emulated machine has no memory for this allocation");
@@ -184,7 +184,7 @@ class Call {
 
   static constexpr oarlock_host kHost = {
       sizeof(oarlock_host), fail, parallel_for, allocate, release, allocate_prepared};
-  static inline Call* current_;
+  static inline ReceivedCall* current_;
 
   core::Probe probe_;
   oarlock_context context_{sizeof(oarlock_context),
@@ -222,7 +222,7 @@ int serve(const char* path) try {
     const itimerval limit{{}, {time_t(wire.get()), 0}};
     setitimer(ITIMER_PROF, &limit, nullptr);
     const auto placement = core::Placement(wire.get());
-    Call(placement, uint8_t(wire.get())).run(function);
+    ReceivedCall(placement, uint8_t(wire.get())).run(function);
   }
 } catch (Wire::Closed) {
   return 0;

@@ -125,9 +125,9 @@ class Mirror {
   std::deque<std::vector<const oarlock_function*>> function_lists_;
 };
 
-class Call {
+class ForwardedCall {
  public:
-  Call(Wire wire, const oarlock_context* context) : wire_(wire), context_(context) {}
+  ForwardedCall(Wire wire, const oarlock_context* context) : wire_(wire), context_(context) {}
 
   void run(int index, const oarlock_function& function, void* const* arguments) {
     wire_.put(index);
@@ -243,7 +243,7 @@ void forward(int function, const oarlock_context* context, void* const* argument
   static Guest guest;
   try {
     static const Mirror mirror(guest.wire());
-    Call(guest.wire(), context).run(function, mirror.functions[function], arguments);
+    ForwardedCall(guest.wire(), context).run(function, mirror.functions[function], arguments);
   } catch (Wire::Closed) {
     const int status = guest.end();
     if (WIFSIGNALED(status)) signal(WTERMSIG(status), SIG_DFL), raise(WTERMSIG(status));

@@ -45,7 +45,7 @@ def _code(candidate: Candidate) -> list[Hashable]:
     return [candidate.name, *((candidate.name, knob) for knob in candidate.knobs)]
 
 
-class Guide:
+class CostModel:
     """Proposes each candidate once. Ties go to the earlier one."""
 
     def __init__(self, candidates: Sequence[Candidate]) -> None:

@@ -9,9 +9,9 @@ import pytest
 from oarlock.op_registry.schema import Variant
 from oarlock.tuner import candidates
 from oarlock.tuner.candidates import Candidate
+from oarlock.tuner.measuring.verdicts import Failed
 from oarlock.tuner.result import TIE, Result, Trial
-from oarlock.tuner.search import Search
-from oarlock.tuner.verdicts import Failed
+from oarlock.tuner.search.selection import Search
 
 DEFAULT = Candidate("default", "avx2", (), 2)
 TWINS = [

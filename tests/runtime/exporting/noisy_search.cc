@@ -1,4 +1,4 @@
-// oarlock-bench's contest on a simulated machine. Prints how often in 100 it is right, and wrong.
+// oarlock-bench's search on a simulated machine. Prints how often in 100 it is right, and wrong.
 #include <cstdio>
 
 #include "runtime/bench/search.cc"
@@ -20,7 +20,7 @@ void simulate(const char* name, const std::vector<double>& costs, double share, 
     };
     std::vector<double> first;
     while (first.size() < costs.size()) first.push_back(sample(first.size()));
-    const auto winner = oarlock::bench::hold_contest(first, sample, [&] { return taken < 500; });
+    const auto winner = oarlock::bench::find_fastest(first, sample, [&] { return taken < 500; });
     if (winner) ++(winner->index == fastest ? right : wrong);
   }
   std::printf("%s at %g for %d: %d %d\n", name, share, length, right, wrong);

@@ -1,17 +1,7 @@
-"""How the builder names files, and tells that they have changed."""
+"""Digests of data and files, and the stamps that tell without reading that a file is unchanged."""
 
 import hashlib
 import os
-
-_CHUNK_BYTES = 1 << 16
-
-
-def absolute(path: str) -> str:
-    """An absolute path without `..`, which is resolved as the kernel would: through symlinks."""
-    if os.pardir in path.split(os.sep):
-        folder, name = os.path.split(path)
-        path = os.path.join(os.path.realpath(folder), name)
-    return os.path.abspath(path)
 
 
 def digest(data: bytes) -> str:
@@ -24,23 +14,11 @@ def digest_of(*values: object) -> str:
     return digest(ascii(values).encode())
 
 
-def read(path: str) -> bytes | None:
-    """The file's contents, or None if there is no such file to read."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
-    except OSError:
-        return None
-
-
 def file_digest(path: str) -> str | None:
     """The digest of the file's contents, or None without a file."""
     try:
         with open(path, "rb", buffering=0) as file:
-            sha256 = hashlib.sha256()
-            while chunk := file.read(_CHUNK_BYTES):
-                sha256.update(chunk)
-            return sha256.hexdigest()[:32]
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
     except OSError:
         return None
 

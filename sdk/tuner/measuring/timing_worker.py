@@ -40,7 +40,7 @@ _on_card: Arguments = {}
 _sent: set[bytes] = set()
 
 
-def hold(inputs: Sequence[Arguments], card: int | None, op: Op) -> Outcome:
+def load_inputs(inputs: Sequence[Arguments], card: int | None, op: Op) -> Outcome:
     """Keeps the inputs for as long as this process lives, and opens every target."""
     _inputs[:] = inputs
     introspection.variants_of(op, None if card is None else "cuda")

@@ -16,8 +16,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from oarlock.tuner.candidates import Candidate
-from oarlock.tuner.cost_model import Guide
-from oarlock.tuner.samples import Logbook, Round, Tester, typical
+from oarlock.tuner.search.cost_model import CostModel
+from oarlock.tuner.search.samples import Round, RunnerProtocol, SampleLog, typical
 
 SMALL_SPACE = 32
 """Screening gets more of the budget for up to this many candidates, so as to reach them all."""
@@ -79,18 +79,18 @@ class Search:
 
     def __init__(
         self,
-        rig: Tester,
+        runner: RunnerProtocol,
         candidates: Sequence[Candidate],
         seconds: float,
         incumbent: Candidate | None = None,
         progress: Callable[[float], None] = lambda _: None,
     ) -> None:
-        self.log = Logbook(rig)
+        self.log = SampleLog(runner)
         self.notes: list[str] = []
-        self._rig, self._candidates, self._progress = rig, candidates, progress
+        self._runner, self._candidates, self._progress = runner, candidates, progress
         self._default = candidates[0]
         self._first = [self._default, *({incumbent} & set(candidates[1:]))]
-        self._start, self._seconds = rig.now(), seconds
+        self._start, self._seconds = runner.now(), seconds
         self._vetted: set[Candidate] = set()
 
     def run(self) -> Choice:
@@ -98,7 +98,7 @@ class Search:
         self._screen()
         ranking = self._halve()
         if self._default.threads > 1:
-            self.log.is_crowded = self._rig.is_crowded(self._default.threads)
+            self.log.is_crowded = self._runner.is_crowded(self._default.threads)
         races = 0
         while ranking := self.log.sound(ranking):
             leader = self._review(ranking[0], 1 if races else _REVIEWED)
@@ -152,10 +152,10 @@ class Search:
     def _with_all_threads(self, best: Candidate, choice: Choice) -> Choice:
         """Fewer threads win on a crowded machine, which says nothing about the idle one."""
         twin = best._replace(threads=self._default.threads)
-        if twin == best or twin in self.log.failures or not self._rig.is_crowded(twin.threads):
+        if twin == best or twin in self.log.failures or not self._runner.is_crowded(twin.threads):
             return choice
         with self.log.trying(twin):
-            self._rig.verify(twin)
+            self._runner.verify(twin)
         for _ in range(_CROWDED_ROUNDS):
             self.log.time_round([best, twin])
         if not self._is_vetted(twin, at_any_time=True):
@@ -166,7 +166,7 @@ class Search:
         return Choice(twin, choice.settled, 1.0 if twin == self._default else choice.gain)
 
     def _spent(self) -> float:
-        share = (self._rig.now() - self._start) / self._seconds
+        share = (self._runner.now() - self._start) / self._seconds
         self._progress(min(share, 1))
         return share
 
@@ -179,22 +179,22 @@ class Search:
         if candidate not in self._vetted and candidate not in self.log.failures:  # noqa: SIM102
             if at_any_time or not has_fallback or self._spent() < 1:
                 with self.log.trying(candidate):
-                    self._rig.vet(candidate)
+                    self._runner.vet(candidate)
                     self._vetted.add(candidate)
         return candidate in self._vetted and candidate not in self.log.failures
 
     def _screen(self) -> None:
-        guide = Guide(self._candidates)
+        model = CostModel(self._candidates)
         end = _SCREENED_IF_SMALL if len(self._candidates) <= SMALL_SPACE else _SCREENED
         first, lead, hangs = list(self._first), math.inf, 0.0
-        while candidate := first.pop(0) if first else guide.propose(hangs < _HANGS):
+        while candidate := first.pop(0) if first else model.propose(hangs < _HANGS):
             before = self._spent()
             may_go_on = before < 1 or len(self.log.samples) < _LEAST_TRIED
             if before > end and not (lead == math.inf and may_go_on):
                 break
             with self.log.trying(candidate) as samples:
-                self._rig.verify(candidate)
-                samples.append(self._rig.sample(candidate, hopeless=2 * lead))
+                self._runner.verify(candidate)
+                samples.append(self._runner.sample(candidate, hopeless=2 * lead))
                 # Each new leader is vetted now: else a fast family with one bug could fill the
                 # later steps, and leave nothing to fall back on.
                 if samples[0] < lead and self._is_vetted(candidate, at_any_time=True):
@@ -202,7 +202,7 @@ class Search:
             failure = self.log.failures.get(candidate)
             hung = failure is not None and failure.status == "hang"
             hangs += hung * (self._spent() - before)
-            guide.learn(candidate, None if failure else samples[0], hung)
+            model.learn(candidate, None if failure else samples[0], hung)
 
     def _halve(self) -> list[Candidate]:
         """Every sound candidate, best first."""

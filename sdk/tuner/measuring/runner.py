@@ -22,9 +22,10 @@ from oarlock.checker.sandbox.child import Child
 from oarlock.checker.sandbox.worker import Outcome, Run
 from oarlock.op_registry import introspection
 from oarlock.op_registry.op import Op
-from oarlock.tuner import inputs, timing_worker
+from oarlock.tuner import inputs
 from oarlock.tuner.candidates import Candidate
-from oarlock.tuner.verdicts import Failed, Verdicts, default_as_reference
+from oarlock.tuner.measuring import timing_worker
+from oarlock.tuner.measuring.verdicts import Failed, Verdicts, default_as_reference
 
 MOST_SECONDS = 7 * 24 * 3600
 
@@ -45,7 +46,7 @@ _STATUSES = {"out-of-bounds": "crash", "input-changed": "wrong", "refused": "err
 
 
 def checked_budget(command: str, budget: Any) -> float:
-    """The seconds, if a rig can have them."""
+    """The seconds, if a runner can have them."""
     if not isinstance(budget, numbers.Real) or isinstance(budget, bool):
         raise TypeError(f"{command}: budget is {budget!r}, expected a number of seconds")
     if not 0 < float(budget) <= MOST_SECONDS:
@@ -55,7 +56,7 @@ def checked_budget(command: str, budget: Any) -> float:
     return float(budget)
 
 
-class Rig:
+class Runner:
     """Each method that takes a candidate raises Failed if that is wrong, crashes or hangs."""
 
     def __init__(
@@ -188,7 +189,7 @@ class Rig:
 
     def _send_inputs(self) -> None:
         if not self._child_has_inputs:
-            task = functools.partial(timing_worker.hold, self._inputs, self._card)
+            task = functools.partial(timing_worker.load_inputs, self._inputs, self._card)
             self._child_has_inputs = self._ask(task, 60).kind == "returned"
 
     def _ask(self, task: Callable[[Op], Outcome], seconds: float) -> Outcome:

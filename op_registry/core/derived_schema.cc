@@ -1,4 +1,4 @@
-#include "core/picks.h"
+#include "core/derived_schema.h"
 
 #include <algorithm>
 
@@ -10,7 +10,7 @@ namespace {
 constexpr std::string_view kGradPrefix = "grad_";
 
 // A parameter of the gradient op.
-struct Pick {
+struct Operand {
   std::string name;
   Role role;
   const Param* source;
@@ -20,7 +20,8 @@ struct Pick {
 // Writes the gradient's schema as text, so that the one parser checks it like any other.
 class Deriver {
  public:
-  Deriver(const Schema& forward, std::string_view picks) : forward_(forward), lexer_(picks) {}
+  Deriver(const Schema& forward, std::string_view selection)
+      : forward_(forward), lexer_(selection) {}
 
   GradientSchema derive() {
     lexer_.expect("(");
@@ -31,36 +32,36 @@ class Deriver {
     lexer_.expect_end();
     if (outputs_.empty()) lexer_.fail_at(0, "a gradient yields at least one grad_<input>");
 
-    const size_t picked = inputs_.size();
-    for (const Pick& output : outputs_) require_output(*output.source);
+    const size_t declared = inputs_.size();
+    for (const Operand& output : outputs_) require_output(*output.source);
     for (size_t i = 0; i < inputs_.size(); ++i) require_dims(*inputs_[i].source);
 
     GradientSchema result{parse_schema(text(), /*derived=*/true), {}};
     for (size_t i = 0; i < result.schema.params.size(); ++i) {
       const bool is_input = i < inputs_.size();
-      const Pick& pick = is_input ? inputs_[i] : outputs_[i - inputs_.size()];
+      const Operand& operand = is_input ? inputs_[i] : outputs_[i - inputs_.size()];
       Param& param = result.schema.params[i];
-      param.role = pick.role;
-      param.source = pick.source->name;
-      if (!is_input) param.like = find_shaped(*pick.source);
-      if (i < picked || !is_input) result.passed.push_back(static_cast<int>(i));
+      param.role = operand.role;
+      param.source = operand.source->name;
+      if (!is_input) param.like = find_shaped(*operand.source);
+      if (i < declared || !is_input) result.passed.push_back(static_cast<int>(i));
     }
     return result;
   }
 
  private:
-  Pick checked(Pick (Deriver::*rule)()) {
+  Operand checked(Operand (Deriver::*rule)()) {
     const size_t offset = lexer_.peek().offset;
-    Pick pick = (this->*rule)();
-    if (pick.source->mut && pick.role != Role::kShape) {
+    Operand operand = (this->*rule)();
+    if (operand.source->mut && operand.role != Role::kShape) {
       lexer_.fail_at(offset,
-                     concat(pick.source->name, " is mut, so the forward op has changed it"));
+                     concat(operand.source->name, " is mut, so the forward op has changed it"));
     }
-    if (is_taken(pick.name)) lexer_.fail_at(offset, concat(pick.name, " is named twice"));
-    return pick;
+    if (is_taken(operand.name)) lexer_.fail_at(offset, concat(operand.name, " is named twice"));
+    return operand;
   }
 
-  Pick input() {
+  Operand input() {
     const Token& name = lexer_.expect_name("a name");
     if (name.text == "shape" && lexer_.accept("(")) {
       const Token& of = lexer_.expect_name("a tensor");
@@ -83,14 +84,15 @@ class Deriver {
     return {std::string(name.text), Role::kGradOutput, output};
   }
 
-  Pick output() {
+  Operand output() {
     const Token& name = lexer_.expect_name("grad_<input>");
     const Param* input = differentiated(name, /*input=*/true);
     if (!input) lexer_.fail_at(name.offset, concat(name.text, " is not grad_<input> of a tensor"));
     const bool optional = lexer_.accept("|");
     if (optional) lexer_.expect("None");
     // A gradient op may read both y and grad_y, and its own gradient then yields another grad_y.
-    const bool is_read = find([&](const Pick& pick) { return pick.name == name.text; }) >= 0;
+    const bool is_read =
+        find([&](const Operand& operand) { return operand.name == name.text; }) >= 0;
     return {is_read ? concat("grad_of_", input->name) : std::string(name.text), Role::kGradInput,
             input, optional};
   }
@@ -116,23 +118,24 @@ class Deriver {
 
   // The input that carries the value or the shape of a forward parameter, or -1.
   int find_shaped(const Param& source) const {
-    return find(
-        [&](const Pick& pick) { return pick.source == &source && pick.role != Role::kDType; });
+    return find([&](const Operand& operand) {
+      return operand.source == &source && operand.role != Role::kDType;
+    });
   }
 
   bool is_taken(const std::string& name) const {
-    const auto named = [&](const Pick& pick) { return pick.name == name; };
+    const auto named = [&](const Operand& operand) { return operand.name == name; };
     return find(named) >= 0 || std::any_of(outputs_.begin(), outputs_.end(), named);
   }
 
   bool is_known(const Expr& node, bool even_if_optional) const {
     if (node.reads_input()) {
-      return find([&](const Pick& pick) { return pick.name == node.name; }) >= 0;
+      return find([&](const Operand& operand) { return operand.name == node.name; }) >= 0;
     }
     if (node.op != Expr::kDim && node.op != Expr::kGroup) return true;
-    return find([&](const Pick& pick) {
-             return pick.role != Role::kDType && pick.source->binds_name(node) &&
-                    (even_if_optional || !pick.source->optional);
+    return find([&](const Operand& operand) {
+             return operand.role != Role::kDType && operand.source->binds_name(node) &&
+                    (even_if_optional || !operand.source->optional);
            }) >= 0;
   }
 
@@ -151,9 +154,9 @@ class Deriver {
       dim.walk([&](const Expr& node) { derivable &= is_known(node, /*even_if_optional=*/false); });
     }
     if (!derivable) append(input);
-    const auto has_dtype = [&](const Pick& pick) {
-      return pick.role != Role::kShape && pick.source->variable == input.variable &&
-             (!pick.source->optional || pick.source == &input);
+    const auto has_dtype = [&](const Operand& operand) {
+      return operand.role != Role::kShape && operand.source->variable == input.variable &&
+             (!operand.source->optional || operand.source == &input);
     };
     if (input.variable >= 0 && find(has_dtype) < 0) {
       inputs_.push_back({concat("dtype_", input.name), Role::kDType, &input});
@@ -179,28 +182,28 @@ class Deriver {
 
   static std::string length_of(const Param& bounded) { return concat("length_", bounded.name); }
 
-  std::string declaration(const Pick& pick) const {
-    const Param& source = *pick.source;
+  std::string declaration(const Operand& operand) const {
+    const Param& source = *operand.source;
     const std::string_view dtype = source.variable >= 0 ? forward_.variables[source.variable]
                                    : source.kind == Kind::kTensor ? info(source.dtype).name
                                                                   : "shape";
-    const bool is_output = pick.role == Role::kGradInput;
-    const bool optional = is_output ? pick.optional : source.optional;
+    const bool is_output = operand.role == Role::kGradInput;
+    const bool optional = is_output ? operand.optional : source.optional;
     std::string type = source.text;
-    if (pick.role == Role::kDType) {
+    if (operand.role == Role::kDType) {
       type = concat("dtype[", dtype, "]", optional ? " | None" : "");
     } else if (source.shaped()) {
       const std::string dims = join(source.dims, [&](const Expr& dim) {
         return source.bounded && &dim == &source.dims[0] ? length_of(source) : dim.text;
       });
-      type = concat(pick.role == Role::kShape ? "shape" : dtype, "[", source.any_shape ? "?" : dims,
-                    "]");
+      type = concat(operand.role == Role::kShape ? "shape" : dtype, "[",
+                    source.any_shape ? "?" : dims, "]");
       if (source.is_list) type = concat("list[", type, "]");
-      if (source.host && pick.role == Role::kInput) type = concat("host ", type);
+      if (source.host && operand.role == Role::kInput) type = concat("host ", type);
       if (optional) type += " | None";
     }
     const bool keeps_default = source.has_default() && !is_output;
-    return concat(pick.name, ": ", type, keeps_default ? " = " + source.default_text : "");
+    return concat(operand.name, ": ", type, keeps_default ? " = " + source.default_text : "");
   }
 
   std::string text() const {
@@ -215,24 +218,24 @@ class Deriver {
         conditions.push_back(concat(length_of(param), " <= ", param.dims[0].text));
       }
     }
-    const auto declare = [&](const Pick& pick) { return declaration(pick); };
+    const auto declare = [&](const Operand& operand) { return declaration(operand); };
     return concat("(", join(inputs_, declare), ") -> (", join(outputs_, declare), ")",
                   conditions.empty() ? "" : " where ", join(conditions));
   }
 
   const Schema& forward_;
   Lexer lexer_;
-  std::vector<Pick> inputs_, outputs_;
+  std::vector<Operand> inputs_, outputs_;
 };
 
 }  // namespace
 
-GradientSchema derive_gradient(const Schema& forward, std::string_view picks) {
-  return Deriver(forward, picks).derive();
+GradientSchema derive_gradient(const Schema& forward, std::string_view selection) {
+  return Deriver(forward, selection).derive();
 }
 
-std::vector<int> pick_inputs(const Schema& schema, std::string_view picks) {
-  Lexer lexer(picks);
+std::vector<int> selected_inputs(const Schema& schema, std::string_view selection) {
+  Lexer lexer(selection);
   std::vector<int> indices;
   lexer.expect("(");
   lexer.items(")", [&] {

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from oarlock.tuner.candidates import Candidate
+from oarlock.tuner.measuring.verdicts import Failed
 from oarlock.tuner.result import TIE, Trial
-from oarlock.tuner.verdicts import Failed
 
 Round = dict[Candidate, float]
 
@@ -22,8 +22,8 @@ _BEYOND_LUCK = 1.3
 _MANY = 10
 
 
-class Tester(Protocol):
-    """See `rig.Rig`. Tests of the statistics stand a simulated machine in for it."""
+class RunnerProtocol(Protocol):
+    """See `runner.Runner`. Tests of the statistics stand a simulated machine in for it."""
 
     def now(self) -> float: ...
     def is_crowded(self, threads: int) -> bool: ...
@@ -37,17 +37,17 @@ def typical(samples: Sequence[float]) -> float:
     return sorted(samples)[len(samples) // 4]
 
 
-class Logbook:
+class SampleLog:
     """A candidate that fails once is never tried again."""
 
-    def __init__(self, rig: Tester) -> None:
+    def __init__(self, runner: RunnerProtocol) -> None:
         self.samples: dict[Candidate, list[float]] = {}
         """Of every candidate that was tried, in that order."""
         self.failures: dict[Candidate, Failed] = {}
         self.is_crowded = False
         """Whether other programs use the cores. Threads then get one each only by rare luck."""
         self._rounds: list[Round] = []
-        self._rig = rig
+        self._runner = runner
         self._rng = random.Random(0)
 
     @contextlib.contextmanager
@@ -67,7 +67,7 @@ class Logbook:
         times, order = {}, self.sound(candidates)
         for candidate in self._rng.sample(order, len(order)):
             with self.trying(candidate) as samples:
-                times[candidate] = self._rig.sample(candidate)
+                times[candidate] = self._runner.sample(candidate)
                 samples.append(times[candidate])
         self._rounds.append(times)
         return times

@@ -1,0 +1,1 @@
+"""Verifies and times one candidate, in a child process."""

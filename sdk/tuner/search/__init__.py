@@ -1,0 +1,1 @@
+"""Finds the fastest candidate within a budget, from noisy timings."""
