@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from oarlock.adapters.jax_ops import to_jax
     from oarlock.adapters.onnx_runtime import onnxruntime_library
     from oarlock.adapters.paddle_ops import to_paddle
-    from oarlock.adapters.torch_ops import to_torch
+    from oarlock.adapters.pytorch.registration import to_torch
     from oarlock.builder.extension import OpExtension, build_ext
     from oarlock.builtin_ops.namespace import ops
     from oarlock.checker.checking import check
@@ -70,7 +70,7 @@ _LAZY = {
     "reference": "oarlock.checker.references",
     "to_jax": "oarlock.adapters.jax_ops",
     "to_paddle": "oarlock.adapters.paddle_ops",
-    "to_torch": "oarlock.adapters.torch_ops",
+    "to_torch": "oarlock.adapters.pytorch.registration",
     "tune": "oarlock.tuner.tuning",
 }
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from oarlock.adapters import marshalling, torch_autograd, torch_kernels, torch_onnx, torch_tracer
+from oarlock.adapters import marshalling
 from oarlock.adapters.gradients import gradient_of
+from oarlock.adapters.pytorch import autograd, kernels, onnx_export, tracer
+from oarlock.adapters.pytorch.kernels import Request, lend
+from oarlock.adapters.pytorch.overloads import Overloads, library
 from oarlock.adapters.shapes import Values, leaves, refill
-from oarlock.adapters.torch_kernels import Request, lend
-from oarlock.adapters.torch_overloads import Overloads, library
 from oarlock.op_registry import locks
 from oarlock.op_registry.op import Op
 
@@ -49,24 +50,24 @@ def _implement(overloads: Overloads) -> None:
         return lambda *args: overloads.pack(overload, function(overloads.request(overload, args)))
 
     op, default = overloads.op, overloads.default
-    torch_onnx.register(default, op)
-    torch_tracer.register(default)
+    onnx_export.register(default, op)
+    tracer.register(default)
     if overloads.aliases:
         for key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
-            library.impl(default, kernel(torch_kernels.view, default), key)
+            library.impl(default, kernel(kernels.view, default), key)
         return
     for overload in (default, overloads.general):
         is_direct = overload is default and _is_a_direct_call(overloads)
         run = (
             (lambda *args: op(*map(lend, args)))
             if is_direct
-            else kernel(torch_kernels.run, overload)
+            else kernel(kernels.run, overload)
         )
         overloads.kernels.append(run)
         library.impl(overload, run, "CompositeExplicitAutograd")
-        record = functools.partial(torch_autograd.kernel, overloads, overload)
+        record = functools.partial(autograd.kernel, overloads, overload)
         library.impl(overload, record, "Autograd", with_keyset=True)
-        torch.library.register_fake(overload, kernel(torch_kernels.fake, overload), lib=library)
+        torch.library.register_fake(overload, kernel(kernels.fake, overload), lib=library)
         torch.library.register_vmap(
             overload, functools.partial(_vmap, overloads, overload), lib=library
         )

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from oarlock.adapters import marshalling, shapes, torch_schema
+from oarlock.adapters import marshalling, shapes
 from oarlock.adapters.gradients import Gradient
+from oarlock.adapters.pytorch import signatures
+from oarlock.adapters.pytorch.kernels import Request
 from oarlock.adapters.shapes import Values
-from oarlock.adapters.torch_kernels import Request
 from oarlock.op_registry.introspection import schema_of
 from oarlock.op_registry.op import Op
 
@@ -36,7 +37,7 @@ class Overloads:
         # As one of PyTorch's own views, it needs no rule.
         self.aliases = self.is_view and backward is None
         self.saves = any(output.saved for output in schema.outputs)
-        self.as_ints = [p.name for p in schema.inputs if torch_schema.passes_as_ints(schema, p)]
+        self.as_ints = [p.name for p in schema.inputs if signatures.passes_as_ints(schema, p)]
         self.dtypes = [param.name for param in schema.inputs if param.kind == "dtype"]
 
         self._names = [param.name for param in schema.inputs]
@@ -53,9 +54,9 @@ class Overloads:
             output for output in schema.outputs if (model := models[output.name]) and model.optional
         ]
 
-        signature = torch_schema.plain_signature(op.__name__, schema, aliasing=self.aliases)
+        signature = signatures.plain_signature(op.__name__, schema, aliasing=self.aliases)
         self.default = _define(name, "default", signature)
-        self.general = _define(name, "general", torch_schema.general_signature(schema))
+        self.general = _define(name, "general", signatures.general_signature(schema))
         self.kernels: list[Callable[..., Any]] = []
         """What runs each of the two on real tensors."""
         pairs = zip(schema.inputs, self.default._schema.arguments, strict=True)

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from oarlock.adapters import onnx_nodes, torch_tracer
+from oarlock.adapters import onnx_nodes
+from oarlock.adapters.pytorch import tracer
 from oarlock.op_registry.introspection import library_of, name_of, schema_of
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Param
@@ -124,13 +125,13 @@ def _from_torchscript(op: Op, g: Any, /, *args: Any, examples: str = "{}") -> An
     schema = schema_of(op)
     arguments = {x.name: _unwrap(x, value) for x, value in zip(schema.inputs, args, strict=True)}
     for name, example in json.loads(examples).items():
-        if torch_tracer.is_fixed(g.original_node.inputsAt([*arguments].index(name)), g.env):
+        if tracer.is_fixed(g.original_node.inputsAt([*arguments].index(name)), g.env):
             arguments[name] = example
     traced = list(g.original_node.outputs())
     if is_list := _returns_a_list(op):
         traced = list(traced[0].uses()[0].user.outputs())  # The tracer unpacks it at once.
     outputs = _add_node(emit, op, arguments, len(traced))
-    sizes = torch_tracer.output_sizes(schema, arguments)
+    sizes = tracer.output_sizes(schema, arguments)
     names = [param.name for param in onnx_nodes.node_outputs(schema)]
     for name, output, example in zip(itertools.cycle(names), outputs, traced):
         if isinstance(known := example.type(), torch.TensorType) and known.dim() is not None:

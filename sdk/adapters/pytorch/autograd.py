@@ -10,9 +10,9 @@ import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
+from oarlock.adapters.pytorch.kernels import DTYPES, Request
+from oarlock.adapters.pytorch.overloads import Overloads, library
 from oarlock.adapters.shapes import Slot, Values, leaves, refill, split
-from oarlock.adapters.torch_kernels import DTYPES, Request
-from oarlock.adapters.torch_overloads import Overloads, library
 
 _CPU = torch._C.DispatchKey.CPU
 

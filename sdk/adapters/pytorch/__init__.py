@@ -1,0 +1,1 @@
+"""`ol.to_torch`. Only `private.py` may name what PyTorch keeps private."""
