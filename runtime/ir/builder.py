@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -15,31 +15,29 @@ from oarlock.op_registry.errors import Error
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Param, Schema
-from oarlock.runtime.ir.graph import Array, Graph, ModelError, Node, Spec, Values
-from oarlock.runtime.ir.schemas import plain_attribute, schema_of
-from oarlock.runtime.ir.values import Value, output_shape, param_dtype, tensors
+from oarlock.runtime.ir.dtype_inference import param_dtype
+from oarlock.runtime.ir.graph import Array, Graph, ModelError, Node, Spec
+from oarlock.runtime.ir.schemas import bind, builtin_name, plain_attribute, schema_of
+from oarlock.runtime.ir.shape_inference import infer
+from oarlock.runtime.ir.values import Operands, Operation, Value, listed, mapped
 
-
-class _Call(NamedTuple):
-    op: str
-    inputs: dict[str, Value | list[Value]]
-    attributes: dict[str, Any]
-    outputs: dict[str, Value | list[Value]]
-    source: str
+_RULE_ERRORS = (Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class Builder:
-    """Records calls of ops. It knows the built-ins by their schemas, and so builds none of them.
+    """Records operations in run order, and infers the dtypes and shapes of their outputs.
 
     Each built-in is a method that takes the op's arguments. A number, list or array may stand for
-    a tensor, a constant value for an attribute, and None for a default.
+    a tensor, a constant value for an attribute, and None for a default. Built-ins are known by
+    their schemas, so recording compiles none of them.
     """
 
     def __init__(self) -> None:
-        self._inputs: list[Spec] = []
-        self._calls: list[_Call] = []
-        self._foldable: dict[Value, int] = {}
-        self._source = ""
+        self.inputs: dict[Value, Spec] = {}
+        self.operations: list[Operation] = []
+        self._name, self._origin = "", 0
+        """Of the operations that are added next."""
+        self._inlined_names: set[str] = set()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in catalog.entries():
@@ -48,72 +46,102 @@ class Builder:
 
     def input(self, spec: Spec) -> Value:
         """Adds an input to the graph."""
-        self._inputs.append(spec)
-        sizes = tuple(n if isinstance(n, int) else None for n in spec.shape or ())
-        shape = None if spec.shape is None else sizes
-        return Value(self._deferred, spec.dtype, shape, name=spec.name)
+        x = Value(self, spec.dtype, spec.name)
+        if spec.shape is not None:
+            x.set_shape(spec.shape)
+        self.inputs[x] = spec
+        return x
 
     def constant(self, data: Any, dtype: Any = None, name: str | None = None) -> Value:
         """An array is not copied, and may be strided. The graph keeps only those that it reads."""
-        array = np.asarray(data, dtype)
-        return Value(self._deferred, array.dtype, array.shape, array, name)
-
-    @contextlib.contextmanager
-    def node(self, name: str, operator: str) -> Iterator[None]:
-        """Names the calls inside after a node of the source model, and blames it for errors."""
-        self._source = name
-        try:
-            yield
-        except (
-            Error,
-            ArithmeticError,
-            AttributeError,
-            LookupError,
-            TypeError,
-            ValueError,
-        ) as error:
-            raise ModelError(f"node {name!r} ({operator}): {error}") from error
+        x = Value(self, None, name)
+        x.set_array(np.asarray(data, dtype))
+        return x
 
     def call(self, op: str, /, *args: Any, list_size: int = 0, **kwargs: Any) -> Any:
         """Records a call of `library.op`. `list_size` is the length of an output that is a list."""
         schema = schema_of(op)
         inputs, attributes = self._arguments(schema, bind(op, schema, args, kwargs))
-        given = {**inputs, **attributes}
-        outputs: dict[str, Value | list[Value]] = {}
-        for param in schema.outputs:
-            if not param.saved:
-                dtype = param_dtype(schema, param, given)
-                shape = output_shape(op, schema, param, given)
-                count = list_size if param.is_list else 1
-                made = [Value(self._deferred, dtype, shape) for _ in range(count)]
-                outputs[param.name] = made if param.is_list else made[0]
-        if all(map(self.is_constant, _all(inputs.values()))):
-            self._foldable.update(dict.fromkeys(_all(outputs.values()), len(self._calls)))
-        self._calls.append(_Call(op, inputs, attributes, outputs, self._source))
-        results = tuple(outputs.values())
-        return results[0] if len(results) == 1 else results
+        outputs: Operands = {
+            param.name: [Value(self) for _ in range(list_size)] if param.is_list else Value(self)
+            for param in schema.outputs
+            if not param.saved
+        }
+        return self.append(op, schema, inputs, attributes, outputs).results()
 
-    def is_constant(self, value: Value) -> bool:
-        """Whether it depends on no input of the graph."""
-        return value.array is not None or value in self._foldable
+    def intercept(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Records a direct call of an op on this builder's values."""
+        return self.call(op.name, *args, **kwargs)
+
+    def append(
+        self,
+        op: str,
+        schema: Schema,
+        inputs: Operands,
+        attributes: dict[str, Any],
+        outputs: Operands,
+    ) -> Operation:
+        """Adds an operation exactly as given. Every operation is added through here."""
+        call = Operation(
+            op, builtin_name(op), schema, inputs, attributes, outputs, self._name, self._origin
+        )
+        is_constant = True
+        for x in call.reads:
+            x.readers += 1
+            is_constant = is_constant and x.is_constant
+        for y in call.writes:
+            y.writer, y.is_constant = call, is_constant
+        self._infer(call)
+        self.operations.append(call)
+        return call
+
+    def inline(self, graph: Graph, inputs: Sequence[Value]) -> dict[str, Value]:
+        """Adds the nodes of a valid graph, applied to these inputs. Gives its values by name."""
+        named = {name: self.constant(array, name=name) for name, array in graph.constants.items()}
+        named.update(zip((spec.name for spec in graph.inputs), inputs, strict=True))
+        outer = self._name, self._origin
+        for node in graph.nodes:
+            self._name, self._origin = node.name, len(self.operations)
+            schema = schema_of(node.op)
+            attributes = {
+                name: plain_attribute(param, value)
+                for name, value in node.attributes.items()
+                for param in schema.inputs
+                if param.name == name
+            }
+            for name in node.writes():
+                named[name] = Value(self, None, name)
+            reads, writes = mapped(node.inputs, named.get), mapped(node.outputs, named.get)
+            self.append(node.op, schema, reads, attributes, writes)
+        self._name, self._origin = outer
+        self._inlined_names.update(named)
+        return named
+
+    @contextlib.contextmanager
+    def node(self, name: str, operator: str) -> Iterator[None]:
+        """Names the operations inside after a node of the source model, as it does any error."""
+        self._name = name
+        try:
+            yield
+        except _RULE_ERRORS as error:
+            raise ModelError(f"node {name!r} ({operator}): {error}") from error
 
     def contents(self, value: Value, what: str) -> Array:
         """The array of a constant value. The ops that lead to it run now, if they haven't yet."""
-        if not self.is_constant(value):
-            raise ModelError(f"{what} must be a constant, but is computed from the model's inputs")
-        needed, pending = set(), [value]
+        pending = [value] if value.is_constant else []
+        evaluated: set[Operation] = set()
         while pending:
-            if (last := pending.pop()).array is None and self._foldable[last] not in needed:
-                needed.add(self._foldable[last])
-                pending += _all(self._calls[self._foldable[last]].inputs.values())
-        for call in (self._calls[index] for index in sorted(needed)):
-            results = registry[call.op](**_each(call.inputs, "array"), **call.attributes)
-            parts = results if len(call.outputs) > 1 else [results]
-            for made, part in zip(call.outputs.values(), parts, strict=True):
-                arrays = part if isinstance(made, list) else [part]
-                for output, array in zip(tensors(made), arrays, strict=True):
-                    output.array = array
-        assert value.array is not None
+            call = pending[-1].writer
+            if call is None or pending[-1].array is not None:
+                pending.pop()
+            elif call in evaluated:
+                _evaluate(call)
+                pending.pop()
+            else:
+                evaluated.add(call)
+                pending += call.reads
+        if value.array is None:
+            raise ModelError(f"{what} must be a constant, but is computed from the model's inputs")
         return value.array
 
     def permuted(self, x: Value, perm: Sequence[int]) -> Value:
@@ -132,49 +160,67 @@ class Builder:
         return self.permuted(x, [0, rank - 1, *range(1, rank - 1)])
 
     def finish(self, outputs: Sequence[tuple[Spec, Value]]) -> Graph:
-        """The graph. A value keeps its `name`, unless that is taken or an output renames it."""
-        names = {spec.name for spec in self._inputs}
-        fixed = {value for _, value in outputs if value.name in names}
-        for spec, value in outputs:
-            if value.name != spec.name and value in fixed:
-                self._source = spec.name
-                value = self.expand_dims(value, [])
-            value.name = spec.name
-            fixed.add(value)
-        value_names, node_names = Names(names | {spec.name for spec, _ in outputs}), Names(())
+        """The graph of the live operations. A value keeps its name, unless that is taken.
 
-        graph = Graph(self._inputs, [spec for spec, _ in outputs])
-        written = {value for call in self._calls for value in _all(call.outputs.values())}
-        for call in self._calls:
-            for value in _all([*call.inputs.values(), *call.outputs.values()]):
-                if value not in fixed and (value in written or value.array is not None):
-                    value.name = value_names.fresh(value.name or f"{call.source}/value")
-                fixed.add(value)
-        sources = [call.source for call in self._calls]
-        for i, call in enumerate(self._calls):
-            is_alone = call.source not in sources[max(i - 1, 0) : i] + sources[i + 1 : i + 2]
-            name = call.source if is_alone else f"{call.source}/{call.op.rpartition('.')[2]}"
-            reads: Values = _each(call.inputs, "name")
-            writes: Values = _each(call.outputs, "name")
-            graph.nodes.append(
-                Node(call.op, reads, call.attributes, writes, node_names.fresh(name))
-            )
-        read = [value for call in self._calls for value in _all(call.inputs.values())]
-        for value in [*read, *(value for _, value in outputs)]:
-            if value.name and value.array is not None and value not in written:
-                graph.constants[value.name] = value.array
-        # Values refer to their builder, and the cycle would keep unused weights alive.
-        self._calls, self._foldable = [], {}
+        The graph takes over the constants' arrays, and the builder is empty afterwards.
+        """
+        results = self._name_outputs(outputs)
+        operations = [call for call in self.operations if call.is_live]
+        self._name_values(operations, {*self.inputs, *results})
+        graph = Graph([*self.inputs.values()], [spec for spec, _ in outputs])
+        name_of, node_names = attrgetter("name"), Names(())
+        for call in operations:
+            reads, writes = mapped(call.inputs, name_of), mapped(call.outputs, name_of)
+            attributes = mapped(call.attributes, lambda item: item)
+            name = call.name and node_names.fresh(call.name)
+            graph.nodes.append(Node(call.op, reads, attributes, writes, name))
+        for x in [*(x for call in operations for x in call.reads), *results]:
+            if x.array is not None and x.writer is None:
+                graph.constants[str(x.name)], x.array = x.array, None
+        self.clear()
         return graph
 
-    def _deferred(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.call(op.name, *args, **kwargs)
+    def clear(self) -> None:
+        """Breaks the reference cycles, so that arrays are freed without the garbage collector."""
+        for call in self.operations:
+            for y in call.writes:
+                y.writer = None
+        self.inputs, self.operations = {}, []
 
-    def _arguments(
-        self, schema: Schema, given: dict[str, Any]
-    ) -> tuple[dict[str, Value | list[Value]], dict[str, Any]]:
+    def _infer(self, call: Operation) -> None:
+        infer(call)
+
+    def _name_outputs(self, outputs: Sequence[tuple[Spec, Value]]) -> list[Value]:
+        """A value has one name, so an input or a repeated output is returned through a view."""
+        results = [y.current() for _, y in outputs]
+        names = [spec.name for spec, _ in outputs]
+        claimed = {*self.inputs, *(y for y, x in zip(results, names, strict=True) if y.name == x)}
+        for i, name in enumerate(names):
+            if results[i].name != name and results[i] in claimed:
+                self._name = name
+                results[i] = self.expand_dims(results[i], [])
+            results[i].name = name
+            claimed.add(results[i])
+        return results
+
+    def _name_values(self, operations: list[Operation], named: set[Value]) -> None:
+        """No new value gets a name that an inlined graph had, even if that one's value is gone."""
+        taken = {str(x.name) for x in named}
+        names, unclaimed = Names(taken | self._inlined_names), self._inlined_names - taken
+        for call in operations:
+            for param, part in (*call.inputs.items(), *call.outputs.items()):
+                for x in part if isinstance(part, list) else (part,):
+                    if x in named:
+                        continue
+                    named.add(x)
+                    if x.name in unclaimed:
+                        unclaimed.remove(x.name)
+                    else:
+                        x.name = names.fresh(x.name or f"{call.name or call.op}/{param}")
+
+    def _arguments(self, schema: Schema, given: dict[str, Any]) -> tuple[Operands, dict[str, Any]]:
         """A call's inputs and its attributes."""
-        inputs: dict[str, Value | list[Value]] = {}
+        inputs: Operands = {}
         attributes: dict[str, Any] = {}
         for param in schema.inputs:
             if param.name not in given:
@@ -190,16 +236,12 @@ class Builder:
 
     def _tensor(self, schema: Schema, param: Param, argument: Any, given: dict[str, Any]) -> Value:
         if isinstance(argument, Value):
-            return argument
+            return argument.current()
         is_typed = isinstance(argument, np.ndarray) and not param.dtype
         value = self.constant(argument, None if is_typed else param_dtype(schema, param, given))
         if value.dtype is None or value.dtype.kind in "OSU":
             raise TypeError(f"{param.name} is {argument!r}, expected a tensor")
-        if (
-            value.dtype.kind in "biu"
-            and not is_typed
-            and np.any(value.array != np.asarray(argument))
-        ):
+        if value.dtype.kind in "biu" and not is_typed and not _holds(value, argument):
             raise ValueError(f"{param.name} is {argument!r}, which {value.dtype} cannot hold")
         return value
 
@@ -212,32 +254,22 @@ class Builder:
         return plain_attribute(param, bool(argument) if is_flag else argument)
 
 
-def bind(op: str, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call by name, without those that are None."""
-    names = [param.name for param in schema.inputs]
-    if len(args) > len(names):
-        raise TypeError(f"{op} takes {len(names)} arguments, but got {len(args)}")
-    if kwargs and (unknown := sorted(kwargs.keys() - names[len(args) :])):
-        raise TypeError(f"{op} got an unexpected {unknown[0]!r}; its schema is {schema.text}")
-    given = dict(zip(names, args, strict=False), **kwargs)
-    for param in schema.inputs:
-        if param.mut:
-            raise TypeError(f"{op} changes {param.name} in place, which no node of a graph may")
-        if not (param.has_default or param.optional) and given.get(param.name) is None:
-            raise TypeError(f"{op} got no {param.name!r}; its schema is {schema.text}")
-    return {name: argument for name, argument in given.items() if argument is not None}
+def _holds(constant: Value, numbers: Any) -> bool:
+    """Whether the conversion to integers changed none of them. Most are short lists."""
+    if type(numbers) is list and constant.items == tuple(numbers):
+        return True
+    return not np.any(constant.array != np.asarray(numbers))
 
 
-def _all(arguments: Iterable[Value | list[Value]]) -> list[Value]:
-    return [value for argument in arguments for value in tensors(argument)]
-
-
-def _each(arguments: dict[str, Value | list[Value]], field: str) -> dict[str, Any]:
-    get = operator.attrgetter(field)
-    return {
-        param: [get(value) for value in values] if isinstance(values, list) else get(values)
-        for param, values in arguments.items()
-    }
+def _evaluate(call: Operation) -> None:
+    """Runs an operation whose inputs have their arrays, and gives the outputs theirs."""
+    results = registry[call.op](**mapped(call.inputs, attrgetter("array")), **call.attributes)
+    returned = [param.name for param in call.schema.outputs if not param.saved]
+    for param, part in zip(returned, results if len(returned) > 1 else [results], strict=True):
+        if part is not None and param in call.outputs:
+            arrays = part if isinstance(call.outputs[param], list) else [part]
+            for y, array in zip(listed(call.outputs[param]), arrays, strict=True):
+                y.set_array(array)
 
 
 class Names:

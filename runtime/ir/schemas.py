@@ -1,4 +1,4 @@
-"""The schemas of a graph's ops, and attributes in the form that a node holds them."""
+"""The schemas of a graph's ops, and a call's arguments in the form that a node holds them."""
 
 from __future__ import annotations
 
@@ -31,6 +31,22 @@ def schema_of(op: str) -> Schema:
 @functools.cache
 def _builtin_schema(name: str) -> Schema:
     return _native.parse_schema(catalog.entries()[name].schema)[1]
+
+
+def bind(op: str, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by name, without those that are None."""
+    names = [param.name for param in schema.inputs]
+    if len(args) > len(names):
+        raise TypeError(f"{op} takes {len(names)} arguments, but got {len(args)}")
+    if kwargs and (unknown := sorted(kwargs.keys() - names[len(args) :])):
+        raise TypeError(f"{op} got an unexpected {unknown[0]!r}; its schema is {schema.text}")
+    given = dict(zip(names, args, strict=False), **kwargs)
+    for param in schema.inputs:
+        if param.mut:
+            raise TypeError(f"{op} changes {param.name} in place, which no node of a graph may")
+        if not (param.has_default or param.optional) and given.get(param.name) is None:
+            raise TypeError(f"{op} got no {param.name!r}; its schema is {schema.text}")
+    return {name: argument for name, argument in given.items() if argument is not None}
 
 
 def plain_attribute(param: Param, value: Any) -> Any:

@@ -7,16 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from oarlock.op_registry.schema import Expr, Param
-from oarlock.runtime.ir.calls import (
-    BROADCASTING,
-    ELEMENTWISE,
-    Call,
-    Tensor,
-    flat,
-    from_front,
-    per_axis,
-    permutation,
-)
+from oarlock.runtime.ir.dtype_inference import param_dtype
+from oarlock.runtime.ir.operands import BROADCASTING, ELEMENTWISE, from_front, per_axis, permutation
+from oarlock.runtime.ir.rank_tables import output_shape
 from oarlock.runtime.ir.sizes import (
     Size,
     Sizes,
@@ -26,13 +19,13 @@ from oarlock.runtime.ir.sizes import (
     quotient,
     scaled,
 )
-from oarlock.runtime.ir.values import MAX_RANK, output_shape, param_dtype
+from oarlock.runtime.ir.values import MAX_RANK, Operation, Value, flat
 
 # What a rule meets when a rank is None, or when a node is wrong. The executor reports the latter.
 _GIVING_UP = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
-def infer(call: Call) -> None:
+def infer(call: Operation) -> None:
     """Fills in the dtype, the shape, the sizes and the items of each output."""
     given = {**call.attributes, **call.inputs}
     for param in call.schema.outputs:
@@ -47,8 +40,6 @@ def infer(call: Call) -> None:
                 shape = _attempt(output_shape, call.op, call.schema, param, given)
                 sizes = shape and [Unknown() if n is None else n for n in shape]
             y.sizes = None if sizes is None else tuple(sizes)
-            known = tuple(n if isinstance(n, int) else None for n in y.sizes or ())
-            y.shape = None if sizes is None else known
             if call.builtin in _ITEMS and y.ndim in (0, 1):
                 items = _attempt(_ITEMS[call.builtin], call)
                 y.items = items if items is not None and len(items) <= 2 * MAX_RANK else None
@@ -61,14 +52,14 @@ def _attempt(rule: Callable[..., Any], *arguments: Any) -> Any:
         return None
 
 
-def _by_schema(call: Call, output: Param) -> Sizes | None:
+def _by_schema(call: Operation, output: Param) -> Sizes | None:
     if output.dims is None or output.bounded:
         return None
     bound: dict[str, Sizes] = {}
     for param in call.schema.inputs:
         x = call.inputs.get(param.name)
         groups = [i for i, dim in enumerate(param.dims or ()) if dim.op == "group"]
-        if param.dims and isinstance(x, Tensor) and x.sizes is not None and len(groups) <= 1:
+        if param.dims and isinstance(x, Value) and x.sizes is not None and len(groups) <= 1:
             at = 0
             for dim in param.dims:
                 width = len(x.sizes) - len(param.dims) + 1 if dim.op == "group" else 1
@@ -93,7 +84,7 @@ def _axes(axes: Any, rank: int) -> list[int]:
     return counted
 
 
-def _windowed(call: Call, kernel: Any, channels: Size) -> Sizes:
+def _windowed(call: Operation, kernel: Any, channels: Size) -> Sizes:
     batch, *spatial, _ = call["x"].sizes
     count = len(spatial)
     strides = per_axis(call["strides"], count)
@@ -110,41 +101,41 @@ def _windowed(call: Call, kernel: Any, channels: Size) -> Sizes:
     return (batch, *spatial, channels)
 
 
-def _conv(call: Call) -> Sizes:
+def _conv(call: Operation) -> Sizes:
     *kernel, _, channels = call["weight"].sizes
     return _windowed(call, kernel, channels)
 
 
-def _conv_transpose(call: Call) -> Sizes:
+def _conv_transpose(call: Operation) -> Sizes:
     *kernel, channels, _ = call["weight"].sizes
     return (call["x"].sizes[0], *(Unknown() for _ in kernel), channels * call["groups"])
 
 
-def _pool(call: Call) -> Sizes:
+def _pool(call: Operation) -> Sizes:
     sizes = call["x"].sizes
     return _windowed(call, per_axis(call["kernel"], len(sizes) - 2), sizes[-1])
 
 
-def _adaptive_pool(call: Call) -> Sizes:
+def _adaptive_pool(call: Operation) -> Sizes:
     batch, *spatial, channels = call["x"].sizes
     return (batch, *per_axis(call["sizes"], len(spatial)), channels)
 
 
-def _matmul(call: Call) -> Sizes:
+def _matmul(call: Operation) -> Sizes:
     a, b = call["a"].sizes, call["b"].sizes
     rows = [a[-1 if call["transpose_a"] else -2]] if len(a) > 1 else []
     columns = [b[-2 if call["transpose_b"] else -1]] if len(b) > 1 else []
     return (*broadcast([a[:-2], b[:-2]]), *rows, *columns)
 
 
-def _reduction(call: Call) -> Sizes:
+def _reduction(call: Operation) -> Sizes:
     sizes = call["x"].sizes
     axes = range(len(sizes)) if call["axes"] is None else _axes(call["axes"], len(sizes))
     kept = [(i, size) for i, size in enumerate(sizes) if call["keepdims"] or i not in axes]
     return tuple(1 if i in axes else size for i, size in kept)
 
 
-def _reshape(call: Call) -> Sizes:
+def _reshape(call: Operation) -> Sizes:
     old = call["x"].sizes
     is_copied = not call["allowzero"]
     new = [old[i] if n == 0 and is_copied else n for i, n in enumerate(call["shape"].items)]
@@ -152,31 +143,31 @@ def _reshape(call: Call) -> Sizes:
     return tuple(rest if n == -1 else n for n in new)
 
 
-def _flatten(call: Call) -> Sizes:
+def _flatten(call: Operation) -> Sizes:
     sizes = call["x"].sizes
     start, stop, _ = slice(call["start"], call["stop"]).indices(len(sizes))
     return (*sizes[:start], quotient(sizes[start:stop]), *sizes[max(start, stop) :])
 
 
-def _expand_dims(call: Call) -> Sizes:
+def _expand_dims(call: Operation) -> Sizes:
     sizes, axes = list(call["x"].sizes), call["axes"].integers()
     for axis in sorted(_axes(axes, len(sizes) + len(axes))):
         sizes.insert(axis, 1)
     return tuple(sizes)
 
 
-def _squeeze(call: Call) -> Sizes:
+def _squeeze(call: Operation) -> Sizes:
     axes = _axes(call["axes"].integers(), call["x"].ndim)
     return tuple(size for i, size in enumerate(call["x"].sizes) if i not in axes)
 
 
-def _changing(x: Tensor, axes: Any) -> Sizes:
+def _changing(x: Value, axes: Any) -> Sizes:
     """The sizes of `x`, but for these axes."""
     changed = _axes(axes, x.ndim or 0)
     return tuple(Unknown() if i in changed else size for i, size in enumerate(x.sizes or ()))
 
 
-def _concat(call: Call) -> Sizes:
+def _concat(call: Operation) -> Sizes:
     columns = list(zip(*(x.sizes for x in call["xs"]), strict=True))
     sizes = [next((n for n in column if isinstance(n, int)), column[0]) for column in columns]
     parts = columns[call["axis"]]
@@ -184,7 +175,7 @@ def _concat(call: Call) -> Sizes:
     return tuple(sizes)
 
 
-def _part(call: Call, index: int) -> Sizes:
+def _part(call: Operation, index: int) -> Sizes:
     x, axis = call["x"], call["axis"]
     sizes, listed = list(_changing(x, [axis])), call["sizes"] and call["sizes"].integers()
     if listed:
@@ -194,35 +185,35 @@ def _part(call: Call, index: int) -> Sizes:
     return tuple(sizes)
 
 
-def _broadcast_to(call: Call) -> Sizes:
+def _broadcast_to(call: Operation) -> Sizes:
     wanted = tuple(call["shape"].items)
     return broadcast([call["x"].sizes, wanted]) if call["multidirectional"] else wanted
 
 
-def _masked(call: Call, rows: Sizes) -> Sizes:
+def _masked(call: Operation, rows: Sizes) -> Sizes:
     """The sizes of an attention's scores but for the keys, once its masks have enlarged them."""
     masks = [call[param] for param in ("mask", "scored") if call["broadcast"] and call[param]]
     return broadcast([rows, *(mask.sizes[:-1] for mask in masks)])
 
 
-def _attention(call: Call) -> Sizes:
+def _attention(call: Operation) -> Sizes:
     q, k, v = (call[param].sizes for param in "qkv")
     return (*_masked(call, (*broadcast([q[:-2], k[:-2], v[:-2]]), q[-2])), v[-1])
 
 
-def _self_attention(call: Call) -> Sizes:
+def _self_attention(call: Operation) -> Sizes:
     *batch, length, width = call["qkv"].sizes
     *batch, _, length = _masked(call, (*batch, call["heads"], length))
     return (*batch, length, quotient([width], [3]))
 
 
-def _gather(call: Call) -> Sizes:
+def _gather(call: Operation) -> Sizes:
     sizes = call["x"].sizes
     [axis] = _axes([call["axis"]], len(sizes))
     return (*sizes[:axis], *call["indices"].sizes, *sizes[axis + 1 :])
 
 
-def _slice(call: Call) -> Sizes:
+def _slice(call: Operation) -> Sizes:
     x = call["x"]
     axes = call["axes"].integers() if call["axes"] else range(call["starts"].length)
     sizes = list(_changing(x, axes))
@@ -235,26 +226,26 @@ def _slice(call: Call) -> Sizes:
     return tuple(sizes)
 
 
-def _prefix(call: Call, i: int) -> Any:
+def _prefix(call: Operation, i: int) -> Any:
     """`end`, if the slice is `[:end]`."""
     step = call["steps"].items[i] if call["steps"] else 1
     return call["ends"].items[i] if (call["starts"].items[i], step) == (0, 1) else None
 
 
-def _arange(call: Call) -> Any:
+def _arange(call: Operation) -> Any:
     [stop], step = call["stop"].items, call["step"].items if call["step"] else (1,)
     is_count = isinstance(stop, Unknown) and (call["start"].items, step) == ((0,), (1,))
     return (stop,) if is_count else None
 
 
-def _bounds(call: Call, i: int) -> slice:
+def _bounds(call: Operation, i: int) -> slice:
     step = call["steps"].integers()[i] if call["steps"] else 1
     if step < 1:
         raise ValueError
     return slice(call["starts"].integers()[i], call["ends"].integers()[i], step)
 
 
-def _pad(call: Call) -> Sizes:
+def _pad(call: Operation) -> Sizes:
     sizes, pads = list(call["x"].sizes), call["pads"].integers()
     axes = _axes(call["axes"].integers(), len(sizes)) if call["axes"] else range(len(sizes))
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
@@ -262,7 +253,7 @@ def _pad(call: Call) -> Sizes:
     return tuple(sizes)
 
 
-def _resize(call: Call) -> Sizes:
+def _resize(call: Operation) -> Sizes:
     x = call["x"]
     axes = range(x.ndim) if call["axes"] is None else call["axes"]
     if call["scales"] and not call["roi"]:
@@ -270,19 +261,19 @@ def _resize(call: Call) -> Sizes:
     return _changing(x, axes)
 
 
-def _cast_items(call: Call) -> Any:
+def _cast_items(call: Operation) -> Any:
     fits = all(isinstance(n, Unknown) or abs(n) < 2**31 for n in call["x"].items)
     return call["x"].items if fits and call["to"] in ("int32", "int64") else None
 
 
-def _lined_up(call: Call) -> Any:
+def _lined_up(call: Operation) -> Any:
     """The items of a call's inputs, broadcast against each other."""
     count = max(len(x.items or ()) for x in call.reads)
     parts: list[Any] = [call[param.name].items for param in call.schema.inputs]
     return zip(*(items * count if len(items) == 1 else items for items in parts), strict=True)
 
 
-def _product_items(call: Call) -> Any:
+def _product_items(call: Operation) -> Any:
     items = tuple(exact_quotient(pair, ()) for pair in _lined_up(call))
     fits = all(isinstance(n, Unknown) or (n is not None and n < 2**31) for n in items)
     return items if fits else None
@@ -296,15 +287,15 @@ def _is_equal(a: Size, b: Size) -> int:
     return int(a == b)
 
 
-def _where_items(call: Call) -> Any:
+def _where_items(call: Operation) -> Any:
     return tuple(a if operator.index(condition) else b for condition, a, b in _lined_up(call))
 
 
-def _shape_items(call: Call) -> Any:
+def _shape_items(call: Operation) -> Any:
     return call["x"].sizes[call["start"] : call["stop"]]
 
 
-_SIZES: dict[str, Callable[[Call], Any]] = {
+_SIZES: dict[str, Callable[[Operation], Any]] = {
     **dict.fromkeys(("adaptive_average_pool", "adaptive_max_pool"), _adaptive_pool),
     **dict.fromkeys(("average_pool", "max_pool"), _pool),
     **dict.fromkeys(("max", "mean", "min", "sum", "wrapping_sum"), _reduction),
@@ -337,7 +328,7 @@ _SIZES: dict[str, Callable[[Call], Any]] = {
     "transpose": lambda call: (perm := permutation(call)) and [call["x"].sizes[i] for i in perm],
 }
 
-_ITEMS: dict[str | None, Callable[[Call], Any]] = {
+_ITEMS: dict[str | None, Callable[[Operation], Any]] = {
     **dict.fromkeys(("expand_dims", "reshape", "squeeze"), lambda call: call["x"].items),
     "cast": _cast_items,
     "concat": lambda call: tuple(item for x in call["xs"] for item in x.items),

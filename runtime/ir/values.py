@@ -1,57 +1,128 @@
-"""A tensor of a graph that is being imported, and what can be said of it before it is computed.
+"""A graph in SSA form, while it is built or rewritten: values, and the operations between them.
 
-Rules choose by dtype and rank, and a reshape's rank is the length of another tensor. So shapes are
-followed as far as that takes. Real shapes are the executor's business.
+`Graph` and `Node` are the stored form, in which names stand for values. `Builder` converts.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import zip_longest
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
-from oarlock.op_registry import dtypes
+from oarlock.builtin_ops import catalog
+from oarlock.op_registry import locks
 from oarlock.op_registry.op import Op
-from oarlock.op_registry.registry import registry
-from oarlock.op_registry.schema import Expr, Param, Schema
+from oarlock.op_registry.schema import Schema
 from oarlock.runtime.ir.graph import Array
+from oarlock.runtime.ir.sizes import Sizes, Unknown
 
 Dims: TypeAlias = tuple[int | None, ...]
-Arguments: TypeAlias = Mapping[str, Any]
 
 MAX_RANK = 16
 
 
-def _operator(name: str, *, reflected: bool = False) -> Callable[[Value, Any], Any]:
-    def apply(self: Value, other: Any) -> Any:
-        operands = (other, self) if reflected else (self, other)
-        return self._oarlock_call(registry[f"oarlock.{name}"], operands, {})
+class Recorder(Protocol):
+    """What a value needs of its builder."""
 
-    return apply
+    def call(self, op: str, /, *args: Any) -> Any:
+        """Records a call of the op of this name."""
+
+    def intercept(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Records a direct call of an op, such as `ol.ops.relu(value)`."""
 
 
-@dataclass(eq=False, repr=False, slots=True)
+def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
+    if reflected:
+        return lambda self, other: self._operate(name, other, self)
+    return lambda self, *other: self._operate(name, self, *other)
+
+
 class Value:
-    """A tensor that stands for its future contents. None is what is not known."""
+    """A symbolic tensor. Ops and Python's operators on it add operations to its builder.
 
-    _oarlock_call: Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
-    """An op that is called on this value defers to it."""
-    dtype: np.dtype[Any] | None
-    shape: Dims | None
-    array: Array | None = None
-    name: str | None = None
+    None stands for what is not known.
+    """
+
+    __slots__ = (
+        "array",
+        "builder",
+        "dtype",
+        "is_constant",
+        "items",
+        "name",
+        "readers",
+        "sizes",
+        "stored_as",
+        "successor",
+        "writer",
+    )
+
+    def __init__(
+        self, builder: Recorder, dtype: np.dtype[Any] | None = None, name: str | None = None
+    ) -> None:
+        self.builder, self.dtype, self.name = builder, dtype, name
+        self.sizes: Sizes | None = None
+        """The shape, in which equal symbols are proven to be equal sizes."""
+        self.items: Sizes | None = None
+        """The elements of a short integer vector or scalar, such as a shape."""
+        self.is_constant = False
+        """Whether it depends on no input of the graph. It may still lack its array."""
+        self.array: Array | None = None
+        self.stored_as: np.dtype[Any] | None = None
+        """The 16-bit float that a constant was widened from."""
+        self.writer: Operation | None = None
+        self.readers = 0
+        """Its use count. To the passes, an output of the graph is a use too."""
+        self.successor: Value | None = None
+        """The value that a pass has replaced it with."""
+
+    @property
+    def shape(self) -> Dims | None:
+        """The sizes, with None for each that only a run knows."""
+        sizes = self.sizes
+        return None if sizes is None else tuple([n if isinstance(n, int) else None for n in sizes])
 
     @property
     def ndim(self) -> int | None:
-        return None if self.shape is None else len(self.shape)
+        return None if self.sizes is None else len(self.sizes)
 
     @property
     def length(self) -> int | None:
         """The size of a vector."""
-        return self.shape[0] if self.shape and len(self.shape) == 1 else None
+        size = self.sizes[0] if self.sizes and len(self.sizes) == 1 else None
+        return size if isinstance(size, int) else None
+
+    def set_shape(self, shape: Iterable[int | str | None]) -> None:
+        """Takes a declared shape. No feed has to obey the names of dims, so they prove nothing."""
+        self.sizes = tuple(Unknown() if isinstance(n, str | None) else int(n) for n in shape)
+
+    def set_array(self, array: Array) -> None:
+        """Makes it a constant with these contents."""
+        self.array, self.dtype, self.sizes, self.is_constant = array, array.dtype, array.shape, True
+        if array.ndim <= 1 and array.size <= 2 * MAX_RANK and array.dtype.kind == "i":
+            self.items = tuple(array.ravel().tolist())
+
+    def integers(self) -> list[int] | None:
+        """Its elements, if it is a short vector or a scalar, and all are known."""
+        known = [item for item in self.items or () if isinstance(item, int)]
+        return known if self.items is not None and len(known) == len(self.items) else None
+
+    def written_by(self, *names: str) -> Operation | None:
+        """Its writer, if that is one of these built-ins."""
+        return self.writer if self.writer and self.writer.builtin in names else None
+
+    def only_from(self, *names: str) -> Operation | None:
+        """As `written_by`, for a value that has one reader and so may be fused away."""
+        return self.written_by(*names) if self.readers == 1 else None
+
+    def current(self) -> Value:
+        """Itself, or its last successor."""
+        x = self
+        while x.successor is not None:
+            x = x.successor
+        return x
 
     def __repr__(self) -> str:
         return f"<value {self.name or 'without a name'}: {self.dtype} {self.shape}>"
@@ -59,8 +130,12 @@ class Value:
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("only ops can read a value: use ol.ops, or make an op with ol.define")
 
-    def __neg__(self) -> Any:
-        return registry["oarlock.negative"](self)
+    def _oarlock_call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An op that gets this value as an argument hands the call over."""
+        return self.builder.intercept(op, args, kwargs)
+
+    def _operate(self, builtin: str, *operands: Any) -> Any:
+        return self.builder.call(f"{catalog.LIBRARY}.{builtin}", *operands)
 
     __array_priority__ = 100  # numpy's operators then leave `array + value` to this class
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
@@ -68,6 +143,52 @@ class Value:
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __neg__, __abs__ = _operator("negative"), _operator("abs")
+
+    def __pos__(self) -> Value:
+        return self
+
+
+Operands: TypeAlias = dict[str, Value | list[Value]]
+"""For each of an op's tensor parameters, its value or its list of values."""
+
+
+@dataclass(eq=False)
+class Operation:
+    """One call of an op. `call["x"]` is an argument, be it a value, an attribute or the default."""
+
+    op: str
+    builtin: str | None
+    """The op's name without its library, if it is built in."""
+    schema: Schema
+    inputs: Operands
+    attributes: dict[str, Any]
+    outputs: Operands
+    name: str
+    origin: int
+    """The index of the node that it comes from, in the graph that the passes began with."""
+    is_live: bool = True
+
+    def __post_init__(self) -> None:
+        self.reads, self.writes = flat(self.inputs), flat(self.outputs)
+
+    def __getitem__(self, param: str) -> Any:
+        if param in self.inputs:
+            return self.inputs[param]
+        return self.attributes[param] if param in self.attributes else self.arguments[param]
+
+    @locks.cached_property
+    def arguments(self) -> dict[str, Any]:
+        """Every parameter's attribute or default."""
+        return {param.name: param.default for param in self.schema.inputs} | self.attributes
+
+    def results(self) -> Any:
+        """The outputs as a call returns them: one alone, several as a tuple."""
+        parts = [y[:] if isinstance(y, list) else y for y in self.outputs.values()]
+        return parts[0] if len(parts) == 1 else tuple(parts)
 
 
 def is_half(dtype: np.dtype[Any] | None) -> bool:
@@ -75,171 +196,19 @@ def is_half(dtype: np.dtype[Any] | None) -> bool:
     return dtype is not None and dtype.itemsize == 2 and dtype.kind not in "iu"
 
 
-def tensors(argument: Value | list[Value] | None) -> list[Value]:
+def listed(operand: Value | list[Value] | None) -> list[Value]:
     """The values of a tensor parameter, be it absent, single or a list."""
-    return argument if isinstance(argument, list) else [argument] if argument else []
+    return operand if isinstance(operand, list) else [] if operand is None else [operand]
 
 
-def param_dtype(schema: Schema, param: Param, given: Arguments) -> np.dtype[Any] | None:
-    """The dtype that the arguments give a tensor parameter."""
-    if param.dtype:
-        return dtypes.to_numpy(param.dtype)
-    bound = variable_dtype(schema, param.variable, given)
-    if bound is None or not param.wide:
-        return bound
-    return dtypes.to_numpy(param.dtype_given(dtypes.from_numpy(bound)))
+def flat(operands: Mapping[str, Value | list[Value]]) -> list[Value]:
+    """The values of these parameters, in order."""
+    return [x for part in operands.values() for x in (part if isinstance(part, list) else (part,))]
 
 
-def variable_dtype(schema: Schema, variable: str | None, given: Arguments) -> np.dtype[Any] | None:
-    """The dtype to which the arguments bind a variable such as `T`."""
-    for param in schema.inputs:
-        if param.variable != variable:
-            continue
-        argument = given.get(param.name, param.default)
-        if param.kind == "dtype" and (name := dtypes.parse(argument)):
-            return dtypes.to_numpy(name)
-        for value in argument if isinstance(argument, list | tuple) else [argument]:
-            if isinstance(value, Value | np.ndarray) and value.dtype is not None:
-                return value.dtype
-    return None
-
-
-def output_shape(op: str, schema: Schema, output: Param, given: Arguments) -> Dims | None:
-    """An output's shape, by the schema's dims or, for a built-in's `T[?]`, by the table below."""
-    if output.dims is None:
-        rule = _OPEN_SHAPES.get(op.removeprefix("oarlock."))
-        defaults = {param.name: param.default for param in schema.inputs}
-        return rule(**{**defaults, **given}) if rule else None
-    groups: dict[str, Dims] = {}
-    for param in schema.inputs:
-        value = given.get(param.name)
-        if param.dims and isinstance(value, Value) and value.shape is not None:
-            places = [i for i, dim in enumerate(param.dims) if dim.op == "group"]
-            if len(places) == 1:
-                end = len(value.shape) - (len(param.dims) - 1 - places[0])
-                groups[param.dims[places[0]].value] = value.shape[places[0] : end]
-    parts = [_evaluate(dim, groups) for dim in output.dims]
-    return None if None in parts else tuple(size for part in parts for size in part or ())
-
-
-def _evaluate(dim: Expr, groups: Mapping[str, Dims]) -> Dims | None:
-    if dim.op == "group":
-        return groups.get(dim.value)
-    if dim.op == "broadcast":
-        return _broadcast(_evaluate(group, groups) for group in dim.args)
-    return (None,)
-
-
-def _broadcast(shapes: Iterable[Dims | None]) -> Dims | None:
-    backwards = []
-    for shape in shapes:
-        if shape is None:
-            return None
-        backwards.append(shape[::-1])
-    columns = [set(column) - {1} or {1} for column in zip_longest(*backwards, fillvalue=1)]
-    return tuple(next(iter(sizes - {None}), None) for sizes in reversed(columns))
-
-
-def _of_rank(*terms: int | None) -> Dims | None:
-    """A shape of unknown sizes, whose rank is the sum of the terms."""
-    if None in terms:
-        return None
-    rank = sum(term or 0 for term in terms)
-    return (None,) * rank if 0 <= rank <= MAX_RANK else None
-
-
-def _same_rank(x: Value, **_: Any) -> Dims | None:
-    return _of_rank(x.ndim)
-
-
-def _convolved(weight: Value, **_: Any) -> Dims | None:
-    return _of_rank(weight.ndim)
-
-
-def _reshaped(shape: Value, x: Value | None = None, **_: Any) -> Dims | None:
-    return x.shape if x and x.ndim == shape.length == 1 else _of_rank(shape.length)
-
-
-def _transposed(x: Value, perm: list[int] | None) -> Dims | None:
-    return _of_rank(x.ndim if perm is None else len(perm))
-
-
-def _reduced(x: Value, axes: list[int] | None, keepdims: bool, **_: Any) -> Dims | None:
-    if keepdims:
-        return _of_rank(x.ndim)
-    return () if axes is None else _of_rank(x.ndim, -len(axes))
-
-
-def _searched(x: Value, axis: int | None, keepdims: bool, **_: Any) -> Dims | None:
-    return _reduced(x, None if axis is None else [axis], keepdims)
-
-
-def _multiplied(a: Value, b: Value, **_: Any) -> Dims | None:
-    if not a.ndim or not b.ndim:
-        return None
-    return _of_rank(max(a.ndim, b.ndim, 2), -(a.ndim == 1), -(b.ndim == 1))
-
-
-def _gathered(x: Value, indices: Value, axis: int) -> Dims | None:
-    return indices.shape if x.ndim == 1 else _of_rank(x.ndim, indices.ndim, -1)
-
-
-def _sliced(x: Value, starts: Value, ends: Value, steps: Value | None, **_: Any) -> Dims | None:
-    bounds = [bound.array for bound in (starts, ends, steps) if bound]
-    sizes = [bound.item() for bound in bounds if bound is not None and bound.size == 1]
-    if x.length is None or len(sizes) < len(bounds) or min(sizes[2:], default=1) < 1:
-        return _of_rank(x.ndim)
-    return (len(range(x.length)[slice(*sizes)]),)
-
-
-def _joined(xs: list[Value], axis: int) -> Dims | None:
-    rank = next((x.ndim for x in xs if x.ndim), None)
-    lasts = [x.shape[-1] for x in xs if x.shape and x.shape[-1] is not None]
-    if rank and len(lasts) == len(xs) and axis in (-1, rank - 1):
-        return (*(None,) * (rank - 1), sum(lasts))
-    return _of_rank(rank)
-
-
-def _expanded(x: Value, axes: Value) -> Dims | None:
-    shape = _of_rank(x.ndim, axes.length)
-    listed = [] if axes.array is None else axes.array.ravel().tolist()
-    ends_in_one = shape and (x.ndim == 0 or {-1, len(shape) - 1} & {*listed})
-    return (*shape[:-1], 1) if shape and ends_in_one else shape
-
-
-def _squeezed(x: Value, axes: Value | None) -> Dims | None:
-    return _of_rank(x.ndim, -axes.length) if axes and axes.length is not None else None
-
-
-def _flattened(x: Value, start: int, stop: int | None) -> Dims | None:
-    return None if x.shape is None else _of_rank(x.ndim, 1, -len(x.shape[start:stop]))
-
-
-def _broadcast_to(x: Value, shape: Value, **_: Any) -> Dims | None:
-    return _broadcast([_of_rank(x.ndim), _of_rank(shape.length)])
-
-
-def _shape_vector(x: Value, start: int, stop: int | None) -> Dims:
-    return (None if x.shape is None else len(x.shape[start:stop]),)
-
-
-_OPEN_SHAPES: dict[str, Callable[..., Dims | None]] = {
-    **dict.fromkeys(("batch_norm", "pad", "resize", "split", "tile"), _same_rank),
-    **dict.fromkeys(("average_pool", "max_pool", "argmax_pool"), _same_rank),
-    **dict.fromkeys(("adaptive_average_pool", "adaptive_max_pool"), _same_rank),
-    **dict.fromkeys(("conv", "conv_transpose"), _convolved),
-    **dict.fromkeys(("full", "reshape"), _reshaped),
-    **dict.fromkeys(("max", "mean", "min", "sum", "wrapping_sum"), _reduced),
-    **dict.fromkeys(("argmax", "argmin"), _searched),
-    "arange": lambda **_: (None,),
-    "broadcast_to": _broadcast_to,
-    "concat": _joined,
-    "expand_dims": _expanded,
-    "flatten": _flattened,
-    "gather": _gathered,
-    "matmul": _multiplied,
-    "shape": _shape_vector,
-    "slice": _sliced,
-    "squeeze": _squeezed,
-    "transpose": _transposed,
-}
+def mapped(operands: Mapping[str, Any], function: Callable[[Any], Any]) -> dict[str, Any]:
+    """The same parameters, with the function applied to each single operand and each list item."""
+    return {
+        param: [*map(function, part)] if isinstance(part, list) else function(part)
+        for param, part in operands.items()
+    }

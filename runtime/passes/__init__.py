@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.runtime.ir.calls import Call
 from oarlock.runtime.ir.graph import Graph
 from oarlock.runtime.ir.schemas import builtin_name
 from oarlock.runtime.ir.validation import validate
-from oarlock.runtime.ir.values import is_half
+from oarlock.runtime.ir.values import Operation, is_half
 from oarlock.runtime.passes import (
     attention,
     chains,
@@ -105,9 +104,11 @@ def _sweeps(g: Editor, fold: Rule, fuse: bool, without: Collection[str]) -> Iter
     """Each sweep's rules, chosen by what the sweeps before it have left."""
 
     def is_wanted(op: str, sign: str) -> bool:
-        return fuse and f"oarlock.{op}" not in without and any(x.builtin == sign for x in g.calls)
+        return (
+            fuse and f"oarlock.{op}" not in without and any(x.builtin == sign for x in g.operations)
+        )
 
-    if any(x.builtin in ("cast", "dequantize") for x in g.calls):
+    if any(x.builtin in ("cast", "dequantize") for x in g.operations):
         yield integer_forms.RULES
     fold = integer_forms.sparing_weights(fold)
     yield _joined(integer_forms.WEIGHTS, simplifying.rules(fold))
@@ -126,7 +127,7 @@ def _sweeps(g: Editor, fold: Rule, fuse: bool, without: Collection[str]) -> Iter
             "attention": [attention.of_one_projection],
             "transpose": [simplifying.merge_transposes, reshaping.idle_transposes],
         }
-    if any(x.builtin == "dequantize" for x in g.calls):
+    if any(x.builtin == "dequantize" for x in g.operations):
         yield integers.RULES
     yield _joined({} if "oarlock.elementwise" in without else chains.RULES, chains.IN_PLACE)
     if is_wanted("pointwise_depthwise_conv", "conv"):
@@ -138,7 +139,7 @@ def _joined(first: Rules, second: Rules) -> Rules:
 
 
 def _spelled(g: Editor) -> Rules:
-    ops = {call.op for call in g.calls if call.is_live}
+    ops = {call.op for call in g.operations if call.is_live}
     return _table((rewrite, rewrite) for rewrite in spellings.rewrites() if rewrite.needs <= ops)
 
 
@@ -154,7 +155,7 @@ def _once(rule: Rule) -> Rule:
     """Keeps a rule off its own results, in case they hold its pattern."""
     done: set[int] = set()
 
-    def apply(g: Editor, call: Call) -> Any:
+    def apply(g: Editor, call: Operation) -> Any:
         result = None if call.origin in done else rule(g, call)
         if result is not None:
             done.add(call.origin)

@@ -7,15 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.runtime.ir.calls import (
-    Call,
-    Tensor,
-    from_front,
-    operand_pairs,
-    permutation,
-    scalar,
-)
+from oarlock.runtime.ir.operands import from_front, operand_pairs, permutation, scalar
 from oarlock.runtime.ir.sizes import Sizes, broadcast
+from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor
 from oarlock.runtime.passes.integer_forms import side_by_side
 from oarlock.runtime.passes.reshaping import MOST_STEPS, RESHAPES
@@ -30,13 +24,13 @@ _MOST_SCALE = 4096
 
 
 class _Scores(NamedTuple):
-    product: Call
+    product: Operation
     scale: float
-    masks: list[tuple[Call, str]]
+    masks: list[tuple[Operation, str]]
     """Each `add` or `where` in run order, with the parameter that takes the scores."""
 
 
-def _scaling(call: Call | None, scale: float) -> tuple[Tensor, float] | None:
+def _scaling(call: Operation | None, scale: float) -> tuple[Value, float] | None:
     """The tensor of a multiplication or a division by a number, and `scale` times that factor."""
     if call and call.builtin in ("multiply", "divide"):
         for x, other in operand_pairs(call):
@@ -46,7 +40,7 @@ def _scaling(call: Call | None, scale: float) -> tuple[Tensor, float] | None:
     return None
 
 
-def _unscaled(x: Tensor, scale: float = 1.0) -> tuple[Tensor, float]:
+def _unscaled(x: Value, scale: float = 1.0) -> tuple[Value, float]:
     for _ in range(MOST_STEPS):
         if not (scaling := _scaling(x.only_from("multiply", "divide"), scale)):
             break
@@ -54,14 +48,14 @@ def _unscaled(x: Tensor, scale: float = 1.0) -> tuple[Tensor, float]:
     return x, scale
 
 
-def _is_bare(product: Call) -> bool:
+def _is_bare(product: Operation) -> bool:
     """Whether a matmul only multiplies, and its operands are matrices that a run computes."""
     is_plain = len(product.reads) == 2 and product["activation"] == "none"
     are_matrices = all((x.ndim or 0) >= 2 and x.array is None for x in product.reads)
     return is_plain and are_matrices and not product["transpose_a"]
 
 
-def _scores(x: Tensor, room: int = _MOST_MASKS) -> _Scores | None:
+def _scores(x: Value, room: int = _MOST_MASKS) -> _Scores | None:
     unscaled, scale = _unscaled(x)
     if product := unscaled.only_from("matmul"):
         return _Scores(product, scale, []) if _is_bare(product) else None
@@ -78,24 +72,24 @@ def _scores(x: Tensor, room: int = _MOST_MASKS) -> _Scores | None:
     return None
 
 
-def _may_enlarge(mask: Tensor, scores: Sizes) -> bool:
+def _may_enlarge(mask: Value, scores: Sizes) -> bool:
     if mask.sizes is None or len(mask.sizes) > len(scores):
         return True
     return any(n == 1 and m != 1 for n, m in zip(scores[::-1], mask.sizes[::-1], strict=False))
 
 
-def _softmax_of(weights: Tensor) -> Call | None:
+def _softmax_of(weights: Value) -> Operation | None:
     """PyTorch's exporters put zeros in place of its NaNs."""
     if not (guard := weights.only_from("where")):
         return weights.only_from("softmax")
     test, fill, kept = (guard[param.name] for param in guard.schema.inputs)
     is_nan = test.only_from("isnan")
     is_guard = is_nan and is_nan["x"] is kept and scalar(fill, kept) == 0 and kept.readers == 2
-    softmax: Call | None = kept.written_by("softmax") if is_guard else None
+    softmax: Operation | None = kept.written_by("softmax") if is_guard else None
     return softmax
 
 
-def _masks(g: Editor, steps: list[tuple[Call, str]], dtype: Any) -> tuple[Any, Any]:
+def _masks(g: Editor, steps: list[tuple[Operation, str]], dtype: Any) -> tuple[Any, Any]:
     """What the steps make of scores of 0, and where no `where` has replaced the scores."""
     mask, conditions = None, []
     for step, own in steps:
@@ -108,7 +102,7 @@ def _masks(g: Editor, steps: list[tuple[Call, str]], dtype: Any) -> tuple[Any, A
     return mask, functools.reduce(g.logical_and, conditions) if conditions else None
 
 
-def spelled_out(g: Editor, call: Call) -> Any:
+def spelled_out(g: Editor, call: Operation) -> Any:
     """At the matmul that ends `softmax(q @ k.mT * scale + mask) @ v`."""
     weights = call["a"]
     softmax = _softmax_of(weights)
@@ -143,15 +137,15 @@ def spelled_out(g: Editor, call: Call) -> Any:
 class _Part(NamedTuple):
     """Queries, keys or values: `scale` times a view of `whole`."""
 
-    whole: Tensor
+    whole: Value
     view: View
     scale: float
     is_private: bool
     """Whether nothing else reads `whole`, or anything on the way."""
 
 
-def _part(x: Tensor) -> _Part | None:
-    steps: list[tuple[Call, Tensor]] = []
+def _part(x: Value) -> _Part | None:
+    steps: list[tuple[Operation, Value]] = []
     scale, is_private = 1.0, x.readers == 1
     for _ in range(MOST_STEPS):
         if scaling := _scaling(x.writer, scale):
@@ -168,7 +162,7 @@ def _part(x: Tensor) -> _Part | None:
     return view and _Part(x, view, scale, is_private)
 
 
-def _viewed(view: View, step: Call, y: Tensor) -> View | None:
+def _viewed(view: View, step: Operation, y: Value) -> View | None:
     """The view that is the step's output `y`, given that of its input."""
     if y.sizes is None:
         return None
@@ -218,7 +212,7 @@ def _joined(g: Editor, parts: list[_Part]) -> Any:
     return None if weight is None else g.matmul(products[0]["a"], weight, np.concatenate(biases))
 
 
-def of_one_projection(g: Editor, call: Call) -> Any:
+def of_one_projection(g: Editor, call: Operation) -> Any:
     """Heads are read and written where they lie, so the transposes on both sides can go."""
     sizes = call["q"].sizes
     if not sizes or len(sizes) != 4 or not sizes == call["k"].sizes == call["v"].sizes:

@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.runtime.ir.calls import (
-    Call,
-    Tensor,
+from oarlock.runtime.ir.graph import Array
+from oarlock.runtime.ir.operands import (
     from_front,
     is_repeated,
     operand_pairs,
@@ -22,7 +21,7 @@ from oarlock.runtime.ir.calls import (
     permutation,
     scalar,
 )
-from oarlock.runtime.ir.graph import Array
+from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor, Rules
 from oarlock.runtime.passes.reshaping import product_of_rows
 from oarlock.runtime.passes.simplifying import is_float
@@ -47,7 +46,7 @@ def _is_in_range(product: Array, *factors: Array) -> bool:
     return bool(limits.tiny / limits.eps <= largest <= limits.max)
 
 
-def _open_product(x: Tensor) -> Call | None:
+def _open_product(x: Value) -> Operation | None:
     """The product that writes `x`, if what reads `x` may still go before its activation."""
     product = x.only_from(*_PRODUCTS)
     if not product or not is_float(x) or product["activation"] != "none":
@@ -56,7 +55,7 @@ def _open_product(x: Tensor) -> Call | None:
     return product if is_open else None
 
 
-def _per_channel(constant: Tensor, x: Tensor) -> Array | None:
+def _per_channel(constant: Value, x: Value) -> Array | None:
     """A constant as a vector along the last axis of `x`, if broadcasting makes it that."""
     array, channels = constant.array, x.shape[-1] if x.shape else None
     if array is None or channels is None or array.dtype != x.dtype or array.ndim > (x.ndim or 0):
@@ -66,12 +65,12 @@ def _per_channel(constant: Tensor, x: Tensor) -> Array | None:
     return np.broadcast_to(array.reshape(-1), channels)
 
 
-def _has_columns(product: Call) -> bool:
+def _has_columns(product: Operation) -> bool:
     """A product with a vector drops the axis that a bias runs along."""
     return product.builtin != "matmul" or (product["b"].ndim or 0) >= 2
 
 
-def _affine(g: Editor, x: Tensor, scale: Array | None, shift: Array | None) -> Any:
+def _affine(g: Editor, x: Value, scale: Array | None, shift: Array | None) -> Any:
     """`x * scale + shift`, by a change to the weight and the bias that `x` comes from."""
     product = _open_product(x)
     if not product or product["residual"] or not _has_columns(product):
@@ -98,7 +97,7 @@ def _affine(g: Editor, x: Tensor, scale: Array | None, shift: Array | None) -> A
     return g.again(product, **changes, bias=bias) if is_safe else None
 
 
-def _in_store(g: Editor, x: Tensor, scale: float, shift: float) -> Any:
+def _in_store(g: Editor, x: Value, scale: float, shift: float) -> Any:
     """`x * scale + shift`, as the last thing that the convolution does which `x` comes from."""
     conv = x.only_from("conv", "conv_transpose")
     if not conv or not is_float(x) or "scale" not in conv.arguments:
@@ -111,7 +110,7 @@ def _in_store(g: Editor, x: Tensor, scale: float, shift: float) -> Any:
     return g.again(conv, scale=scale, shift=shift) if fits else None
 
 
-def _normalising(call: Call) -> tuple[Tensor, Array, Array] | None:
+def _normalising(call: Operation) -> tuple[Value, Array, Array] | None:
     """The input, the scale and the shift of a batch norm along the last axis."""
     x = call["x"]
     parts = [_per_channel(call[param], x) for param in ("weight", "bias", "mean", "variance")]
@@ -123,7 +122,7 @@ def _normalising(call: Call) -> tuple[Tensor, Array, Array] | None:
     return x, scale.astype(x.dtype), (bias - mean * scale).astype(x.dtype)
 
 
-def _batch_norm(g: Editor, call: Call) -> Any:
+def _batch_norm(g: Editor, call: Operation) -> Any:
     found = _normalising(call)
     return found and _affine(g, *found)
 
@@ -136,7 +135,7 @@ _SCALE_AND_SHIFT: dict[str | None, Callable[[Array], tuple[Array | None, Array |
 }
 
 
-def _constant_operand(g: Editor, call: Call) -> Any:
+def _constant_operand(g: Editor, call: Operation) -> Any:
     split = _SCALE_AND_SHIFT[call.builtin]
     for x, other in operand_pairs(call):
         made = None
@@ -150,7 +149,7 @@ def _constant_operand(g: Editor, call: Call) -> Any:
     return None
 
 
-def _gated_residual(g: Editor, call: Call) -> Any:
+def _gated_residual(g: Editor, call: Operation) -> Any:
     """`x + x * gate` is `x * (gate + 1)`, where squeeze-and-excite has a gate for each channel."""
     for x, gated in operand_pairs(call):
         product = gated.only_from("multiply")
@@ -160,7 +159,7 @@ def _gated_residual(g: Editor, call: Call) -> Any:
     return None
 
 
-def _residual(g: Editor, call: Call) -> Any:
+def _residual(g: Editor, call: Operation) -> Any:
     for x, other in operand_pairs(call):
         product = _open_product(x)
         if product and not product["residual"] and x.sizes is not None and x.sizes == other.sizes:
@@ -168,7 +167,7 @@ def _residual(g: Editor, call: Call) -> Any:
     return None
 
 
-def _norm_parameter(g: Editor, call: Call) -> Any:
+def _norm_parameter(g: Editor, call: Operation) -> Any:
     """A weight or a bias, which needn't be a constant."""
     param = "weight" if call.builtin == "multiply" else "bias"
     for x, other in operand_pairs(call):
@@ -180,7 +179,7 @@ def _norm_parameter(g: Editor, call: Call) -> Any:
     return None
 
 
-def _clip(call: Call) -> dict[str, Any] | None:
+def _clip(call: Operation) -> dict[str, Any] | None:
     bounds = {"alpha": -math.inf, "beta": math.inf}
     for name, bound in (("alpha", call["min"]), ("beta", call["max"])):
         if bound and (bound.array is None or bound.ndim):
@@ -189,7 +188,7 @@ def _clip(call: Call) -> dict[str, Any] | None:
     return bounds if bounds["alpha"] <= bounds["beta"] else None
 
 
-_ACTIVATIONS: dict[str, Callable[[Call], dict[str, Any] | None]] = {
+_ACTIVATIONS: dict[str, Callable[[Operation], dict[str, Any] | None]] = {
     **dict.fromkeys(("hard_swish", "relu", "sigmoid", "silu", "tanh"), lambda call: {}),
     **dict.fromkeys(("hard_sigmoid", "leaky_relu"), lambda call: _attributes(call)),
     "clip": _clip,
@@ -197,11 +196,11 @@ _ACTIVATIONS: dict[str, Callable[[Call], dict[str, Any] | None]] = {
 }
 
 
-def _attributes(call: Call) -> dict[str, Any]:
+def _attributes(call: Operation) -> dict[str, Any]:
     return {name: value for name, value in call.arguments.items() if name != "x"}
 
 
-def _activation(g: Editor, call: Call) -> Any:
+def _activation(g: Editor, call: Operation) -> Any:
     product = _open_product(call["x"])
     if not product or (attributes := _ACTIVATIONS[call.builtin or ""](call)) is None:
         return None
@@ -210,7 +209,7 @@ def _activation(g: Editor, call: Call) -> Any:
     )
 
 
-def _zero_border(g: Editor, conv: Call) -> Any:
+def _zero_border(g: Editor, conv: Operation) -> Any:
     """A convolution pads with zeros by itself."""
     moved, rank = conv["x"].only_from("transpose"), conv["x"].ndim
     pad = (moved or conv)["x"].only_from("pad")
@@ -234,11 +233,11 @@ def _zero_border(g: Editor, conv: Call) -> Any:
     return g.again(conv, x=g.again(moved, x=pad["x"]) if moved else pad["x"], pads=own)
 
 
-def _is_padded(conv: Call) -> bool:
+def _is_padded(conv: Operation) -> bool:
     return bool(conv["auto_pad"] != "none" or any(conv["pads"]))
 
 
-def _weights(conv: Call) -> tuple[Array, Array] | None:
+def _weights(conv: Operation) -> tuple[Array, Array] | None:
     """The weight and the bias, if both are constants of the right shapes."""
     weight, bias, x = conv["weight"].array, conv["bias"], conv["x"]
     if weight is None or weight.ndim < 3 or not is_float(x) or weight.dtype != x.dtype:
@@ -249,7 +248,7 @@ def _weights(conv: Call) -> tuple[Array, Array] | None:
     return (weight, vector) if fits and np.shape(vector) == (outputs,) else None
 
 
-def _affine_map(x: Tensor) -> tuple[Tensor, Array | None, Array | None] | None:
+def _affine_map(x: Value) -> tuple[Value, Array | None, Array | None] | None:
     """What `x` is a scale and a shift of, by channel, if nothing else reads `x`."""
     if norm := x.only_from("batch_norm"):
         return _normalising(norm)
@@ -268,7 +267,7 @@ def _shifted_bias(weight: Array, bias: Array, shift: Array) -> Array | None:
     return np.asarray(bias + terms.sum(0, np.float64), bias.dtype)
 
 
-def _affine_input(g: Editor, conv: Call) -> Any:
+def _affine_input(g: Editor, conv: Operation) -> Any:
     """A scale goes into the weight, and a small shift into the bias unless padding would get it.
 
     Only a scale says how widely the data spreads, so a shift without one is not known to be small.
@@ -298,12 +297,12 @@ def _affine_input(g: Editor, conv: Call) -> Any:
     return g.again(conv, **changes) if changes else None
 
 
-def _is_pointwise(conv: Call) -> bool:
+def _is_pointwise(conv: Operation) -> bool:
     has_one_tap = {*(conv["weight"].shape or ())[:-2]} == {1} == {*conv["strides"]}
     return has_one_tap and conv["groups"] == 1 and not _is_padded(conv)
 
 
-def _two_projections(g: Editor, conv: Call) -> Any:
+def _two_projections(g: Editor, conv: Operation) -> Any:
     """Pointwise convolutions with nothing between them are one, unless that is more work."""
     first = _open_product(conv["x"])
     if not first or first.builtin != "conv" or first["residual"]:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.runtime.ir.calls import Call, Tensor, from_front, operand_pairs, permutation
 from oarlock.runtime.ir.graph import Array
+from oarlock.runtime.ir.operands import from_front, operand_pairs, permutation
+from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor, Rule, Rules
 
 OPERANDS: dict[str | None, tuple[str, str]] = {"conv": ("x", "weight"), "matmul": ("a", "b")}
@@ -37,19 +38,19 @@ class Stored(NamedTuple):
         return g.dequantize(self.codes, self.scale, self.zero_point, self.axis)
 
 
-def is_bytes(x: Tensor) -> bool:
+def is_bytes(x: Value) -> bool:
     """Whether it is known to be uint8 or int8."""
     return x.dtype is not None and x.dtype.name in ("uint8", "int8")
 
 
-def is_one(x: Tensor) -> bool:
+def is_one(x: Value) -> bool:
     """Whether a scale or a zero point is known to have one value."""
     if source := x.written_by("dynamic_quantize"):
         return x is not source.writes[0] and not source["per_row"]
     return x.shape is not None and all(n == 1 for n in x.shape)
 
 
-def stored(x: Tensor) -> Stored | None:
+def stored(x: Value) -> Stored | None:
     """What `x` is dequantised from, if that is a constant of bytes."""
     call = x.written_by("dequantize")
     if not call or not is_bytes(call["x"]) or any(part.array is None for part in call.reads):
@@ -67,7 +68,7 @@ def stored(x: Tensor) -> Stored | None:
     return Stored(codes, scale, zero_point, axes[0]) if axes and is_by_axis else None
 
 
-def weight_of(product: Call) -> Stored | None:
+def weight_of(product: Operation) -> Stored | None:
     """A product's stored weight with its outputs last, if each output has one scale."""
     weight = stored(product[OPERANDS[product.builtin][1]])
     if (
@@ -81,7 +82,7 @@ def weight_of(product: Call) -> Stored | None:
     return weight if weight.axis in (None, weight.codes.ndim - 1) else None
 
 
-def side_by_side(g: Editor, products: Sequence[Call]) -> Any:
+def side_by_side(g: Editor, products: Sequence[Operation]) -> Any:
     """The stored weights of some matmuls of one input, as one."""
     weights = [weight for product in products if (weight := weight_of(product))]
     if len(weights) < len(products) or len({(w.codes.dtype, len(w.codes)) for w in weights}) != 1:
@@ -96,19 +97,19 @@ def side_by_side(g: Editor, products: Sequence[Call]) -> Any:
 def sparing_weights(fold: Rule) -> Rule:
     """Keeps constant folding from making floats of 8-bit weights."""
 
-    def rule(g: Editor, call: Call) -> Any:
+    def rule(g: Editor, call: Operation) -> Any:
         is_weight = call.builtin == "dequantize" and (call["x"].ndim or 0) >= 2
         return None if is_weight and is_bytes(call["x"]) else fold(g, call)
 
     return rule
 
 
-def _transposed_weight(g: Editor, call: Call) -> Any:
+def _transposed_weight(g: Editor, call: Operation) -> Any:
     weight, perm = stored(call["x"]), permutation(call)
     return weight.transposed(perm).real(g) if weight and perm else None
 
 
-def unsigned(g: Editor, zero_point: Tensor | None) -> Any:
+def unsigned(g: Editor, zero_point: Value | None) -> Any:
     """The uint8 that is 128 more than an int8 zero point."""
     if zero_point and zero_point.array is None:
         return g.quantize(g.dequantize(zero_point, ONE), ONE, np.array(128, np.uint8))
@@ -116,7 +117,7 @@ def unsigned(g: Editor, zero_point: Tensor | None) -> Any:
     return np.array(np.asarray(signed, np.int16) + 128, np.uint8)
 
 
-def _unsigned_pair(g: Editor, call: Call) -> Any:
+def _unsigned_pair(g: Editor, call: Operation) -> Any:
     """The integer layers take uint8, and int8 between two conversions is the same less 128."""
     source = call["x"].written_by("quantize")
     if not source or call["x"].dtype != np.int8 or source["x"].array is not None:
@@ -125,7 +126,7 @@ def _unsigned_pair(g: Editor, call: Call) -> Any:
     return g.again(call, x=x, zero_point=unsigned(g, call["zero_point"]))
 
 
-def _uncentered(x: Tensor) -> tuple[Tensor, Tensor | None] | None:
+def _uncentered(x: Value) -> tuple[Value, Value | None] | None:
     """The bytes and the zero point of `cast(bytes) - cast(zero_point)`."""
     difference = x.written_by("subtract")
     casts = [
@@ -140,7 +141,7 @@ def _uncentered(x: Tensor) -> tuple[Tensor, Tensor | None] | None:
     return parts[0], parts[1] if difference else None
 
 
-def _integer_product(g: Editor, call: Call) -> Any:
+def _integer_product(g: Editor, call: Operation) -> Any:
     """MatMulInteger or ConvInteger, and then a cast to float32."""
     moved = call["x"].only_from("transpose")
     sums = (moved or call)["x"]
@@ -165,12 +166,12 @@ def _integer_product(g: Editor, call: Call) -> Any:
     return g.again(moved, x=y) if moved else y
 
 
-def _is_bare(product: Call) -> bool:
+def _is_bare(product: Operation) -> bool:
     extras = product.arguments.get("scale", 1) != 1 or product.arguments.get("shift")
     return len(product.reads) == 2 and product["activation"] == "none" and not extras
 
 
-def _scaled_product(g: Editor, call: Call) -> Any:
+def _scaled_product(g: Editor, call: Operation) -> Any:
     """The factors after such a product are the scales of its operands."""
     for x, factor in operand_pairs(call):
         moved = x.only_from("transpose")

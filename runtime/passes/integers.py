@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.runtime.ir.calls import Call, Tensor
 from oarlock.runtime.ir.graph import Array
+from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor, Rules
 from oarlock.runtime.passes.integer_forms import (
     ONE,
@@ -34,7 +34,7 @@ SEVEN_BITS = 64
 _PICKING = (*RESHAPES, "adaptive_max_pool", "gather", "max_pool", "slice", "tile", "transpose")
 
 
-def _grid(call: Call | None) -> tuple[float, int] | None:
+def _grid(call: Operation | None) -> tuple[float, int] | None:
     """The scale and the zero point of a conversion, if each is one constant and it keeps order."""
     if not call or any(x.array is None or x.array.size != 1 for x in _parameters(call)):
         return None
@@ -42,11 +42,11 @@ def _grid(call: Call | None) -> tuple[float, int] | None:
     return (scale, zero_point.array.item() if zero_point else 0) if 0 < scale < np.inf else None
 
 
-def _parameters(conversion: Call) -> list[Tensor]:
+def _parameters(conversion: Operation) -> list[Value]:
     return [x for x in (conversion["scale"], conversion["zero_point"]) if x]
 
 
-def _unpacked(g: Editor, x: Tensor | None, *, by_row: bool = False) -> tuple[Any, Any, Any] | None:
+def _unpacked(g: Editor, x: Value | None, *, by_row: bool = False) -> tuple[Any, Any, Any] | None:
     """The uint8 that `x` is dequantised from, with its scale and zero point."""
     call = x.written_by("dequantize") if x else None
     if not call or not is_bytes(call["x"]):
@@ -74,7 +74,7 @@ def _signed(weight: Stored) -> tuple[Array, Array]:
     return codes, zero_point
 
 
-def _product(g: Editor, call: Call) -> Any:
+def _product(g: Editor, call: Operation) -> Any:
     x, w = OPERANDS[call.builtin]
     if call.arguments.get("transpose_a") or not call[x].written_by("dequantize"):
         return None
@@ -99,7 +99,7 @@ def _product(g: Editor, call: Call) -> Any:
     )
 
 
-def _before_dequantizing(g: Editor, call: Call) -> Any:
+def _before_dequantizing(g: Editor, call: Operation) -> Any:
     source = call["x"].written_by("dequantize")
     if not source or not _grid(source) or not is_bytes(source["x"]):
         return None
@@ -109,7 +109,7 @@ def _before_dequantizing(g: Editor, call: Call) -> Any:
     return [g.again(source, x=y) for y in (made if isinstance(made, list) else [made])]
 
 
-def _table_rows(g: Editor, call: Call) -> Any:
+def _table_rows(g: Editor, call: Operation) -> Any:
     """Only the rows that are looked up become floats, each by its own scale."""
     table = stored(call["x"])
     if not table or table.axis != 0 or call["axis"] != 0 or table.zero_point.any():
@@ -119,14 +119,14 @@ def _table_rows(g: Editor, call: Call) -> Any:
     return g.multiply(rows, g.again(call, x=scales))
 
 
-def _redone(g: Editor, call: Call, **changes: Any) -> Any:
+def _redone(g: Editor, call: Operation, **changes: Any) -> Any:
     """`again`, under the call's own name."""
     y = g.again(call, **changes)
     y.writer.name = call.name
     return y
 
 
-def _as_bytes(g: Editor, x: Tensor, quantize: Call, room: int = MOST_STEPS) -> Any:
+def _as_bytes(g: Editor, x: Value, quantize: Operation, room: int = MOST_STEPS) -> Any:
     """`x` as `quantize` would give it, if that needs no conversion of its own."""
     store = {"y_scale": quantize["scale"], "y_zero_point": quantize["zero_point"]}
     if source := x.written_by("dequantize"):
@@ -151,7 +151,7 @@ def _as_bytes(g: Editor, x: Tensor, quantize: Call, room: int = MOST_STEPS) -> A
     return None
 
 
-def _stored_as_bytes(g: Editor, call: Call) -> Any:
+def _stored_as_bytes(g: Editor, call: Operation) -> Any:
     is_plain = _grid(call) and call["zero_point"].dtype == np.uint8
     return _as_bytes(g, call["x"], call) if is_plain else None
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.runtime.ir.calls import Call
+from oarlock.runtime.ir.values import Operation
 from oarlock.runtime.passes.editing import Editor
 
 _STORE = ("weight", "bias", "activation", "alpha", "beta", "scale", "shift")
 
 
-def _is_pointwise(conv: Call) -> bool:
+def _is_pointwise(conv: Operation) -> bool:
     return bool(
         (conv["weight"].shape or ())[:-2] == (1, 1)
         and (conv["groups"], conv["auto_pad"]) == (1, "none")
@@ -22,7 +22,7 @@ def _is_pointwise(conv: Call) -> bool:
     )
 
 
-def _is_depthwise(conv: Call) -> bool:
+def _is_depthwise(conv: Operation) -> bool:
     """With a window and a count of channels that the joined op takes."""
     match conv["weight"].shape, conv["strides"]:
         case (int(height), 3 | 5, 1, int(channels)), [*_, 1 | 2]:
@@ -36,7 +36,7 @@ def _is_all(values: list[int], value: int) -> bool:
     return list(values) in ([value], [value] * 2, [value] * 4)
 
 
-def pointwise_depthwise(g: Editor, second: Call) -> Any:
+def pointwise_depthwise(g: Editor, second: Operation) -> Any:
     """The rule, for `conv`."""
     first = second["x"].only_from("conv")
     if not first or first["residual"] or second["residual"] or second["x"].dtype != np.float32:

@@ -15,10 +15,10 @@ import numpy as np
 from oarlock.builtin_ops import catalog
 from oarlock.op_registry import locks
 from oarlock.op_registry.op import Op
-from oarlock.runtime.ir.builder import bind
-from oarlock.runtime.ir.calls import Call, Tensor, from_front
 from oarlock.runtime.ir.graph import ModelError
-from oarlock.runtime.ir.schemas import builtin_name, plain_attribute, schema_of
+from oarlock.runtime.ir.operands import from_front
+from oarlock.runtime.ir.schemas import bind, builtin_name, plain_attribute, schema_of
+from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor
 
 MOST_CALLS = 64
@@ -32,7 +32,7 @@ class Builtin(NamedTuple):
     name: str
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        symbol = next(x for x in args if isinstance(x, Term | Tensor))
+        symbol = next(x for x in args if isinstance(x, Term | Value))
         hook: Callable[..., Any] = symbol._oarlock_call
         return hook(self, args, kwargs)
 
@@ -105,7 +105,7 @@ def either(*choices: Term) -> Term:
 
 class _Match(NamedTuple):
     bound: dict[Term, Any]
-    calls: frozenset[Call]
+    calls: frozenset[Operation]
 
     def binding(self, term: Term, value: Any) -> Iterator[_Match]:
         if term not in self.bound:
@@ -157,7 +157,7 @@ class Rewrite:
         """The full names of ops without which a graph has no match."""
         return self._root.needs
 
-    def __call__(self, g: Editor, call: Call) -> Any:
+    def __call__(self, g: Editor, call: Operation) -> Any:
         if len(call.writes) != 1:
             return None
         [y] = call.writes
@@ -175,8 +175,8 @@ class Rewrite:
         return None
 
 
-def _checked(new: Any, old: Tensor) -> Tensor:
-    if not isinstance(new, Tensor):
+def _checked(new: Any, old: Value) -> Value:
+    if not isinstance(new, Value):
         raise ModelError(f"the replacement returned {new!r}, expected the result of an op")
     pairs = [(new.dtype, old.dtype), (new.ndim, old.ndim)]
     pairs += zip(new.shape or (), old.shape or (), strict=False)
@@ -220,14 +220,14 @@ def _tensor_matches(wanted: Any, x: Any, match: _Match, rank: int) -> Iterator[_
 
 def _may_match(wanted: Any, x: Any) -> bool:
     """A quick test, which most tensors fail."""
-    if type(x) is not Tensor:
+    if type(x) is not Value:
         return not (isinstance(wanted, Term) and wanted.writers)
     if type(wanted) is not Term:
         return x.array is not None
     return not wanted.writers or (x.writer is not None and x.writer.op in wanted.writers)
 
 
-def _call_matches(wanted: Term, call: Call, match: _Match) -> Iterator[_Match]:
+def _call_matches(wanted: Term, call: Operation, match: _Match) -> Iterator[_Match]:
     orders = [wanted.arguments]
     if call.builtin in _COMMUTATIVE and call["a"] is not call["b"]:
         orders.append({"a": wanted.arguments["b"], "b": wanted.arguments["a"]})
@@ -252,7 +252,7 @@ def _call_matches(wanted: Term, call: Call, match: _Match) -> Iterator[_Match]:
         yield from _all(steps, _Match(match.bound, match.calls | {call}))
 
 
-def _corner_parameters(call: Call) -> tuple[str, ...]:
+def _corner_parameters(call: Operation) -> tuple[str, ...]:
     """Those that importers and passes set for odd inputs alone. A pattern need not state them."""
     if call.builtin == "mean":
         return ("zero_if_empty",)
@@ -265,7 +265,7 @@ def _corner_parameters(call: Call) -> tuple[str, ...]:
     return ()
 
 
-def _attribute_matches(wanted: Any, call: Call, param: str, match: _Match) -> Iterator[_Match]:
+def _attribute_matches(wanted: Any, call: Operation, param: str, match: _Match) -> Iterator[_Match]:
     value = call[param]
     if isinstance(wanted, Term):
         yield from match.binding(wanted, value)
@@ -288,7 +288,7 @@ def _all(steps: Sequence[Callable[[_Match], Iterator[_Match]]], match: _Match) -
         yield from _all(steps[1:], further)
 
 
-def _plain(x: Tensor, rank: int) -> Any:
+def _plain(x: Value, rank: int) -> Any:
     """A constant as a number if it acts as a scalar, or else as an array."""
     is_scalar = x.array is not None and x.array.size == 1 and x.array.ndim <= rank
     return x.array.item() if x.array is not None and is_scalar else x.array
@@ -306,7 +306,7 @@ def _is_close(wanted: Any, value: Any, dtype: np.dtype[Any]) -> bool:
     return bool(np.allclose(value, wanted, rtol=tolerance, atol=0))
 
 
-def _rounds_to(wanted: Any, value: Any, x: Tensor) -> bool:
+def _rounds_to(wanted: Any, value: Any, x: Value) -> bool:
     """Whether the value of `x` is as near to a number as the model's 16-bit floats can come."""
     are_numbers = isinstance(wanted, float) and isinstance(value, float)
     return are_numbers and x.stored_as is not None and value == float(x.stored_as.type(wanted))

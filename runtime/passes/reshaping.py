@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from oarlock.runtime.ir.calls import Call, Tensor, permutation
+from oarlock.runtime.ir.operands import permutation
 from oarlock.runtime.ir.sizes import Size, Sizes, quotient
+from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor
 from oarlock.runtime.passes.strides import View, dense
 
@@ -17,7 +18,7 @@ MOST_STEPS = 16
 """How far a rule looks back, which keeps the passes' time linear."""
 
 
-def _as_sizes(g: Editor, x: Tensor, sizes: Sizes) -> Any:
+def _as_sizes(g: Editor, x: Value, sizes: Sizes) -> Any:
     """`x` with these sizes, if one node at most can say so without reading a shape."""
     old = x.sizes
     if old is None or old == sizes:
@@ -34,7 +35,7 @@ def _as_sizes(g: Editor, x: Tensor, sizes: Sizes) -> Any:
     return None
 
 
-def shorter_reshape(g: Editor, call: Call) -> Any:
+def shorter_reshape(g: Editor, call: Operation) -> Any:
     """Skips the reshapes before it, and has a constant where it had a computed shape."""
     sources, sizes = [call["x"]], call.writes[0].sizes
     while len(sources) < MOST_STEPS and (earlier := sources[-1].written_by(*RESHAPES)):
@@ -46,13 +47,13 @@ def shorter_reshape(g: Editor, call: Call) -> Any:
     return next(filter(None, made), None)
 
 
-def idle_transposes(g: Editor, call: Call) -> Any:
+def idle_transposes(g: Editor, call: Operation) -> Any:
     """Transposes which, with the reshapes between them, leave each element in its place."""
     sizes, sources = call.writes[0].sizes, []
     if sizes is None or call["x"].array is not None:
         return None
     view: View | None = dense(sizes)
-    step: Call | None = call
+    step: Operation | None = call
     for _ in range(MOST_STEPS):
         if view is None or step is None or (x := step["x"]).sizes is None:
             break
@@ -68,7 +69,7 @@ def idle_transposes(g: Editor, call: Call) -> Any:
     return next(filter(None, (_as_sizes(g, x, sizes) for x in sources[::-1])), None)
 
 
-def shared_shape(g: Editor, call: Call) -> Any:
+def shared_shape(g: Editor, call: Operation) -> Any:
     """Reads each size from an earlier tensor that has it too, and has other readers anyway."""
     x = call["x"]
     if x.sizes is None or not x.written_by("divide", "matmul", "multiply", "transpose"):
@@ -79,14 +80,14 @@ def shared_shape(g: Editor, call: Call) -> Any:
         return None
     parts = [
         g.gather(g.shape(source), [(source.sizes or ()).index(n)])
-        if isinstance(source, Tensor)
+        if isinstance(source, Value)
         else g.constant([n], "int64")
         for n, source in zip(sizes, sources, strict=True)
     ]
     return g.concat(parts)
 
 
-def _source(x: Tensor, size: Size) -> Tensor | None:
+def _source(x: Value, size: Size) -> Value | None:
     found = None
     for _ in range(MOST_STEPS):
         holders = [y for y in (x.writer.reads if x.writer else ()) if size in (y.sizes or ())]
@@ -98,7 +99,7 @@ def _source(x: Tensor, size: Size) -> Tensor | None:
     return found
 
 
-def product_of_rows(g: Editor, call: Call) -> Any:
+def product_of_rows(g: Editor, call: Operation) -> Any:
     """A matmul takes any batch dims, so those that were flattened for it needn't be."""
     product, sizes = call["x"].only_from("matmul"), call.writes[0].sizes
     if not product or not sizes or product["residual"] or product["transpose_a"]:

@@ -10,8 +10,8 @@ import numpy as np
 
 from oarlock.op_registry.errors import Error
 from oarlock.op_registry.registry import registry
-from oarlock.runtime.ir.calls import FLOATS, Call, Tensor, permutation
-from oarlock.runtime.ir.values import is_half
+from oarlock.runtime.ir.operands import FLOATS, permutation
+from oarlock.runtime.ir.values import Operation, Value, is_half
 from oarlock.runtime.passes.editing import ANY_OP, Editor, Rule, Rules
 from oarlock.runtime.passes.reshaping import RESHAPES, product_of_rows, shorter_reshape
 
@@ -25,7 +25,7 @@ def folding(constant_bytes: int) -> Rule:
     """The rule that runs a built-in whose inputs are all constants."""
     allowance = constant_bytes + SPARE_BYTES
 
-    def fold(g: Editor, call: Call) -> Any:
+    def fold(g: Editor, call: Operation) -> Any:
         nonlocal allowance
         reads = call.reads
         if not call.builtin or [x for x in reads if x.array is None]:
@@ -55,12 +55,12 @@ def folding(constant_bytes: int) -> Rule:
     return fold
 
 
-def _by_output(call: Call, results: dict[str, Any]) -> list[Any]:
+def _by_output(call: Operation, results: dict[str, Any]) -> list[Any]:
     parts = [(results[param], isinstance(y, list)) for param, y in call.outputs.items()]
     return [item for part, is_list in parts for item in (part if is_list else [part])]
 
 
-def _known_items(g: Editor, call: Call) -> Any:
+def _known_items(g: Editor, call: Operation) -> Any:
     """The part of a shape that the graph's inputs fix."""
     y = call.writes[0]
     known = y.integers()
@@ -69,38 +69,38 @@ def _known_items(g: Editor, call: Call) -> Any:
     return g.constant(np.array(known, y.dtype).reshape(y.shape))
 
 
-def _same_dtype(g: Editor, call: Call) -> Any:
+def _same_dtype(g: Editor, call: Operation) -> Any:
     x = call["x"]
     return x if x.dtype is not None and x.dtype.name == call["to"] else None
 
 
-def _lone_part(g: Editor, call: Call) -> Any:
+def _lone_part(g: Editor, call: Operation) -> Any:
     return call["xs"][0] if len(call["xs"]) == 1 else None
 
 
-def _no_border(g: Editor, call: Call) -> Any:
+def _no_border(g: Editor, call: Operation) -> Any:
     pads = call["pads"].integers()
     return call["x"] if pads is not None and not any(pads) else None
 
 
-def _plain_sum(g: Editor, call: Call) -> Any:
+def _plain_sum(g: Editor, call: Operation) -> Any:
     """Floats have one sum, which is the one that rewrite rules name."""
     return g.sum(call["x"], call["axes"], call["keepdims"]) if is_float(call["x"]) else None
 
 
-def _square(g: Editor, call: Call) -> Any:
+def _square(g: Editor, call: Operation) -> Any:
     x, exponent = call["a"], call["b"].array
     if exponent is None or exponent.size != 1 or exponent.ndim > (x.ndim or 0):
         return None
     return g.multiply(x, x) if is_float(x) and exponent.item() == 2 else None
 
 
-def is_float(x: Tensor) -> bool:
+def is_float(x: Value) -> bool:
     """Whether it is known to have one of the dtypes that every fused op takes."""
     return x.dtype is not None and x.dtype in FLOATS
 
 
-def merge_transposes(g: Editor, call: Call) -> Any:
+def merge_transposes(g: Editor, call: Operation) -> Any:
     """Two in a row are one, or none."""
     x, perm = call["x"], permutation(call)
     if perm is None:
@@ -113,9 +113,9 @@ def merge_transposes(g: Editor, call: Call) -> Any:
 
 def deduplication() -> Rule:
     """The rule that reuses an earlier call with the same arguments. It serves one sweep."""
-    seen: dict[Hashable, list[Call]] = {}
+    seen: dict[Hashable, list[Operation]] = {}
 
-    def reuse(g: Editor, call: Call) -> Any:
+    def reuse(g: Editor, call: Operation) -> Any:
         inputs = frozenset(
             (param, tuple(map(_identity, x)) if isinstance(x, list) else _identity(x))
             for param, x in call.inputs.items()
@@ -131,7 +131,7 @@ def deduplication() -> Rule:
     return reuse
 
 
-def _identity(x: Tensor) -> Hashable:
+def _identity(x: Value) -> Hashable:
     if x.array is None or x.array.nbytes > _SMALL_BYTES:
         return x
     return x.array.dtype, x.array.shape, x.array.tobytes()

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from oarlock.runtime.ir.calls import Tensor
+from oarlock.runtime.ir.values import Value
 from oarlock.runtime.passes.patterns import Rewrite, Term, builtin, either
 from oarlock.runtime.passes.simplifying import is_float
 
@@ -59,7 +59,7 @@ def _layer_norm(x: Term, *, eps: Term) -> Term:
 
 
 def _becomes(op: str, **attributes: Any) -> Callable[..., Any]:
-    def replacement(x: Tensor, **numbers: Any) -> Any:
+    def replacement(x: Value, **numbers: Any) -> Any:
         fits = is_float(x) and all(isinstance(n, float) and n >= 0 for n in numbers.values())
         return builtin(op)(x, **attributes, **numbers) if fits else None
 

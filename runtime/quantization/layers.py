@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.runtime.ir.builder import Names
-from oarlock.runtime.ir.calls import Call
 from oarlock.runtime.ir.graph import Array, Graph, Node
 from oarlock.runtime.ir.validation import node_name
+from oarlock.runtime.ir.values import Operation
 from oarlock.runtime.passes import optimize
 from oarlock.runtime.passes.editing import Editor
 from oarlock.runtime.passes.integers import MOST_TERMS
@@ -74,7 +74,7 @@ def fused(graph: Graph) -> tuple[Graph, list[Layer]]:
     return result, [*layers.values()]
 
 
-def _apart(g: Editor, call: Call) -> Any:
+def _apart(g: Editor, call: Operation) -> Any:
     given = {**call.attributes, **call.inputs}
     first = {k.removeprefix("first_"): given.pop(k) for k in [*given] if k.startswith("first_")}
     return g.conv(g.conv(given.pop("x"), **first), groups=call["weight"].shape[-1], **given)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.runtime.ir.calls import Call, Tensor
 from oarlock.runtime.ir.graph import Array, Graph
+from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import ANY_OP, Editor
 from oarlock.runtime.passes.integers import SEVEN_BITS
 from oarlock.runtime.quantization.calibration import Statistics
@@ -89,9 +89,9 @@ def values_in_bytes(plans: Collection[Plan]) -> set[str]:
 def with_conversions(graph: Graph, plans: Collection[Plan], grids: Grids) -> Graph:
     """Each reader gets conversions of its own, which the passes merge."""
     by_name = {plan.layer.node.name: plan for plan in plans}
-    weights: dict[tuple[Any, ...], Tensor] = {}
+    weights: dict[tuple[Any, ...], Value] = {}
 
-    def convert(g: Editor, call: Call) -> Any:
+    def convert(g: Editor, call: Operation) -> Any:
         if call.builtin == "shape" and call["x"].name in grids:  # It would keep the floats alive.
             return g.again(call, x=_statically(g, call["x"], grids))
         if not (plan := by_name.get(call.name)):
@@ -121,17 +121,17 @@ def _beside(y: Any) -> Any:
     return y
 
 
-def _statically(g: Editor, x: Tensor, grids: Grids, width: int = 0) -> Any:
+def _statically(g: Editor, x: Value, grids: Grids, width: int = 0) -> Any:
     grid = grids[str(x.name)]
     return _beside(g.dequantize(_beside(g.quantize(x, *grid)), *grid))
 
 
-def _dynamically(g: Editor, x: Tensor, grids: Grids, width: int) -> Any:
+def _dynamically(g: Editor, x: Value, grids: Grids, width: int) -> Any:
     codes, scale, zero_point = g.dynamic_quantize(x, per_row=True)
     return _beside(g.dequantize(_beside(codes), scale, zero_point, block_size=width))
 
 
-_INPUTS: dict[str, Callable[[Editor, Tensor, Grids, int], Any]] = {
+_INPUTS: dict[str, Callable[[Editor, Value, Grids, int], Any]] = {
     "static": _statically,
     "dynamic": _dynamically,
     "weights": lambda g, x, grids, width: x,

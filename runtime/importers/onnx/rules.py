@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from oarlock.runtime.importers.half_precision import ModelBuilder
+from oarlock.runtime.importers.builder import ModelBuilder
 from oarlock.runtime.importers.onnx.model_proto import dtype_of
 from oarlock.runtime.ir.graph import Array, ModelError
 from oarlock.runtime.ir.values import Value, is_half
@@ -189,7 +189,7 @@ def _slice(
     g: OnnxBuilder, x: Value, starts: Ints, ends: Ints, axes: Ints = None, steps: Ints = None
 ) -> Any:
     may_go_back = isinstance(steps, Value) and (
-        not g.is_constant(steps) or (g.contents(steps, "steps") < 0).any()
+        not steps.is_constant or (g.contents(steps, "steps") < 0).any()
     )
     known_ends = ends.array if isinstance(ends, Value) else None
     may_be_far = known_ends is None or (known_ends >= 2**31 - 1).any()
@@ -253,7 +253,7 @@ def _reduction(reduce: Rule) -> Rule:
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Any:
-        if isinstance(axes, Value) and (not present(axes) or g.is_constant(axes)):
+        if isinstance(axes, Value) and (not present(axes) or axes.is_constant):
             axes = g.contents(axes, "axes").ravel().tolist() if present(axes) else None
         if not axes and noop_with_empty_axes:
             return x
@@ -292,7 +292,7 @@ def _reduce_by_tensor(g: OnnxBuilder, reduce: Rule, x: Value, axes: Value, keepd
         g.equal(g.expand_dims(is_reduced, [1]), [True, False]), g.expand_dims(shape, [1]), 1
     )
     y = reduce(g, g.reshape(x, g.reshape(pairs, [2 * rank])), list(range(0, 2 * rank, 2)))
-    y.shape = (None,) * rank
+    y.set_shape([None] * rank)
     return y if keepdims else g.squeeze(y, axes)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from oarlock.op_registry.registry import registry
 from oarlock.runtime.importers import trainable, user_rules
-from oarlock.runtime.importers.half_precision import ModelBuilder
+from oarlock.runtime.importers.builder import ModelBuilder
 from oarlock.runtime.importers.paddle import (
     custom_ops,
     json_format,
@@ -200,5 +200,5 @@ def _as_declared(g: Builder, result: Any, spec: Spec) -> Value:
         value.name, shape = spec.name or None, spec.shape
         fits = shape is not None and len(shape) <= MAX_RANK and value.ndim in (None, len(shape))
         if fits and value.array is None:
-            value.shape = tuple(n if isinstance(n, int) else None for n in shape or ())
+            value.set_shape(shape or ())
     return value

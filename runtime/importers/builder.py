@@ -1,6 +1,6 @@
-"""Imports a model of 16-bit floats so that it computes in float32 from one op to the next.
+"""The builder that import rules get. It makes a model of 16-bit floats compute in float32.
 
-Rounding after each op would destroy it: the square of 256 is already beyond float16. So a built-in
+Rounding after each op would destroy the result: the square of 256 overflows float16. So a built-in
 op's result has the dtype that the model gives it, but the next built-in op reads the float32 value
 behind it. Only the model's outputs and other libraries' ops read the rounded one. Weights stay in
 16 bits, behind a cast that the passes fold.
@@ -15,10 +15,11 @@ import numpy as np
 
 from oarlock.builtin_ops import catalog
 from oarlock.op_registry import dtypes
-from oarlock.runtime.ir.builder import Builder, bind
+from oarlock.runtime.ir.builder import Builder
+from oarlock.runtime.ir.dtype_inference import variable_dtype
 from oarlock.runtime.ir.graph import Graph, Spec
-from oarlock.runtime.ir.schemas import builtin_name, schema_of
-from oarlock.runtime.ir.values import Value, is_half, tensors, variable_dtype
+from oarlock.runtime.ir.schemas import bind, builtin_name, schema_of
+from oarlock.runtime.ir.values import Operation, Value, is_half, listed
 
 _CAST = f"{catalog.LIBRARY}.cast"
 # These families take any dtype, so a lookup in a table of weights need not widen the table.
@@ -54,7 +55,7 @@ class ModelBuilder(Builder):
         results = []
         for param, y in zip(outputs, returned if len(outputs) > 1 else [returned], strict=True):
             dtype = None if param.dtype else variable_dtype(schema, param.variable, models or given)
-            parts = [self.converted(x, dtype) if is_half(dtype) else x for x in tensors(y)]
+            parts = [self.converted(x, dtype) if is_half(dtype) else x for x in listed(y)]
             results.append(parts if param.is_list else parts[0])
         return tuple(results) if len(outputs) > 1 else results[0]
 
@@ -70,7 +71,7 @@ class ModelBuilder(Builder):
             return x
         x = self._value(x)
         if wide := self._unrounded.get(x):
-            wide.shape = x.shape  # An importer may have learnt more of it since.
+            wide.sizes = x.sizes  # An importer may have learnt more of it since.
             return wide
         if x not in self._widened:
             self._widened[x] = super().call(_CAST, x, "float32")
@@ -94,13 +95,12 @@ class ModelBuilder(Builder):
 
     def finish(self, outputs: Sequence[tuple[Spec, Value]]) -> Graph:
         """Leaves out each rounding that nothing reads. The float32 value then has its name."""
-        read = {x for call in self._calls for xs in call.inputs.values() for x in tensors(xs)}
-        unread = self._unrounded.keys() - read - {value for _, value in outputs}
+        results = {value for _, value in outputs}
         for narrow, wide in self._unrounded.items():
-            if narrow in unread:
-                wide.name = wide.name or narrow.name
-        self._calls = [x for x in self._calls if x.op != _CAST or x.outputs["y"] not in unread]
+            if narrow.writer and not narrow.readers and narrow not in results:
+                narrow.writer.is_live, wide.name = False, wide.name or narrow.name
         self._widened, self._unrounded = {}, {}
+        _name_after_nodes([call for call in self.operations if call.is_live])
         return super().finish(outputs)
 
     def _cast(self, x: Value, to: Any) -> Any:
@@ -113,6 +113,19 @@ class ModelBuilder(Builder):
 
     def _value(self, x: Any) -> Value:
         return x if isinstance(x, Value) else self.constant(x)
+
+
+def _name_after_nodes(operations: list[Operation]) -> None:
+    """The parts of a model's node are `node/op`, and the values that it lacks `node/value`.
+
+    Checkpoints of imported models store constants under these names.
+    """
+    sources = [None, *(call.name for call in operations), None]
+    for call, before, after in zip(operations, sources, sources[2:], strict=False):
+        for x in (*call.reads, *call.writes):
+            x.name = x.name or f"{call.name}/value"
+        if call.name in (before, after):
+            call.name += f"/{call.op.rpartition('.')[2]}"
 
 
 def _halves(arguments: list[Any]) -> list[Any]:

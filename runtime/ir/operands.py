@@ -1,0 +1,66 @@
+"""Questions about an operation's operands that shape inference and the passes share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from oarlock.runtime.ir.values import Operation, Value
+
+FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+"""The dtypes that every fused op takes."""
+
+ELEMENTWISE = (
+    *("abs", "cast", "ceil", "clip", "erf", "exp", "floor", "isnan", "log", "logical_not"),
+    *("negative", "reciprocal", "sqrt", "tanh"),
+    *("gelu", "hard_sigmoid", "hard_swish", "leaky_relu", "relu", "sigmoid", "silu"),
+)
+BROADCASTING = (
+    *("add", "divide", "maximum", "minimum", "multiply", "power", "subtract", "where"),
+    *("equal", "greater", "greater_equal", "less", "less_equal"),
+    *("logical_and", "logical_or", "logical_xor"),
+)
+
+
+def from_front(axes: Sequence[int] | None, rank: int | None) -> list[int] | None:
+    """The axes, none of them negative. None if they are unknown, repeated or out of range."""
+    if axes is None or rank is None or (axes and not -rank <= min(axes) <= max(axes) < rank):
+        return None
+    counted = [axis % rank for axis in axes]
+    return counted if len(set(counted)) == len(counted) else None
+
+
+def permutation(transpose: Operation) -> list[int] | None:
+    """A transpose's `perm` written out. None if that takes an unknown rank, or is not valid."""
+    perm, rank = transpose["perm"], transpose["x"].ndim
+    if perm is None:
+        return None if rank is None else list(range(rank))[::-1]
+    return from_front(perm, len(perm)) if rank in (None, len(perm)) else None
+
+
+def operand_pairs(call: Operation) -> Iterator[tuple[Value, Value]]:
+    """A binary op's operands, and then the other way round if that is the same."""
+    yield call["a"], call["b"]
+    if call.builtin in ("add", "multiply"):
+        yield call["b"], call["a"]
+
+
+def scalar(constant: Value, x: Value) -> float | None:
+    """The value of a constant that is one number, and adds no dim to `x`."""
+    array = constant.array
+    if array is None or array.size != 1 or array.ndim > (x.ndim or 0) or array.dtype != x.dtype:
+        return None
+    return float(array.item())
+
+
+def is_repeated(x: Value, y: Value) -> bool:
+    """Whether `x`, which broadcasts to `y`, has fewer dims or a 1 where `y` has none."""
+    if x.sizes is None or y.sizes is None or len(x.sizes) != len(y.sizes):
+        return True
+    return any(n == 1 and m != 1 for n, m in zip(x.sizes, y.sizes, strict=True))
+
+
+def per_axis(values: Sequence[int], count: int) -> list[int]:
+    """A window's attribute, in which one value may serve all the axes."""
+    return list(values) * (count if len(values) == 1 else 1)
