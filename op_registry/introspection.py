@@ -58,7 +58,7 @@ def obstacle(library: Library, target: str) -> str | None:
 
 def on_card(op: Op, card: int | None) -> Op:
     """The op, for which arrays in host memory count as that card's, if one is given."""
-    return op if card is None else Op(op._handle.on_card(card), op._library)
+    return op if card is None else Op(op._handle.on_card(card), op._library, op._pins)
 
 
 def card_of(op: Op) -> int | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from oarlock.op_registry import _native
 from oarlock.op_registry.op import Op
@@ -14,6 +14,9 @@ class Library:
     """The ops of one load. It is iterable, and has no public attribute but its ops."""
 
     __slots__ = ("__dict__", "__weakref__", "_handle", "_origin")
+
+    _reduce: ClassVar[Callable[[Library], tuple[Any, ...]]]
+    """How to open it in another process, which only the floor that loads libraries can say."""
 
     def __init__(self, handle: _native.Library, origin: Any) -> None:
         self._handle = handle
@@ -40,6 +43,15 @@ class Library:
         raise AttributeError(
             f"{self._handle.name} has no op {name!r}; its ops are {', '.join(vars(self))}"
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduce()
+
+    def __copy__(self) -> Library:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Library:
+        return self
 
     def __repr__(self) -> str:
         return f"<library {self._handle.name}: {', '.join(vars(self))}>"

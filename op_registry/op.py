@@ -12,6 +12,9 @@ from oarlock.op_registry.errors import BuildError
 if TYPE_CHECKING:
     from oarlock.op_registry.library import Library
 
+Pin = tuple[str | None, dict[str, Any]]
+"""The arguments of one `using`. A variant without a target suits another CPU too."""
+
 
 class Explanation(NamedTuple):
     """What a call would run, and why."""
@@ -32,9 +35,10 @@ class Explanation(NamedTuple):
 class Op(_native.Caller):
     """An operator. Call it with arrays; `out=` takes arrays to write the outputs to."""
 
-    def __init__(self, handle: _native.Op, library: Library) -> None:
+    def __init__(self, handle: _native.Op, library: Library, pins: tuple[Pin, ...] = ()) -> None:
         self._handle = handle
         self._library = library
+        self._pins = pins
         self.__name__ = self.__qualname__ = handle.name
         self.__doc__ = f"{handle.name}{handle.text}"
 
@@ -75,7 +79,9 @@ class Op(_native.Caller):
         # A knob may be named `variant` too, but its value is a number.
         if variant is None and isinstance(knobs.get("variant"), str):
             variant = knobs.pop("variant")
-        return Op(self._handle.using(variant, knobs), self._library)
+        return Op(
+            self._handle.using(variant, knobs), self._library, (*self._pins, (variant, knobs))
+        )
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """What a call with these arguments would run, and why. It runs nothing."""
@@ -103,6 +109,12 @@ class Op(_native.Caller):
             )
         return inspect.Signature(parameters, return_annotation=_Text(f"({', '.join(returned)})"))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._library, self.__name__, self._pins, self._handle.card)
+
+    def __copy__(self) -> Op:
+        return self
+
     def __deepcopy__(self, memo: object) -> Op:
         """Like a function, it is shared by the copies of whatever holds it."""
         return self
@@ -110,6 +122,13 @@ class Op(_native.Caller):
     def __repr__(self) -> str:
         pinned = f" using {self._handle.pinned}" if self._handle.pinned else ""
         return f"<op {self.name}{self.schema}{pinned}>"
+
+
+def _restore(library: Library, name: str, pins: tuple[Pin, ...], card: int | None) -> Op:
+    op: Op = getattr(library, name)
+    for variant, knobs in pins:
+        op = op.using(variant, **knobs)
+    return op if card is None else Op(op._handle.on_card(card), library, pins)
 
 
 class _Text(str):

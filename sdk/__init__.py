@@ -87,6 +87,13 @@ def _provide_builtin(name: str) -> None:
     families.provide(name)
 
 
+def _reduce(library: Library) -> tuple[Any, ...]:
+    from oarlock import pickling
+
+    return pickling.reduce(library)
+
+
+Library._reduce = _reduce
 _providers += [_Provider(_builtin_schemas, _provide_builtin, _builtin_schemas), _plugins.provider]
 
 

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+import weakref
 from collections.abc import Iterable
 
-from oarlock.builder import cache, make_recipe, open_recipe
+from oarlock.builder import cache, make_recipe, open_recipe, own_files
 from oarlock.builder.recipe import SOURCE_SUFFIXES, StrPath, checked_name, strings
+from oarlock.op_registry import files
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.registry import register
+
+_sources: weakref.WeakKeyDictionary[Library, dict[str, bytes]] = weakref.WeakKeyDictionary()
 
 
 def load(
@@ -53,6 +57,7 @@ def load(
                 cuda_archs=cuda_archs,
             )
         )
+    keep_sources(library)
     register(library)
     return library
 
@@ -89,8 +94,22 @@ def load_inline(
         cuda_archs=cuda_archs,
     )
     library = open_recipe(recipe, restore=store)
+    keep_sources(library)
     register(library)
     return library
+
+
+def keep_sources(library: Library) -> None:
+    """Remembers the user's files, so that the library can be pickled after they were edited."""
+    read = ((path, files.read(path)) for path in own_files(library))
+    _sources[library] = {path: data for path, data in read if data is not None}
+
+
+def sources_of(library: Library) -> dict[str, bytes]:
+    """The user's sources and headers by their paths, as they were at the load."""
+    if library not in _sources:
+        keep_sources(library)
+    return _sources[library]
 
 
 def _is_built(path: str) -> bool:

@@ -51,7 +51,22 @@ def define(
         raise SchemaError(f"{name}: the shape of {open_shapes[0].name} is [?], so it needs shape=")
     _require_parameters(name, function, parsed)
     picks, gradient = (_picks(parsed, grad), grad) if callable(grad) else grad or (None, None)
+    defined = make_library(library, schema, function, shape, picks, gradient)
+    register(defined)
+    return defined[name]
 
+
+def make_library(
+    library: str,
+    schema: str,
+    function: Function,
+    shape: Function | None,
+    picks: str | None,
+    gradient: Function | None,
+) -> Library:
+    """The library of a checked definition, unregistered. Its origin is this call, as a partial."""
+    name, parsed = _native.parse_schema(schema)
+    open_shapes = [output for output in parsed.outputs if output.dims is None]
     bounded = {output.name for output in parsed.outputs if output.bounded}
     handle = _native.define_library(
         library,
@@ -61,10 +76,8 @@ def define(
         picks,
         _kernel(f"{name}_grad", gradient, set()) if gradient else None,
     )
-    again = functools.partial(define, schema, function, grad=grad, shape=shape, library=library)
-    defined = Library(handle, origin=again)
-    register(defined)
-    return defined[name]
+    arguments = library, schema, function, shape, picks, gradient
+    return Library(handle, origin=functools.partial(make_library, *arguments))
 
 
 def _require_parameters(name: str, function: Function, schema: Schema) -> None:

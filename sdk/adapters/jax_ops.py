@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from oarlock.adapters import jax_sharding, marshalling, shapes
+from oarlock.adapters.forms import Form
 from oarlock.adapters.gradients import Gradient
 from oarlock.adapters.shapes import Slot, Spec, Values, each, leaves, refill, split
 from oarlock.op_registry import _native, dtypes
@@ -41,7 +42,7 @@ def to_jax(op: Op) -> Callable[..., Any]:
         results = adapter.call(marshalling.bind(op, schema, args, kwargs), wanted)
         return marshalling.as_returned([results[name] for name in returned])
 
-    return marshalling.named_after(op, function)
+    return Form(to_jax, op, function)
 
 
 class _Adapter:

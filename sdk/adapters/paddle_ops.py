@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 
 from oarlock.adapters import marshalling, paddle_autograd
+from oarlock.adapters.forms import Form
 from oarlock.adapters.gradients import Gradient
 from oarlock.adapters.shapes import Spec, Values, each, leaves, refill
 from oarlock.op_registry import dtypes, foreign, introspection
@@ -26,7 +27,7 @@ def to_paddle(op: Op) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
         return _call_dynamically(adapter, args, kwargs)
 
-    return marshalling.named_after(op, function)
+    return Form(to_paddle, op, function)
 
 
 def _call_dynamically(adapter: _Adapter, args: tuple[Any, ...], kwargs: Values) -> Any:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import base64
-import contextlib
-import inspect
 import os
 import pickle
 import sys
@@ -34,7 +32,7 @@ def describe(op: Op, reference: Function | None) -> Source:
     elif isinstance(origin, str):
         source["built"] = origin
     else:
-        functions += [*origin.args, *origin.keywords.values()]
+        functions += origin.args
     if functions:
         source["path"] = [os.path.abspath(folder) for folder in sys.path]
         source["pickled"] = _pickle((reference, origin), functions)
@@ -58,28 +56,24 @@ def restore(source: Source) -> tuple[Op | None, Function | None]:
         library = open_built(source["built"], source["library"])
     else:
         assert origin is not None
-        library = introspection.library_of(origin())
+        library = origin()
     return vars(library).get(source["op"]), reference
 
 
 def _pickle(value: Any, functions: list[Any]) -> str | None:
     """Functions go by name where `import` will find them, so that a fix is seen; else by value."""
-    import cloudpickle  # type: ignore[import-untyped]
+    from oarlock.fleet.functions import dumps, modules_of
 
-    flat = [x for item in functions for x in (item if isinstance(item, tuple) else [item])]
-    modules = {inspect.getmodule(x) for x in flat if inspect.isfunction(x)}
-    with contextlib.ExitStack() as stack:
-        for module in modules:
-            if module and module.__name__ in sys.modules and not _importable(module):
-                cloudpickle.register_pickle_by_value(module)
-                stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        try:
-            return base64.b64encode(cloudpickle.dumps(value)).decode()
-        except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
-            return None
+    by_value = [module for module in modules_of(functions) if not _importable(module)]
+    try:
+        return base64.b64encode(dumps(value, by_value)).decode()
+    except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
+        return None
 
 
 def _importable(module: Any) -> bool:
+    if module.__name__.partition(".")[0] in (*sys.stdlib_module_names, "oarlock"):
+        return True
     file = os.path.abspath(getattr(module, "__file__", None) or "")
     stems = [os.path.abspath(os.path.join(x, *module.__name__.split("."))) for x in sys.path]
     return any(file in (f"{stem}.py", os.path.join(stem, "__init__.py")) for stem in stems)

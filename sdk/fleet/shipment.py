@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 import os
 import pickle
 import sys
@@ -13,7 +11,6 @@ from typing import Any, NamedTuple
 
 from oarlock import builder
 from oarlock.builder import Recipe, cache, hashing, prebuilt
-from oarlock.builder.linking import installed
 from oarlock.builder.recipe import parse_flags
 from oarlock.op_registry import files, introspection
 from oarlock.op_registry.errors import BuildError
@@ -64,21 +61,8 @@ def _imported_from(folder: str) -> list[str]:
 
 
 def unpack(shipment: Shipment) -> Library:
-    """Builds and opens the library here, without registering it."""
-    root = shipment.root
-    for path, data in shipment.contents.items():
-        if files.read(root + path) != data:
-            os.makedirs(os.path.dirname(root + path), exist_ok=True)
-            files.write_file(root + path, data)
-    cache.mark_used(root)
-
-    def moved(path: str) -> str:
-        return root + path if os.path.isabs(path) and os.path.exists(root + path) else path
-
-    if isinstance(shipment.origin, str):
-        library = prebuilt.open_built(root + shipment.origin, shipment.name)
-    else:
-        library = builder.open_recipe(_relocated(shipment.origin, moved))
+    """`open_here`, for a worker, whose library must be the client's."""
+    library = open_here(shipment)
     if library._handle.fingerprint != shipment.fingerprint:
         raise BuildError(
             f"{shipment.name} includes other headers on this worker than on the client"
@@ -86,12 +70,36 @@ def unpack(shipment: Shipment) -> Library:
     return library
 
 
+def open_here(shipment: Shipment) -> Library:
+    """Lays the files out, then builds and opens the library without registering it."""
+    root = shipment.root
+
+    def lay_out() -> None:
+        for path, data in shipment.contents.items():
+            if files.read(root + path) != data:
+                os.makedirs(os.path.dirname(root + path), exist_ok=True)
+                files.write_file(root + path, data)
+        cache.mark_used(root)
+
+    def moved(path: str) -> str:
+        return root + path if os.path.isabs(path) and os.path.exists(root + path) else path
+
+    lay_out()
+    if isinstance(shipment.origin, str):
+        return prebuilt.open_built(root + shipment.origin, shipment.name)
+    return builder.open_recipe(_relocated(shipment.origin, moved), restore=lay_out)
+
+
 def _relocated(recipe: Recipe, moved: Callable[[str], str]) -> Recipe:
-    words = ((option, moved(value)) for option, value in parse_flags(recipe.flags))
+    def relocated(flags: Iterable[str]) -> tuple[str, ...]:
+        words = ((option, moved(value)) for option, value in parse_flags(flags))
+        return tuple(word for pair in words for word in pair if word)
+
     return replace(
         recipe,
         sources=tuple(map(moved, recipe.sources)),
-        flags=tuple(word for pair in words for word in pair if word),
+        flags=relocated(recipe.flags),
+        cuda_flags=relocated(recipe.cuda_flags),
         include_dirs=tuple(map(moved, recipe.include_dirs)),
         libraries=tuple(map(moved, recipe.libraries)),
     )
@@ -99,14 +107,9 @@ def _relocated(recipe: Recipe, moved: Callable[[str], str]) -> Recipe:
 
 def pickle_function(function: Callable[..., Any] | None) -> bytes:
     """A function of the user's goes by value, since no worker can import their script."""
-    import cloudpickle  # type: ignore[import-untyped]
+    from oarlock.fleet import functions
 
-    module = inspect.getmodule(function) if inspect.isfunction(function) else None
-    with contextlib.ExitStack() as stack:
-        if module and not installed.is_module(str(getattr(module, "__file__", ""))):
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        try:
-            return bytes(cloudpickle.dumps(function))
-        except (pickle.PicklingError, TypeError) as error:
-            raise TypeError(f"the reference cannot be sent to a worker: {error}") from error
+    try:
+        return functions.dumps(function, functions.own_modules([function]))
+    except (pickle.PicklingError, TypeError) as error:
+        raise TypeError(f"the reference cannot be sent to a worker: {error}") from error
