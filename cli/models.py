@@ -15,7 +15,7 @@ from oarlock.checker.arrays import Arguments, is_float
 from oarlock.cli.call_options import parse_pair, parse_sizes, read_array
 from oarlock.cli.common import load_options
 from oarlock.cli.outputs import Outputs, library_files, model_files, named_outputs, spare
-from oarlock.runtime.importers.loading import READERS
+from oarlock.runtime.formats import SUFFIXES
 from oarlock.runtime.ir.graph import Array
 from oarlock.runtime.reports import inspection
 from oarlock.tuner import inputs
@@ -44,7 +44,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGrou
 def is_named(args: argparse.Namespace) -> bool:
     """Whether `tune` or `bench` got a model, in place of ops. Refuses options of the other form."""
     first, *others = args.sources
-    is_model = os.path.isdir(first) or os.path.splitext(first)[1].lower() in READERS
+    is_model = os.path.isdir(first) or os.path.splitext(first)[1].lower() in SUFFIXES
     for_ops = {"--set": args.set, "--dtype": args.dtype}
     for_models = {
         "--ops": args.ops,

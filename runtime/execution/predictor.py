@@ -16,9 +16,9 @@ from oarlock.runtime.execution.graph_cache import optimized
 from oarlock.runtime.execution.lowering import ANY_THREADS, CPU, lower
 from oarlock.runtime.execution.profiling import Event, Profile, Recorder
 from oarlock.runtime.importers import user_rules
-from oarlock.runtime.importers.loading import load, naming
+from oarlock.runtime.importers.loading import load
 from oarlock.runtime.ir.constants import read_only, sealed
-from oarlock.runtime.ir.graph import Array, Graph, ModelError, Spec
+from oarlock.runtime.ir.graph import Array, Graph, ModelError, Spec, errors_prefixed
 from oarlock.runtime.passes import has_user_rules
 
 Feeds = Mapping[str, Any]
@@ -131,7 +131,7 @@ class Predictor:
             return self._make_version(model)
         if not isinstance(model, str | os.PathLike):
             raise TypeError(f"Predictor: expected a graph or a path, got {type(model).__name__}")
-        with naming(model):
+        with errors_prefixed(model):
             return self._make_version(model)
 
     def _make_version(self, model: Model) -> _Version:

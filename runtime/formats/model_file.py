@@ -12,10 +12,9 @@ from typing import Any
 
 from oarlock.op_registry import dtypes
 from oarlock.op_registry.schema import Schema
-from oarlock.runtime.formats import tensor_file
+from oarlock.runtime.formats import SUFFIXES, tensor_file
 from oarlock.runtime.formats.snapshots import snapshot
 from oarlock.runtime.formats.tensor_file import METADATA, checked, compact_json, field, parse_json
-from oarlock.runtime.importers.loading import READERS
 from oarlock.runtime.ir.graph import Array, Graph, ModelError, Node, Spec, Values
 from oarlock.runtime.ir.schemas import plain_attribute
 from oarlock.runtime.ir.validation import validate
@@ -31,7 +30,7 @@ _READ_AS = {stored: op for op, stored in _STORED_AS.items()}
 def write(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Saves a valid graph. A reader sees the old file or the new one."""
     # Else `rt.load(path).save(path)` would replace an ONNX model with a file that nothing reads.
-    if (suffix := Path(path).suffix.lower()) in READERS.keys() - {".oarlock"}:
+    if (suffix := Path(path).suffix.lower()) in SUFFIXES.keys() - {".oarlock"}:
         raise ValueError(f"save: {path} ends in {suffix}, but a graph is saved as a .oarlock file")
     text = compact_json(_encode_graph(graph, validate(graph)))
     tensors = {_key(name): array for name, array in graph.constants.items()}

@@ -1,23 +1,12 @@
-"""`rt.load`: a table from the kind of a file to its reader."""
+"""`rt.load`: chooses the reader for a model's file."""
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
-from oarlock.runtime.ir.graph import Graph, ModelError
-
-# Each module has a function `read`, and is imported when a file needs it.
-_PADDLE = "importers.paddle.importer"
-READERS = {
-    ".oarlock": "formats.model_file",
-    ".onnx": "importers.onnx.importer",
-    ".json": _PADDLE,
-    ".pdmodel": _PADDLE,
-}
+from oarlock.runtime.formats import SUFFIXES, model_file
+from oarlock.runtime.ir.graph import Graph, ModelError, errors_prefixed
 
 
 def load(path: str | os.PathLike[str], *, mmap: bool = False) -> Graph:
@@ -34,22 +23,17 @@ def load_listing(path: str | os.PathLike[str], imported: list[Path], mmap: bool 
     """`load`, which adds the files that an importer has read to the list."""
     file = Path(path)
     file.stat()
-    with naming(path):
-        reader = _PADDLE if file.is_dir() else READERS.get(file.suffix.lower())
-        if reader is None:
-            raise ModelError(f"expected a folder, or a name that ends in {', '.join(READERS)}")
-        read = importlib.import_module(f"oarlock.runtime.{reader}").read
-        listing = [imported] if reader.startswith("importers") else []
-        graph: Graph = read(file, *listing, **({} if reader == _PADDLE else {"mmap": mmap}))
-    return graph
+    with errors_prefixed(path):
+        # A process pays only for the importer that it uses, and onnx is an optional extra.
+        match "paddle" if file.is_dir() else SUFFIXES.get(file.suffix.lower()):
+            case "oarlock":
+                return model_file.read(file, mmap=mmap)
+            case "onnx":
+                from oarlock.runtime.importers.onnx import importer as onnx_importer
 
+                return onnx_importer.read(file, imported, mmap=mmap)
+            case "paddle":
+                from oarlock.runtime.importers.paddle import importer as paddle_importer
 
-@contextlib.contextmanager
-def naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Starts the message of a ModelError with the model's path, unless it does already."""
-    try:
-        yield
-    except ModelError as error:
-        if not str(error).startswith(str(Path(path))):
-            error.args = (f"{Path(path)}: {error}",)
-        raise
+                return paddle_importer.read(file, imported)
+        raise ModelError(f"expected a folder, or a name that ends in {', '.join(SUFFIXES)}")

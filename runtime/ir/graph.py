@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +22,17 @@ class ModelError(Error):
     """A model cannot be read, or cannot be run."""
 
     __module__ = "oarlock.runtime"
+
+
+@contextlib.contextmanager
+def errors_prefixed(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Starts the message of a ModelError with the model's path, unless it does already."""
+    try:
+        yield
+    except ModelError as error:
+        if not str(error).startswith(str(Path(path))):
+            error.args = (f"{Path(path)}: {error}",)
+        raise
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +76,12 @@ class Node:
     def reads(self) -> Iterator[str]:
         """The names of the values that it takes."""
         return _flatten(self.inputs)
+
+    def operands(self) -> Iterator[tuple[str, str]]:
+        """Each value that it takes, as the names of the parameter and of the value."""
+        for param, names in self.inputs.items():
+            for name in [names] if isinstance(names, str) else names:
+                yield param, name
 
     def writes(self) -> Iterator[str]:
         """The names of the values that it gives."""

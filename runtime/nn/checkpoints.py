@@ -18,8 +18,7 @@ import numpy as np
 from oarlock.runtime.formats import tensor_file
 from oarlock.runtime.formats.snapshots import snapshot
 from oarlock.runtime.formats.tensor_file import checked, field, parse_json
-from oarlock.runtime.importers.loading import naming
-from oarlock.runtime.ir.graph import Array, ModelError
+from oarlock.runtime.ir.graph import Array, ModelError, errors_prefixed
 from oarlock.runtime.nn.imported import Imported
 from oarlock.runtime.nn.module import Contents, Module
 from oarlock.runtime.nn.optimizers import Learner, Optimizer, arrays_of
@@ -52,7 +51,7 @@ def load_checkpoint(
     A file that doesn't fit them is a ModelError, which leaves both as they were.
     """
     arrays_of(model)
-    with naming(path), contextlib.ExitStack() as undo:
+    with errors_prefixed(path), contextlib.ExitStack() as undo:
         file = tensor_file.TensorFile(snapshot(Path(path)))
         file.require_version("oarlock.checkpoint", VERSION, "checkpoint")
         tensors = file.tensors()
