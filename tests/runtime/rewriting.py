@@ -29,13 +29,18 @@ def run(graph, feeds):
     return rt.Predictor(graph, threads=1, optimize=False).run(feeds)
 
 
+def sizes_for(shape):
+    """Dynamic dims differ from each other. Inputs agree on each axis, so that they broadcast."""
+    return [n or (2, 10, 6, 8, 12)[axis] for axis, n in enumerate(shape)]
+
+
 def optimized(function, *shapes, dtype=np.float32, without=("oarlock.elementwise",), **options):
     """The ops of the optimised graph, once it has agreed with the plain one.
 
     Chains of elementwise ops are left apart unless asked for, since they would hide what is left.
     """
     graph = graph_of(function, *shapes, dtype=dtype)
-    feeds = {x.name: (3 * normal(*(n or 6 for n in x.shape))).astype(dtype) for x in graph.inputs}
+    feeds = {x.name: (3 * normal(*sizes_for(x.shape))).astype(dtype) for x in graph.inputs}
     better = optimize(graph, without=without, **options)
     np.testing.assert_equal(list(got := run(better, feeds)), [y.name for y in graph.outputs])
     for name, expected in run(graph, feeds).items():
