@@ -26,7 +26,7 @@ MAX_RANK = 16
 class Recorder(Protocol):
     """What a value needs of its builder."""
 
-    def call(self, op: str, /, *args: Any) -> Any:
+    def call(self, op: str, /, *args: Any, list_size: int = 0, **kwargs: Any) -> Any:
         """Records a call of the op of this name."""
 
     def intercept(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -184,6 +184,11 @@ class Operation:
     def arguments(self) -> dict[str, Any]:
         """Every parameter's attribute or default."""
         return {param.name: param.default for param in self.schema.inputs} | self.attributes
+
+    def add_output(self, param: str, y: Value) -> None:
+        """Connects an output that was left out, such as one that is saved for the gradient."""
+        self.outputs[param], y.writer = y, self
+        self.writes.append(y)
 
     def results(self) -> Any:
         """The outputs as a call returns them: one alone, several as a tuple."""

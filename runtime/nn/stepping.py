@@ -7,6 +7,7 @@ from typing import Any
 
 from oarlock.runtime.nn.module import Contents, Module
 from oarlock.runtime.tracing.traced import Traced
+from oarlock.runtime.tracing.tracer import Recording
 from oarlock.runtime.training import gradients
 
 
@@ -29,9 +30,7 @@ def value_and_grad(
         finally:
             contents.assign(contents.arrays)
         _require_pure(contents, parameters, updates)
-        if has_aux and not (isinstance(result, tuple) and len(result) == 2):
-            raise TypeError("grad: with has_aux, the function must return (loss, aux)")
-        loss, aux = result if has_aux else (result, None)
+        loss, aux = gradients.split_aux(result, has_aux)
         return loss, (aux, updates)
 
     differentiated = gradients.value_and_grad(pure, has_aux=True, **options)
@@ -55,7 +54,8 @@ def _require_pure(before: Contents, parameters: dict[str, Traced], updates: dict
     for name, stand_in in parameters.items():
         if name in updates:
             raise TypeError(f"grad: the call assigns the parameter {name}: name it in buffers")
-        if stand_in.recording.has_constant(before.arrays[name]):
+        recording = stand_in.builder
+        if isinstance(recording, Recording) and recording.has_constant(before.arrays[name]):
             raise TypeError(
                 f"grad: the call reads {name} from outside the model, where it has no gradient: "
                 "take it from the model, or from its parameters(), within the call"

@@ -7,11 +7,11 @@ the graph does with it, by its values and by its name.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
-from oarlock.runtime.ir.graph import Array, Graph, Node
+from oarlock.runtime.ir.graph import Array, Graph
 from oarlock.runtime.ir.schemas import builtin_name
 from oarlock.runtime.training.autodiff import differentiable_inputs
 
@@ -39,7 +39,9 @@ _MASKED = 1e4
 def differentiable_constants(graph: Graph) -> list[str]:
     """The floating-point ones by which every op that reads them has a gradient."""
     ways = _ways(graph)
-    barred = {x for node in graph.nodes for param, x in _reads(node) if param not in ways[node.op]}
+    barred = {
+        x for node in graph.nodes for param, x in node.operands() if param not in ways[node.op]
+    }
     return [x for x in graph.constants if graph.constants[x].dtype.kind == "f" and x not in barred]
 
 
@@ -96,7 +98,7 @@ def _uses(graph: Graph, outputs: list[str]) -> dict[str, set[Use]]:
         op = builtin_name(node.op) or node.op
         later = {use for name in node.writes() for use in uses.get(name, ())}
         hands_on = op in _MOVERS or constant.issuperset(node.writes())
-        for param, name in _reads(node):
+        for param, name in node.operands():
             if later and param in ways[node.op]:
                 is_own = not hands_on or (op, param) in _OF_STATISTICS or op in _LAYERS
                 uses.setdefault(name, set()).update({(op, param)} if is_own else later)
@@ -105,9 +107,3 @@ def _uses(graph: Graph, outputs: list[str]) -> dict[str, set[Use]]:
 
 def _ways(graph: Graph) -> dict[str, set[str]]:
     return {op: differentiable_inputs(op) for op in {node.op for node in graph.nodes}}
-
-
-def _reads(node: Node) -> Iterator[tuple[str, str]]:
-    for param, names in node.inputs.items():
-        for name in [names] if isinstance(names, str) else names:
-            yield param, name

@@ -7,18 +7,17 @@ import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from oarlock.builtin_ops import catalog
 from oarlock.op_registry import locks
 from oarlock.op_registry.op import Op
+from oarlock.runtime.ir.builder import Builder
 from oarlock.runtime.ir.graph import ModelError
 from oarlock.runtime.ir.operands import from_front
 from oarlock.runtime.ir.schemas import bind, builtin_name, plain_attribute, schema_of
-from oarlock.runtime.ir.values import Operation, Value
+from oarlock.runtime.ir.values import Operands, Operation, Value
 from oarlock.runtime.passes.editing import Editor
 
 MOST_CALLS = 64
@@ -26,81 +25,62 @@ MOST_CALLS = 64
 _COMMUTATIVE = ("add", "equal", "logical_and", "logical_or", "maximum", "minimum", "multiply")
 
 
-class Builtin(NamedTuple):
-    """Stands for a built-in op in a pattern or a replacement, without building it."""
+class Term(Value):
+    """A value of a pattern: a parameter, which has a name, an op's result, or a choice of terms."""
 
-    name: str
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        symbol = next(x for x in args if isinstance(x, Term | Value))
-        hook: Callable[..., Any] = symbol._oarlock_call
-        return hook(self, args, kwargs)
-
-
-def builtin(name: str) -> Builtin:
-    """`ol.ops.<name>`, for rules that are made before any family is built."""
-    return Builtin(f"{catalog.LIBRARY}.{name}")
-
-
-def _operator(name: str, *, reflected: bool = False) -> Callable[[Term, Any], Any]:
-    op = builtin(name)
-    return lambda self, other: op(other, self) if reflected else op(self, other)
-
-
-@dataclass(eq=False)
-class Term:
-    """A part of a pattern: a call of an op, a choice of other terms, or a parameter."""
-
-    op: str | None = None
-    arguments: dict[str, Any] = field(default_factory=dict)
     choices: Sequence[Term] = ()
-    name: str = ""
-    is_constant: bool = False
-
-    def _oarlock_call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Term:
-        schema = schema_of(op.name)
-        if sum(not output.saved for output in schema.outputs) != 1 or schema.outputs[0].is_list:
-            raise TypeError(f"each op of a pattern has one output, but {op.name} is {schema.text}")
-        arguments = bind(op.name, schema, args, kwargs)
-        for param in schema.inputs:
-            given = arguments.get(param.name, param.default)
-            if param.kind != "tensor" and given is not None and not isinstance(given, Term):
-                given = plain_attribute(param, given)
-            arguments[param.name] = given
-        if builtin_name(op.name) == "power" and np.array_equal(arguments["b"], 2):
-            return either(Term(op.name, arguments), arguments["a"] * arguments["a"])
-        return Term(op.name, arguments)
+    matches_constant = False
 
     @locks.cached_property
     def writers(self) -> frozenset[str]:
-        """The ops that may write a tensor which it matches. Empty for a parameter."""
-        return frozenset([self.op] if self.op else ()).union(*(x.writers for x in self.choices))
+        """The ops that may write a value which it matches. Empty for a parameter."""
+        own = [self.writer.op] if self.writer else []
+        return frozenset(own).union(*(choice.writers for choice in self.choices))
 
     @locks.cached_property
     def needs(self) -> frozenset[str]:
         """The ops that every match of it has."""
         if self.choices:
             return frozenset.intersection(*(choice.needs for choice in self.choices))
-        return self.writers.union(*(x.needs for x in self.arguments.values() if type(x) is Term))
+        operands = self.writer.reads if self.writer else []
+        return self.writers.union(*(x.needs for x in operands if isinstance(x, Term)))
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("a pattern may only pass its parameters to ops")
 
     __array__ = __bool__ = __float__ = _refuse
-    __array_priority__ = 100  # numpy's operators then leave `array + term` to this class
-    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
 
-    def __neg__(self) -> Any:
-        return builtin("negative")(self)
+
+class _PatternBuilder(Builder):
+    """A pattern has no dtypes, so an argument that is not a term stays a literal attribute."""
+
+    def call(self, op: str, /, *args: Any, list_size: int = 0, **kwargs: Any) -> Term:
+        schema = schema_of(op)
+        if sum(not output.saved for output in schema.outputs) != 1 or schema.outputs[0].is_list:
+            raise TypeError(f"each op of a pattern has one output, but {op} is {schema.text}")
+        given, y = bind(op, schema, args, kwargs), Term(self)
+        terms: Operands = {}
+        literals = {}
+        for param in schema.inputs:
+            x = given.get(param.name, param.default)
+            if isinstance(x, Term):
+                terms[param.name] = x
+            else:
+                is_attribute = param.kind != "tensor" and x is not None
+                literals[param.name] = plain_attribute(param, x) if is_attribute else x
+        call = self.append(op, schema, terms, literals, {schema.outputs[0].name: y})
+        is_square = call.builtin == "power" and _equal(call["b"], 2)
+        return either(y, call["a"] * call["a"]) if is_square else y
+
+    def _infer(self, call: Operation) -> None:
+        """A term matches any dtype and shape."""
 
 
 def either(*choices: Term) -> Term:
     """Matches what any of these does."""
-    return Term(choices=choices)
+    term = Term(choices[0].builder)
+    term.choices = choices
+    return term
 
 
 class _Match(NamedTuple):
@@ -110,7 +90,9 @@ class _Match(NamedTuple):
     def binding(self, term: Term, value: Any) -> Iterator[_Match]:
         if term not in self.bound:
             yield _Match({**self.bound, term: value}, self.calls)
-        elif self.bound[term] is value or (term.is_constant and _equal(self.bound[term], value)):
+        elif self.bound[term] is value or (
+            term.matches_constant and _equal(self.bound[term], value)
+        ):
             yield self
 
 
@@ -124,9 +106,12 @@ class Rewrite:
             params = [param for param in params if param.kind != param.KEYWORD_ONLY]  # `out`
         if any(param.kind in (param.VAR_POSITIONAL, param.VAR_KEYWORD) for param in params):
             raise TypeError(f"the pattern {self._name} must name each of its parameters")
-        terms = [Term(name=p.name, is_constant=p.kind == p.KEYWORD_ONLY) for p in params]
-        self._tensors = [term for term in terms if not term.is_constant]
-        self._constants = {term.name: term for term in terms if term.is_constant}
+        g = _PatternBuilder()
+        terms = [Term(g, name=param.name) for param in params]
+        for term, param in zip(terms, params, strict=True):
+            term.matches_constant = param.kind == param.KEYWORD_ONLY
+        self._tensors = [term for term in terms if not term.matches_constant]
+        self._constants = {str(term.name): term for term in terms if term.matches_constant}
         self._root: Term = pattern(*self._tensors, **self._constants)
         if not isinstance(self._root, Term) or self._root.name:
             raise TypeError(f"the pattern {self._name} must return the result of one op")
@@ -140,11 +125,13 @@ class Rewrite:
                 pending += part
             elif isinstance(part, Term):
                 unused.discard(part)
-                pending += [*part.arguments.values(), *part.choices[:1]]
-                if (count := count + bool(part.op)) > MOST_CALLS:
+                pending += part.choices[:1]
+                if part.writer:
+                    pending += [*part.writer.reads, *part.writer.attributes.values()]
+                if (count := count + bool(part.writer)) > MOST_CALLS:
                     raise ValueError(f"the pattern {self._name} has over {MOST_CALLS} calls")
         if unused:
-            names = ", ".join(sorted(term.name for term in unused))
+            names = ", ".join(sorted(str(term.name) for term in unused))
             raise TypeError(f"the pattern {self._name} never uses {names}")
 
     @property
@@ -161,7 +148,7 @@ class Rewrite:
         if len(call.writes) != 1:
             return None
         [y] = call.writes
-        for match in _tensor_matches(self._root, y, _Match({}, frozenset()), 0):
+        for match in _value_matches(self._root, y, _Match({}, frozenset()), 0):
             reads = Counter(x for inner in match.calls for x in inner.reads)
             inside = [x for inner in match.calls - {call} for x in inner.writes]
             if any(x.readers != reads[x] for x in inside):
@@ -187,12 +174,12 @@ def _checked(new: Any, old: Value) -> Value:
     return new
 
 
-def _tensor_matches(wanted: Any, x: Any, match: _Match, rank: int) -> Iterator[_Match]:
+def _value_matches(wanted: Any, x: Any, match: _Match, rank: int) -> Iterator[_Match]:
     """`rank` is the highest that a constant may have without adding to its reader's."""
     if isinstance(x, list):
         if isinstance(wanted, list | tuple) and len(wanted) == len(x):
             steps = [
-                functools.partial(_tensor_matches, *p, rank=0) for p in zip(wanted, x, strict=True)
+                functools.partial(_value_matches, *p, rank=0) for p in zip(wanted, x, strict=True)
             ]
             yield from _all(steps, match)
     elif not isinstance(wanted, Term):
@@ -202,7 +189,7 @@ def _tensor_matches(wanted: Any, x: Any, match: _Match, rank: int) -> Iterator[_
             value := _plain(x, rank if np.isscalar(wanted) or not np.ndim(wanted) else 0)
         ) is not None:
             yield from [match] * (_is_close(wanted, value, x.dtype) or _rounds_to(wanted, value, x))
-    elif wanted.is_constant:
+    elif wanted.matches_constant:
         if x is None or (value := _plain(x, rank)) is not None:
             yield from match.binding(wanted, None if x is None else value)
     elif wanted.name:
@@ -211,15 +198,15 @@ def _tensor_matches(wanted: Any, x: Any, match: _Match, rank: int) -> Iterator[_
         for bound in match.binding(wanted, x):
             if wanted in match.bound:
                 yield bound
-            elif wanted.choices:
-                for choice in wanted.choices:
-                    yield from _tensor_matches(choice, x, bound, rank)
+            elif wanted.writer:
+                yield from _call_matches(wanted.writer, x.writer, bound)
             else:
-                yield from _call_matches(wanted, x.writer, bound)
+                for choice in wanted.choices:
+                    yield from _value_matches(choice, x, bound, rank)
 
 
 def _may_match(wanted: Any, x: Any) -> bool:
-    """A quick test, which most tensors fail."""
+    """A quick test, which most values fail."""
     if type(x) is not Value:
         return not (isinstance(wanted, Term) and wanted.writers)
     if type(wanted) is not Term:
@@ -227,15 +214,15 @@ def _may_match(wanted: Any, x: Any) -> bool:
     return not wanted.writers or (x.writer is not None and x.writer.op in wanted.writers)
 
 
-def _call_matches(wanted: Term, call: Operation, match: _Match) -> Iterator[_Match]:
-    orders = [wanted.arguments]
+def _call_matches(wanted: Operation, call: Operation, match: _Match) -> Iterator[_Match]:
+    orders: list[Any] = [wanted]
     if call.builtin in _COMMUTATIVE and call["a"] is not call["b"]:
-        orders.append({"a": wanted.arguments["b"], "b": wanted.arguments["a"]})
-    corners = _corner_parameters(call)
+        orders.append({"a": wanted["b"], "b": wanted["a"]})
+    implicit = _implicit_parameters(call)
     params = [
         param
         for param in call.schema.inputs
-        if param.name not in corners or not _equal(wanted.arguments[param.name], param.default)
+        if param.name not in implicit or not _equal(wanted[param.name], param.default)
     ]
     tensors = [param.name for param in params if param.name in call.inputs]
     for arguments in orders:
@@ -244,7 +231,7 @@ def _call_matches(wanted: Term, call: Operation, match: _Match) -> Iterator[_Mat
         is_binary = call.inputs.keys() == {"a", "b"} and call.builtin != "matmul"
         rank = max([0, *(x.ndim or 0 for x in call.reads if is_binary and x.array is None)])
         steps = [
-            functools.partial(_tensor_matches, arguments[p.name], call[p.name], rank=rank)
+            functools.partial(_value_matches, arguments[p.name], call[p.name], rank=rank)
             if p.kind == "tensor"
             else functools.partial(_attribute_matches, arguments[p.name], call, p.name)
             for p in params
@@ -252,8 +239,8 @@ def _call_matches(wanted: Term, call: Operation, match: _Match) -> Iterator[_Mat
         yield from _all(steps, _Match(match.bound, match.calls | {call}))
 
 
-def _corner_parameters(call: Operation) -> tuple[str, ...]:
-    """Those that importers and passes set for odd inputs alone. A pattern need not state them."""
+def _implicit_parameters(call: Operation) -> tuple[str, ...]:
+    """Those that importers and passes set only for edge cases. A pattern need not state them."""
     if call.builtin == "mean":
         return ("zero_if_empty",)
     if call.builtin in ("attention", "self_attention"):

@@ -7,12 +7,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from oarlock.builtin_ops import catalog
 from oarlock.runtime.ir.values import Value
-from oarlock.runtime.passes.patterns import Rewrite, Term, builtin, either
+from oarlock.runtime.passes.patterns import Rewrite, Term, either
 from oarlock.runtime.passes.simplifying import is_float
 
+
+def _builtin(name: str) -> Callable[..., Any]:
+    """`ol.ops.<name>`, without compiling the op."""
+    return lambda x, *args, **kw: x.builder.call(f"{catalog.LIBRARY}.{name}", x, *args, **kw)
+
+
 clip, erf, hard_sigmoid, mean, power, reciprocal, sigmoid, sqrt, tanh = map(
-    builtin,
+    _builtin,
     ("clip", "erf", "hard_sigmoid", "mean", "power", "reciprocal", "sigmoid", "sqrt", "tanh"),
 )
 
@@ -61,7 +68,7 @@ def _layer_norm(x: Term, *, eps: Term) -> Term:
 def _becomes(op: str, **attributes: Any) -> Callable[..., Any]:
     def replacement(x: Value, **numbers: Any) -> Any:
         fits = is_float(x) and all(isinstance(n, float) and n >= 0 for n in numbers.values())
-        return builtin(op)(x, **attributes, **numbers) if fits else None
+        return _builtin(op)(x, **attributes, **numbers) if fits else None
 
     return replacement
 

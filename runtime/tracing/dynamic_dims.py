@@ -34,15 +34,15 @@ _MOST_DIMS_PAIRED = 16
 _MOST_DIMS_ALONE = 40
 
 
-def settle_dims(graph: Graph, read_axes: dict[str, set[int]]) -> Graph:
+def mark_dynamic_dims(graph: Graph, read_axes: dict[str, set[int]]) -> Graph:
     """The graph, whose specs have the examples' shapes, with None for each dim that may change.
 
     `read_axes` has the sizes that the traced function read: none of those may change.
     """
     trials = _Trials(graph, read_axes)
     example, kinds = trials.example, _kinds(graph)
-    in_turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*kinds)))
-    alone = {x: _groups(x, example) for x in itertools.islice(in_turns, _MOST_DIMS_ALONE)}
+    interleaved = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*kinds)))
+    alone = {x: _groups(x, example) for x in itertools.islice(interleaved, _MOST_DIMS_ALONE)}
     groups = dict.fromkeys(itertools.chain.from_iterable(alone.values()))
 
     dynamic = {dim for dim in _sizes(graph.outputs) if trials.known.get(dim) is None}
@@ -145,8 +145,8 @@ def _kinds(graph: Graph) -> list[list[Dim]]:
     """The inputs' dims, by their axes and the parameters that read them. The rarest come first."""
     readers: dict[str, set[tuple[str, str]]] = {spec.name: set() for spec in graph.inputs}
     for node in graph.nodes:
-        for param, names in node.inputs.items():
-            for name in readers.keys() & ([names] if isinstance(names, str) else names):
+        for param, name in node.operands():
+            if name in readers:
                 readers[name].add((node.op, param))
     kinds: dict[Any, list[Dim]] = {}
     for spec in graph.inputs:

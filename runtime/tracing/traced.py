@@ -4,44 +4,26 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from oarlock.op_registry.op import Op
-from oarlock.op_registry.registry import registry
 from oarlock.runtime.ir.graph import Array
+from oarlock.runtime.ir.values import Recorder, Value
 from oarlock.runtime.tracing.dynamic_dims import RANK
 
-if TYPE_CHECKING:
-    from oarlock.runtime.tracing.tracer import Recording
 
+class Traced(Value):
+    """A value that has an example, and acts as an array whose data only ops may read."""
 
-def _operator(name: str, *, reflected: bool = False) -> Callable[[Traced, Any], Any]:
-    def apply(self: Traced, other: Any) -> Any:
-        if type(other) in (bool, int, float):
-            if np.result_type(self.dtype, other) != self.dtype:
-                raise TypeError(f"trace: {other} is no {self.dtype}, and ops never cast")
-            other = np.array(other, self.dtype)
-        if name == "divide" and self.dtype.kind in "iub":
-            raise TypeError(f"trace: / on {self.dtype} would need a cast, and ops never cast")
-        return registry[f"oarlock.{name}"](*((other, self) if reflected else (self, other)))
+    dtype: np.dtype[Any]
 
-    return apply
-
-
-class Traced:
-    """A value of the graph that is being recorded. Its data can only go to ops."""
-
-    def __init__(self, recording: Recording, example: Array, name: str = "") -> None:
-        self.recording, self.example, self.name = recording, example, name
+    def __init__(self, builder: Recorder, example: Array, name: str) -> None:
+        super().__init__(builder, example.dtype, name)
+        del self.sizes, self.items  # Nothing is inferred, and `items` would pass for a mapping's.
+        self.example = example
         self.read_axes: set[int] = set()
         """Whose sizes the function has read, and so may have built into the graph, and RANK."""
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """As an array's."""
-        return self.example.dtype
 
     @property
     def ndim(self) -> int:
@@ -77,8 +59,16 @@ class Traced:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"trace: a traced value has no {name}: pass it to an op of ol.ops")
 
-    def _oarlock_call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.recording.call(op, args, kwargs)
+    def _operate(self, builtin: str, *operands: Any) -> Any:
+        typed = [self._scalar(x) if type(x) in (bool, int, float) else x for x in operands]
+        if builtin == "divide" and self.dtype.kind in "iub":
+            raise TypeError(f"trace: / on {self.dtype} would need a cast, and ops never cast")
+        return super()._operate(builtin, *typed)
+
+    def _scalar(self, number: float) -> Array:
+        if np.result_type(self.dtype, number) != self.dtype:
+            raise TypeError(f"trace: {number} is no {self.dtype}, and ops never cast")
+        return np.array(number, self.dtype)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
@@ -95,25 +85,6 @@ class Traced:
     __array__ = __float__ = __index__ = __getitem__ = __setitem__ = __iter__ = _refuse
     __eq__ = __ne__ = _refuse
     __hash__ = object.__hash__
-    __array_priority__ = 100  # numpy's operators then leave `array + traced` to this class
-
-    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
-    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-
-    def __neg__(self) -> Any:
-        return registry["oarlock.negative"](self)
-
-    def __pos__(self) -> Traced:
-        return self
-
-    def __abs__(self) -> Any:
-        return registry["oarlock.abs"](self)
 
 
 def _of_size(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,11 +12,13 @@ from oarlock.op_registry import dtypes
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Param
+from oarlock.runtime.ir.builder import Builder
 from oarlock.runtime.ir.constants import same_bits
-from oarlock.runtime.ir.graph import Array, Graph, Node, Spec
+from oarlock.runtime.ir.graph import Array, Graph, Spec
 from oarlock.runtime.ir.schemas import plain_attribute
+from oarlock.runtime.ir.values import Operands, Operation
 from oarlock.runtime.tracing import trees
-from oarlock.runtime.tracing.dynamic_dims import settle_dims
+from oarlock.runtime.tracing.dynamic_dims import mark_dynamic_dims
 from oarlock.runtime.tracing.traced import Traced
 
 
@@ -37,44 +38,47 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
             bound.arguments[name] = trees.substituted(example, name, recording.stand_in)
         if not recording.inputs:
             raise TypeError("trace: expected at least one array among the arguments")
-        graph = recording.finish(_named(function(*bound.args, **bound.kwargs)))
+        graph = recording.graph(_named(function(*bound.args, **bound.kwargs)))
         for array, learns in getattr(function, "_oarlock_trainable", list)():
             if constant := recording.constant_of(array):
                 graph.trainable[constant] = learns
-    return settle_dims(graph, recording.read_axes)
+    return mark_dynamic_dims(graph, recording.read_axes)
 
 
-class Recording:
-    """The graph so far. Values get their names at the end, when the outputs have taken theirs."""
+class Recording(Builder):
+    """A builder that also runs each op on examples, in place of inferring what it gives."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.is_open = True
-        self.inputs: dict[str, Traced] = {}
         self.read_axes: dict[str, set[int]] = {}
         """At the end: the sizes that the function has read, by their values' names."""
-        self._constants: list[Traced] = []
-        self._latest: dict[int, tuple[Any, Traced]] = {}
-        """By an argument's id: the argument, so that the id stays its own, and its constant."""
-        self._calls: list[tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]] = []
+        self._stand_ins: dict[str, Traced] = {}
+        self._constants: dict[int, tuple[Any, Traced]] = {}
+        """By an argument's id: the argument, so that the id stays its own, and its latest copy."""
+        self._counts: dict[str, int] = {}
 
     def __enter__(self) -> Recording:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Lets go of the examples now: the values' references to this make cycles."""
-        self.is_open = False
-        self.inputs, self._constants, self._latest, self._calls = {}, [], {}, []
+        self.is_open, self._stand_ins, self._constants = False, {}, {}
+        self.clear()
 
     def stand_in(self, name: str, example: Any) -> Any:
-        """A traced value for an array. Anything else stays as it is."""
+        """An input of the graph, for an array. Anything else stays as it is."""
         if not _is_tensor(example):
             return example
-        if name in self.inputs:
+        if name in self._stand_ins:
             raise ValueError(f"trace: two inputs would both be named {name}")
-        self.inputs[name] = Traced(self, _to_array(example, name), name)
-        return self.inputs[name]
+        x = self._stand_ins[name] = Traced(self, _to_array(example, name), name)
+        self.inputs[x] = Spec(name, x.dtype, x.example.shape)
+        return x
 
-    def call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, op: str, /, *args: Any, list_size: int = 0, **kwargs: Any) -> Any:
+        return self.intercept(registry[op], args, kwargs)
+
+    def intercept(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the op on the examples, and records it."""
         if not self.is_open:
             raise TypeError(f"{op.__name__}: a traced value was kept past the end of its trace")
@@ -92,18 +96,22 @@ class Recording:
         _require_registered(op)
         results = op(**{name: self._example(argument) for name, argument in given.items()})
 
-        inputs, attributes, outputs = {}, {}, {}
+        inputs: Operands = {}
+        attributes = {}
         for name, argument in given.items():
             if params[name].kind != "tensor":
                 attributes[name] = plain_attribute(params[name], argument)
             elif argument is not None:
                 inputs[name] = _each(argument, params[name], self._value)
+        self._name = self._numbered(op.name.rpartition(".")[2])
         returned = [param for param in schema.outputs if not param.saved]
         parts = [results] if len(returned) == 1 else results or ()
-        for param, part in zip(returned, parts, strict=True):
-            if part is not None:
-                outputs[param.name] = _each(part, param, lambda x, _: Traced(self, x))
-        self._calls.append((op.name, inputs, attributes, outputs))
+        outputs = {
+            param.name: _each(part, param, self._result)
+            for param, part in zip(returned, parts, strict=True)
+            if part is not None
+        }
+        self.append(op.name, schema, inputs, attributes, outputs)
         values = tuple(outputs.get(param.name) for param in returned)
         # A copy of each list: the function may change what it is given.
         values = tuple([*value] if isinstance(value, list) else value for value in values)
@@ -111,51 +119,38 @@ class Recording:
 
     def has_constant(self, array: Array) -> bool:
         """Whether an op was given this very array."""
-        return id(array) in self._latest
+        return id(array) in self._constants
 
     def constant_of(self, array: Array) -> str | None:
         """At the end: the name that it has as a constant."""
-        return self._latest[id(array)][1].name if self.has_constant(array) else None
+        return self._constants[id(array)][1].name if self.has_constant(array) else None
 
-    def finish(self, results: dict[str, Any]) -> Graph:
+    def graph(self, results: dict[str, Any]) -> Graph:
         """The graph that gives these results, for the examples' shapes."""
-        outputs = {name: self._output(name, result) for name, result in results.items()}
-        taken = {*self.inputs, *outputs}
-        counts: Counter[str] = Counter()
-
-        def fresh(stem: str) -> str:
-            while (name := f"{stem}_{counts[stem]}") in taken:
-                counts[stem] += 1
-            taken.add(name)
-            return name
-
-        graph = Graph()
-        values = [*self.inputs.values()]
-        for constant in self._constants:
-            constant.name = constant.name or fresh("constant")
-            graph.constants[constant.name] = constant.example
-        for op, inputs, attributes, written in self._calls:
-            node = fresh(op.rpartition(".")[2])
-            for param, made in written.items():
-                for value in made if isinstance(made, list) else [made]:
-                    value.name = value.name or fresh(f"{node}.{param}")
-                    values.append(value)
-            graph.nodes.append(Node(op, _names(inputs), attributes, _names(written), node))
-        graph.inputs = [_spec(value) for value in self.inputs.values()]
-        graph.outputs = [_spec(value) for value in outputs.values()]
+        outputs = [self._output(name, result) for name, result in results.items()]
+        values: list[Any] = [*self.inputs, *(y for call in self.operations for y in call.writes)]
+        graph = self.finish(outputs)
         self.read_axes = {x.name: x.read_axes for x in values if x.read_axes}
         return graph
 
-    def _output(self, name: str, result: Any) -> Traced:
+    def _infer(self, call: Operation) -> None:
+        """The examples have the dtypes and the shapes."""
+
+    def _numbered(self, stem: str) -> str:
+        count = self._counts.get(stem, 0)
+        self._counts[stem] = count + 1
+        return f"{stem}_{count}"
+
+    def _result(self, example: Array, param: Param) -> Traced:
+        return Traced(self, example, self._numbered(f"{self._name}.{param.name}"))
+
+    def _output(self, name: str, result: Any) -> tuple[Spec, Traced]:
         if not isinstance(result, Traced) and not _is_tensor(result):
             raise TypeError(f"trace: the function's {name} is {result!r:.60}, expected an array")
-        value = self._value(result, None)
-        if name in self.inputs and value is not self.inputs[name]:
+        y = self._value(result, None)
+        if self._stand_ins.get(name, y) is not y:
             raise ValueError(f"trace: the output {name} has the name of an input")
-        if value.name and value.name != name:
-            value = registry["oarlock.expand_dims"](value, ())  # A view, to bear the second name.
-        value.name = name
-        return value
+        return Spec(name, y.dtype, y.example.shape), y
 
     def _example(self, argument: Any) -> Any:
         if isinstance(argument, list | tuple):
@@ -166,7 +161,7 @@ class Recording:
 
     def _value(self, argument: Any, param: Param | None) -> Traced:
         if isinstance(argument, Traced):
-            if argument.recording is not self:
+            if argument.builder is not self:
                 raise TypeError("trace: a traced value comes from another trace")
             return argument
         if param and not _is_tensor(argument):
@@ -174,10 +169,11 @@ class Recording:
         else:
             array = _to_array(argument, "a constant")
         # The function may change an array between two calls.
-        _, constant = self._latest.get(id(argument), (None, None))
+        _, constant = self._constants.get(id(argument), (None, None))
         if constant is None or not same_bits(constant.example, array):
-            self._constants.append(constant := Traced(self, np.array(array, order="C")))
-            self._latest[id(argument)] = argument, constant
+            constant = Traced(self, np.array(array, order="C"), self._numbered("constant"))
+            constant.array = constant.example
+            self._constants[id(argument)] = argument, constant
         return constant
 
 
@@ -224,14 +220,3 @@ def _host_array(numbers: Any, param: Param) -> Array:
 
 def _each(argument: Any, param: Param, convert: Callable[[Any, Param], Traced]) -> Any:
     return [convert(x, param) for x in argument] if param.is_list else convert(argument, param)
-
-
-def _names(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        param: [x.name for x in value] if isinstance(value, list) else value.name
-        for param, value in values.items()
-    }
-
-
-def _spec(value: Traced) -> Spec:
-    return Spec(value.name, value.dtype, value.example.shape)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,13 +11,16 @@ from oarlock.op_registry import dtypes
 from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Param
 from oarlock.runtime.execution.lowering import lower
-from oarlock.runtime.ir.graph import Graph, ModelError, Node, Spec
+from oarlock.runtime.ir.builder import Builder
+from oarlock.runtime.ir.dtype_inference import param_dtype
+from oarlock.runtime.ir.graph import Graph, ModelError, Spec
 from oarlock.runtime.ir.schemas import schema_of
+from oarlock.runtime.ir.values import Operands, Operation, Value, listed, mapped
 
 # Inputs whose gradient is the output's own wherever they aren't broadcast, which saves a copy.
 _PASSED_ON = {"oarlock.add": ("a", "b"), "oarlock.subtract": ("a",)}
 # Gradients that read inputs and outputs, and are known not to test them for equality.
-_BEARS_ROUNDING = {"oarlock.batch_norm_train"}
+_TOLERATES_ROUNDING = {"oarlock.batch_norm_train"}
 
 
 def differentiate(
@@ -30,18 +31,16 @@ def differentiate(
     `gradients` has the new output's name for each input to differentiate by. All inputs have
     dtypes and sizes. With `stored`, float32 activations wait for their gradient in that dtype.
     """
-    backward = _Backward(graph, set(gradients), stored)
-    if loss in backward.active:
-        backward.receive(loss, backward.filled(loss, 1))
-    for node in reversed(backward.forward):
-        backward.visit(node)
-    for name, output in gradients.items():
-        # A view bears the name, since two inputs may have one value as their gradient.
-        axes = backward.constant(np.zeros(0, np.int64))
-        inputs: dict[str, Any] = {"x": backward.gradient(name), "axes": axes}
-        backward.nodes.append(Node("oarlock.expand_dims", inputs, {}, {"y": output}, output))
-    outputs = [*graph.outputs, *map(Spec, gradients.values())]
-    return Graph([*graph.inputs], outputs, [*backward.in_order()], backward.constants)
+    g = Builder()
+    values = g.inline(graph, [*map(g.input, graph.inputs)])
+    # The executor also runs the ops' shape functions, so it knows more sizes than inference does.
+    for name, spec in lower(graph).describe(graph.inputs).items():
+        values[name].set_shape(spec.shape or ())
+    backward = _Backward(g, {values[name] for name in gradients}, stored)
+    backward.propagate(values[loss])
+    outputs = [(spec, values[spec.name]) for spec in graph.outputs]
+    outputs += [(Spec(y), backward.gradient(values[x])) for x, y in gradients.items()]
+    return g.finish(outputs)
 
 
 def differentiable_inputs(op: str) -> set[str]:
@@ -53,178 +52,157 @@ def differentiable_inputs(op: str) -> set[str]:
 
 
 class _Backward:
-    """The nodes that follow the forward ones, and each value's gradient so far."""
+    """Adds the backward pass to a builder that holds the forward one."""
 
-    def __init__(self, graph: Graph, inputs: set[str], stored: np.dtype[Any] | None) -> None:
-        self.forward = [replace(node, outputs={**node.outputs}) for node in graph.nodes]
-        self.nodes: list[Node] = []
-        self.constants = {**graph.constants}
-        self.active = set(inputs)
-        """The floating-point values that depend on those inputs."""
-        self._stored = stored
-        self._gradients: dict[str, str] = {}
-        self._narrowed: dict[str, Node] = {}
-        self._activations: set[str] = set()
-        self._dtypes = {spec.name: np.dtype(spec.dtype) for spec in graph.inputs}
-        self._dtypes |= {name: array.dtype for name, array in graph.constants.items()}
-        self._shapes: dict[str, Any] = {name: x.shape for name, x in graph.constants.items()}
-        for spec in (*graph.inputs, *lower(graph).describe(graph.inputs).values()):
-            if spec.shape is not None and None not in spec.shape:
-                self._shapes[spec.name] = spec.shape
-        data = {spec.name for spec in graph.inputs} - inputs
-        for node in self.forward:
-            self._survey(node, data)
-        taken = set(self._dtypes)
-        self._names = (name for i in itertools.count() if (name := f"grad_{i}") not in taken)
+    def __init__(self, g: Builder, parameters: set[Value], stored: np.dtype[Any] | None) -> None:
+        self._g, self._stored = g, stored
+        self._gradients: dict[Value, Value] = {}
+        self._narrowed: dict[Value, Value] = {}
+        self._active = set(parameters)
+        """The floating-point values that depend on the parameters."""
+        self._activations: set[Value] = set()
+        """The values that are computed from the other inputs, and are no views of those."""
+        data = g.inputs.keys() - parameters
+        for call in g.operations:
+            if not self._active.isdisjoint(call.reads):
+                self._active.update(y for y in call.writes if _is_float(y))
+            if not data.isdisjoint(call.reads):
+                data.update(call.writes)
+                for param in call.schema.outputs:
+                    if not param.view or call[param.view] in self._activations:
+                        self._activations.update(listed(call.outputs.get(param.name)))
 
-    def in_order(self) -> Iterator[Node]:
-        for node in self.forward:
-            yield node
-            yield from (self._narrowed[x] for x in node.writes() if x in self._narrowed)
-        yield from self.nodes
+    def propagate(self, loss: Value) -> None:
+        """Gives each active value its gradient."""
+        operations = self._g.operations
+        forward = operations[:]
+        if loss in self._active:
+            self._accumulate(loss, self._full_like(loss, 1))
+        for call in reversed(forward):
+            self._visit(call)
+        # A narrowing cast runs right after its input's writer, so that the float32 can be freed.
+        places: dict[Operation | None, int] = {call: i for i, call in enumerate(operations)}
+        places |= {narrow.writer: places[x.writer] for x, narrow in self._narrowed.items()}
+        operations.sort(key=places.__getitem__)
 
-    def visit(self, node: Node) -> None:
-        """Hands the gradients of the node's outputs on to its inputs."""
-        reached = {p for p, names in node.outputs.items() if self._gradients.keys() & _all(names)}
+    def gradient(self, x: Value) -> Value:
+        """Zeros, if the loss doesn't depend on it."""
+        return self._gradients.get(x) or self._full_like(x, 0)
+
+    def _visit(self, call: Operation) -> None:
+        """Hands the gradients of the operation's outputs on to its inputs."""
+        reached = {p for p, ys in call.outputs.items() if self._gradients.keys() & listed(ys)}
         if not reached:
             return
-        wanted = [p for p, names in node.inputs.items() if self.active.intersection(_all(names))]
-        for output in schema_of(node.op).outputs:
+        wanted = [p for p, xs in call.inputs.items() if self._active.intersection(listed(xs))]
+        for output in call.schema.outputs:
             if output.view and output.name in reached:
-                x, y = str(node.inputs[output.view]), str(node.outputs[output.name])
-                self.receive(x, self._call("reshape", x=self._gradients[y], shape=self._shape(x)))
+                x, [y] = call[output.view], listed(call.outputs[output.name])
+                self._accumulate(x, self._g.reshape(self._gradients[y], self._shape(x)))
                 reached.remove(output.name)
-        for param in _PASSED_ON.get(node.op, ()):
-            x, y = str(node.inputs[param]), str(node.outputs["y"])
-            if param in wanted and x in self._shapes and self._shapes[x] == self._shapes.get(y):
-                self.receive(x, self._gradients[y])
+        for param in _PASSED_ON.get(call.op, ()):
+            x, [y] = call[param], call.writes
+            if param in wanted and _static_shape(x) is not None and x.shape == y.shape:
+                self._accumulate(x, self._gradients[y])
                 wanted.remove(param)
         if reached and wanted:
-            self._call_gradient(node, reached, wanted)
+            self._call_gradient(call, reached, wanted)
 
-    def receive(self, value: str, gradient: str) -> None:
-        """A value that several nodes read gets the sum."""
-        if value in self._gradients:
-            gradient = self._call("add", a=gradient, b=self._gradients[value])
-        self._gradients[value] = gradient
+    def _accumulate(self, x: Value, gradient: Value) -> None:
+        """A value that several operations read gets the sum."""
+        self._gradients[x] = gradient + self._gradients[x] if x in self._gradients else gradient
 
-    def gradient(self, value: str) -> str:
-        return self._gradients.get(value) or self.filled(value, 0)
-
-    def filled(self, like: str, number: int) -> str:
-        fill_value = self.constant(np.array(number, self._dtypes[like]))
-        return self._call("full", shape=self._shape(like), fill_value=fill_value)
-
-    def constant(self, array: np.ndarray[Any, Any]) -> str:
-        self.constants[name := next(self._names)] = array
-        return name
-
-    def _survey(self, node: Node, data: set[str]) -> None:
-        """Notes the outputs' dtypes, and what they depend on."""
-        is_active = any(name in self.active for name in node.reads())
-        follows_data = any(name in data for name in node.reads())
-        for param in schema_of(node.op).outputs:
-            for name in _all(node.outputs.get(param.name, [])):
-                self._dtypes[name] = self._dtype(node, param)
-                if is_active and dtypes.from_numpy(self._dtypes[name]) in dtypes.FLOATS:
-                    self.active.add(name)
-                if follows_data:
-                    data.add(name)
-                    if not param.view or node.inputs[param.view] in self._activations:
-                        self._activations.add(name)
-
-    def _dtype(self, node: Node, of: Param) -> np.dtype[Any]:
-        if of.dtype:
-            return dtypes.to_numpy(of.dtype)
-        for param in schema_of(node.op).inputs:
-            if param.variable != of.variable:
-                continue
-            if names := _all(node.inputs.get(param.name, [])):
-                return dtypes.to_numpy(of.dtype_given(dtypes.from_numpy(self._dtypes[names[0]])))
-            if param.kind == "dtype" and (named := node.attributes.get(param.name, param.default)):
-                return dtypes.to_numpy(of.dtype_given(str(dtypes.parse(named))))
-        raise ModelError(f"{node.op}: no argument gives {of.name} its dtype")
-
-    def _call_gradient(self, node: Node, reached: set[str], wanted: list[str]) -> None:
-        gradient = registry[node.op].grad
+    def _call_gradient(self, call: Operation, reached: set[str], wanted: list[str]) -> None:
+        gradient = registry[call.op].grad
         if gradient is None:
-            remedy = "" if node.op.startswith("oarlock.") else ": give it OL_GRAD, or grad="
-            raise ModelError(f"grad: {node.op} has no gradient{remedy}")
+            remedy = "" if call.builtin else ": give it OL_GRAD, or grad="
+            raise ModelError(f"grad: {call.op} has no gradient{remedy}")
         schema = gradient._handle.schema()
         sources = {param.source: param for param in (*schema.inputs, *schema.outputs)}
         for role, params, way in (("grad_output", reached, "from"), ("grad_input", wanted, "by")):
             if lacking := sorted(name for name in params if (role, name) not in sources):
                 raise ModelError(
-                    f"grad: {node.op} has no gradient {way} {lacking[0]}, through which the loss "
+                    f"grad: {call.op} has no gradient {way} {lacking[0]}, through which the loss "
                     "depends on the parameters"
                 )
-        call = Node(gradient.name, name=f"{node.name}.grad" if node.name else "")
         # That of `max` looks for y in x, and that of `clip` for its bounds in y.
         roles = {x.source[0] for x in schema.inputs if x.source and x.kind == "tensor"}
-        is_exact = roles >= {"input", "output"} and node.op not in _BEARS_ROUNDING
+        is_exact = roles >= {"input", "output"} and call.op not in _TOLERATES_ROUNDING
+        inputs: Operands = {}
+        attributes: dict[str, Any] = {}
         for param in schema.inputs:
-            self._pass(node, param, call, is_exact)
-        for param in schema.outputs:
-            assert param.source
-            names = node.inputs.get(param.source[1])
-            if names is not None and (param.source[1] in wanted or not param.optional):
-                call.outputs[param.name] = _each(names, lambda _: next(self._names))
-        self.nodes.append(call)
+            self._pass(call, param, is_exact, inputs, attributes)
+        by = {
+            param.name: call.inputs[x]
+            for param in schema.outputs
+            if param.source
+            and (x := param.source[1]) in call.inputs
+            and (x in wanted or not param.optional)
+        }
+        outputs = mapped(by, lambda _: Value(self._g))
+        added = self._g.append(gradient.name, schema, inputs, attributes, outputs)
+        added.name = call.name and f"{call.name}.grad"
         for name in wanted:
-            results = call.outputs[sources["grad_input", name].name]
-            for value, result in zip(_all(node.inputs[name]), _all(results), strict=True):
-                if value in self.active:
-                    self.receive(value, result)
+            results = listed(outputs[sources["grad_input", name].name])
+            for value, result in zip(listed(call[name]), results, strict=True):
+                if value in self._active:
+                    self._accumulate(value, result)
 
-    def _pass(self, node: Node, param: Param, call: Node, is_exact: bool) -> None:
+    def _pass(
+        self,
+        call: Operation,
+        param: Param,
+        is_exact: bool,
+        inputs: Operands,
+        attributes: dict[str, Any],
+    ) -> None:
         """Gives the gradient's call one of its arguments, which `is_exact` keeps unrounded."""
         assert param.source
         role, name = param.source
-        forward = schema_of(node.op)
-        output = next((x for x in forward.outputs if x.name == name), None)
-        if output and name not in node.outputs and not output.optional:
-            node.outputs[name] = next(self._names)
-            self._dtypes[str(node.outputs[name])] = self._dtype(node, output)
-        names = (node.outputs if output else node.inputs).get(name)
-        if names is None:
-            if name in node.attributes:
-                call.attributes[param.name] = node.attributes[name]
+        output = next((x for x in call.schema.outputs if x.name == name), None)
+        if output and name not in call.outputs and not output.optional:
+            dtype = param_dtype(call.schema, output, call.attributes | call.inputs)
+            call.add_output(name, Value(self._g, dtype))
+        operand = (call.outputs if output else call.inputs).get(name)
+        if operand is None:
+            if name in call.attributes:
+                attributes[param.name] = call.attributes[name]
         elif role == "grad_output":
-            call.inputs[param.name] = _each(names, self.gradient)
+            inputs |= mapped({param.name: operand}, self.gradient)
         elif role == "dtype":
-            call.attributes[param.name] = self._dtypes[_all(names)[0]].name
-        elif param.kind != "shape":
-            call.inputs[param.name] = names if is_exact else _each(names, self._kept)
-        elif isinstance(names, str) and names in self._shapes:
+            attributes[param.name] = np.dtype(listed(operand)[0].dtype).name
+        elif param.kind != "shape" and not is_exact:
+            inputs |= mapped({param.name: operand}, self._saved)
+        elif param.kind == "shape" and (shape := _static_shape(operand)) is not None:
             # As numbers, a shape is no second reader that would keep its value from being fused.
-            call.attributes[param.name] = [*self._shapes[names]]
+            attributes[param.name] = shape
         else:
-            call.inputs[param.name] = names
+            inputs[param.name] = operand
 
-    def _kept(self, value: str) -> str:
+    def _saved(self, x: Value) -> Any:
         """A forward value, as the gradient reads it. Statistics, of one dim, keep their digits."""
-        is_narrowed = value in self._activations and len(self._shapes.get(value, ())) > 1
-        if self._stored is None or not is_narrowed or self._dtypes[value] != np.float32:
-            return value
-        if value not in self._narrowed:
-            cast = Node("oarlock.cast", {"x": value}, {"to": self._stored.name})
-            self._narrowed[value] = replace(cast, outputs={"y": next(self._names)})
-        return self._call("cast", {"to": "float32"}, x=str(self._narrowed[value].outputs["y"]))
+        is_narrowed = x in self._activations and len(_static_shape(x) or ()) > 1
+        if self._stored is None or not is_narrowed or x.dtype != np.float32:
+            return x
+        if x not in self._narrowed:
+            self._narrowed[x] = self._g.cast(x, self._stored)
+        return self._g.cast(self._narrowed[x], "float32")
 
-    def _shape(self, value: str) -> str:
-        if value in self._shapes:
-            return self.constant(np.array(self._shapes[value], np.int64))
-        return self._call("shape", x=value)
-
-    def _call(self, builtin: str, attributes: dict[str, Any] | None = None, **inputs: str) -> str:
-        y = next(self._names)
-        self.nodes.append(Node(f"oarlock.{builtin}", {**inputs}, attributes or {}, {"y": y}))
+    def _full_like(self, x: Value, number: int) -> Value:
+        y: Value = self._g.full(self._shape(x), np.array(number, x.dtype))
         return y
 
+    def _shape(self, x: Value) -> Any:
+        shape = _static_shape(x)
+        return self._g.shape(x) if shape is None else shape
 
-def _all(names: str | list[str]) -> list[str]:
-    return [names] if isinstance(names, str) else names
+
+def _is_float(x: Value) -> bool:
+    assert x.dtype is not None
+    return dtypes.from_numpy(x.dtype) in dtypes.FLOATS
 
 
-def _each(names: str | list[str], function: Any) -> str | list[str]:
-    return str(function(names)) if isinstance(names, str) else [*map(function, names)]
+def _static_shape(x: Value | list[Value]) -> list[int | None] | None:
+    """A single value's shape, if no size of it depends on data."""
+    shape = x.shape if isinstance(x, Value) else None
+    return None if shape is None or None in shape else [*shape]

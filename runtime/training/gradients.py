@@ -196,17 +196,21 @@ class Differentiated:
         with Recording() as recording:
             stand_ins = itertools.starmap(recording.stand_in, examples.items())
             params, args, kwargs = (trees.put_together(x, stand_ins) for x in outlines)
-            result = self._function(params, *args, **kwargs)
-            if self._has_aux and not (isinstance(result, tuple) and len(result) == 2):
-                raise TypeError("grad: with has_aux, the function must return (loss, aux)")
-            loss, aux = result if self._has_aux else (result, None)
+            loss, aux = split_aux(self._function(params, *args, **kwargs), self._has_aux)
             _require_loss(loss)
             extras: list[Any] = []
             outline = trees.take_apart(aux, extras)
-            graph = recording.finish({LOSS: loss} | {f"aux {i}": x for i, x in enumerate(extras)})
+            graph = recording.graph({LOSS: loss} | {f"aux {i}": x for i, x in enumerate(extras)})
             require_fixed_sizes(graph, recording.read_axes)
             _require_read(graph, [name for name in by if recording.has_constant(examples[name])])
         return replace(graph, outputs=[Spec(spec.name) for spec in graph.outputs]), outline
+
+
+def split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    """What a differentiated function returned, as its loss and its auxiliary data or None."""
+    if has_aux and not (isinstance(result, tuple) and len(result) == 2):
+        raise TypeError("grad: with has_aux, the function must return (loss, aux)")
+    return result if has_aux else (result, None)
 
 
 def _parameter_names(function: Callable[..., Any]) -> Iterator[str]:
