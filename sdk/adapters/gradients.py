@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from oarlock.adapters.marshalling import pinned_variant
 from oarlock.adapters.shapes import Spec, Values
 from oarlock.op_registry.introspection import device_targets_of, library_of, schema_of, variants_of
 from oarlock.op_registry.op import Op
@@ -12,7 +13,7 @@ from oarlock.op_registry.op import Op
 
 def gradient_of(op: Op) -> Op | None:
     """Its gradient op. If `using` sends it to a card or the simulator, that goes along."""
-    target = op._handle.pinned.partition(" ")[0].partition("@")[2]
+    _, target = pinned_variant(op)
     if op.grad and target in device_targets_of(library_of(op)) and variants_of(op.grad, target):
         return op.grad.using(f"@{target}")
     return op.grad

@@ -46,6 +46,12 @@ def identify(op: Op) -> str:
     return _native.lend_op(op._handle, f"{op.name}_{digest}")
 
 
+def pinned_variant(op: Op) -> tuple[str, str]:
+    """The variant and the target that `using` has fixed. Either may be empty."""
+    name, _, target = op._handle.pinned.partition(" ")[0].partition("@")
+    return name, target
+
+
 def bind(op: Op, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Values:
     """Every input by name, defaults included. A list of tensors becomes a list."""
     names = [param.name for param in schema.inputs]

@@ -3,76 +3,109 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
+from torch.autograd.forward_ad import unpack_dual
 
+from oarlock.adapters.pytorch import private
 from oarlock.adapters.pytorch.kernels import DTYPES, Request
 from oarlock.adapters.pytorch.overloads import Overloads, library
 from oarlock.adapters.shapes import Slot, Values, leaves, refill, split
 
-_CPU = torch._C.DispatchKey.CPU
+_Key, _KeySet = torch.DispatchKey, torch.DispatchKeySet
+# The keys of a call with no mode, transform or tensor subclass.
+_PLAIN = {
+    (_KeySet(device) | _KeySet(autograd)).raw_repr()
+    for device, autograd in [(_Key.CPU, _Key.AutogradCPU), (_Key.CUDA, _Key.AutogradCUDA)]
+}
 
 
-def kernel(overloads: Overloads, overload: Any, keyset: Any, *args: Any) -> Any:
-    """Runs the call below autograd, and records it if anything may ask for a derivative."""
-    records = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-    if not records and forward_ad._current_level < 0:
-        return _redispatch(overloads, overload, keyset, args)
+def register(overloads: Overloads, run_default: Any, run_general: Any) -> None:
+    """Gives both overloads their kernel at this level, given those that run on real tensors.
 
-    request, target = overloads.request(overload, args), overload
-    if records and overloads.saves:
-        pairs = zip(overloads.schema.outputs, request.wanted, strict=True)
-        request = request._replace(wanted=[output.saved or on for output, on in pairs])
-        target, args = overloads.route(request)
-    inputs = request.tensors()
-    if overloads.mutated:
-        _refuse_lost_gradients(overloads, inputs)
-    # Outside the node, whose `forward` would turn autograd off for torch.func's other levels too.
-    returned = _redispatch(overloads, target, keyset, args)
-    outputs = overloads.unpack(target, returned, request)
-    call, tensors = (overloads, request, inputs, outputs), [tensor for _, tensor in inputs]
-    if torch._C._are_functorch_transforms_active():
-        with enable_single_level_autograd_function():
-            _Node.apply(call, *tensors)
-    else:
-        _Node.apply(call, *tensors)
-    return returned if target is overload else overloads.pack(overload, outputs)
+    `torch.library.register_autograd` won't do: it drops forward-mode tangents without a word, and
+    supports neither `torch.func.grad` nor an operator that mutates.
+    """
+    default = _Kernel(overloads, overloads.default, run_default)
+    general = _Kernel(overloads, overloads.general, run_general)
+    default.general = general
+    for kernel in (default, general):
+        library.impl(kernel.overload, kernel.call, "Autograd", with_keyset=True)
 
 
-def _redispatch(overloads: Overloads, overload: Any, keyset: Any, args: Sequence[Any]) -> Any:
-    below = keyset & torch._C._after_autograd_keyset
-    with torch._C._AutoDispatchBelowAutograd():
-        # With no mode, transform or subclass left, the dispatcher would only come back to Python.
-        if below.highestPriorityTypeId() == _CPU:
-            return overloads.kernels[overload is overloads.general](*args)
-        return overload.redispatch(below, *args)
+class _Kernel:
+    """Runs a call below autograd, and records it if anything may ask for a derivative."""
+
+    def __init__(self, overloads: Overloads, overload: Any, run: Callable[..., Any]) -> None:
+        self.overloads, self.overload, self.general, self._run = overloads, overload, self, run
+        # What an operator has until it gets a kernel here. It passes on a call that needs no grad.
+        self._fallback = torch.library.get_kernel(overload, "AutogradCPU")
+
+    def call(self, keyset: Any, *args: Any) -> Any:
+        overloads = self.overloads
+        if not (_requires_grad(overloads, args) and torch.is_grad_enabled()):
+            return self._pass_on(keyset, args)
+
+        request, target = overloads.request(self.overload, args), self
+        if overloads.saves:
+            pairs = zip(overloads.schema.outputs, request.wanted, strict=True)
+            request = request._replace(wanted=[output.saved or on for output, on in pairs])
+            target, (_, args) = self.general, overloads.route(request)
+        inputs, outputs = request.tensors(), {}
+        if overloads.mutated:
+            _refuse_lost_gradients(overloads, inputs)
+        tensors = [tensor for _, tensor in inputs]
+        if keyset.has(_Key.FuncTorchDynamicLayerBackMode):
+            # Outside the node, whose `forward` would turn autograd off for the other levels too.
+            returned = private.call_below_autograd(target.overload, keyset, args)
+            call = overloads, target.overload, request, inputs, outputs, lambda: returned
+            private.apply_at_this_level(OarlockOp, call, *tensors)
+        else:
+            run = lambda: target._pass_on(keyset, args)  # noqa: E731
+            OarlockOp.apply((overloads, target.overload, request, inputs, outputs, run), *tensors)
+        return overloads.pack(self.overload, outputs)
+
+    def _pass_on(self, keyset: Any, args: Sequence[Any]) -> Any:
+        if keyset.raw_repr() in _PLAIN:  # The dispatcher would only come back to Python.
+            return self._run(*args)
+        return self._fallback.call_boxed(keyset, *args)
+
+
+def _requires_grad(overloads: Overloads, args: Sequence[Any]) -> bool:
+    """Whether any tensor does. One with a forward-mode tangent is an error."""
+    found = False
+    for arg in args:
+        if isinstance(arg, torch.Tensor):
+            if unpack_dual(arg).tangent is not None:
+                raise NotImplementedError(
+                    f"{overloads.op.__name__} has no forward-mode derivative, since OL_GRAD gives "
+                    "the reverse one: use backward, torch.func.grad, vjp or jacrev"
+                )
+            found |= arg.requires_grad
+        elif isinstance(arg, list):
+            found |= _requires_grad(overloads, arg)
+    return found
 
 
 def _refuse_lost_gradients(overloads: Overloads, inputs: list[tuple[str, Any]]) -> None:
     """Autograd doesn't follow what is written to a `mut` input, so the error cannot wait."""
     for name, tensor in inputs:
-        has_tangent = forward_ad.unpack_dual(tensor).tangent is not None
-        records = tensor.requires_grad and torch.is_grad_enabled()
-        if has_tangent or (records and (name in overloads.mutated or not overloads.backward)):
+        if tensor.requires_grad and (name in overloads.mutated or not overloads.backward):
             raise NotImplementedError(
                 f"{overloads.op.__name__}: {name} requires grad, but an op has no gradient through "
                 "a mut input: call it under torch.no_grad(), or detach the tensor"
             )
 
 
-class _Node(torch.autograd.function._SingleLevelFunction):  # type: ignore[misc]
-    """Records a call that has been made, by marking the very tensors that `forward` returns.
-
-    Like a built-in op's node, it serves one level of torch.func, and the dispatcher does the rest.
-    """
+class OarlockOp(torch.autograd.Function):  # type: ignore[misc]
+    """Records a call, by marking the very tensors that `forward` puts in `outputs`."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Overloads, Request, Any, Values], *_: Any) -> Any:
-        overloads, request, inputs, outputs = call
+    def forward(ctx: Any, call: tuple[Overloads, Any, Request, Any, Values, Any], *_: Any) -> Any:
+        overloads, overload, request, inputs, outputs, run = call
+        outputs |= overloads.unpack(overload, run(), request)
         values = request.arguments | outputs
         for name in overloads.as_ints:  # The gradient op takes a tensor.
             if values[name] is not None:
@@ -121,13 +154,6 @@ class _Node(torch.autograd.function._SingleLevelFunction):  # type: ignore[misc]
             ]
         return None, *found
 
-    @staticmethod
-    def jvp(ctx: Any, *_: Any) -> Any:
-        raise NotImplementedError(
-            f"{ctx.call[0].op.__name__} has no forward-mode derivative, since OL_GRAD gives the "
-            "reverse one: use backward, torch.func.grad, vjp or jacrev"
-        )
-
 
 def _names(tensors: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
     return [(name, None) for name, _ in tensors]
@@ -159,7 +185,10 @@ def _require_zero(grad: Any, obstacle: str) -> Any:
     return grad.new_zeros(())
 
 
-library.define("require_zero(Tensor grad, str obstacle) -> Tensor")
+# It reads the gradient on the host, which a CUDA graph cannot.
+library.define(
+    "require_zero(Tensor grad, str obstacle) -> Tensor", tags=[torch.Tag.cudagraph_unsafe]
+)
 library.impl("require_zero", _require_zero, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "oarlock::require_zero", lambda grad, _: grad.new_zeros(()), lib=library

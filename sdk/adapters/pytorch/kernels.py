@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 from oarlock.adapters import marshalling, shapes
+from oarlock.adapters.pytorch import private
 from oarlock.adapters.shapes import Shape, Spec, Values, each, leaves
 from oarlock.op_registry import _native, dtypes, foreign, introspection
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Schema
 
 DTYPES = {name: getattr(torch, long) for name, long in dtypes.NUMPY_NAMES.items()}
-_SCHEMA_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+SCHEMA_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ALGEBRA = shapes.Algebra(
     torch.sym_min, torch.sym_max, lambda a, b: tuple(torch.broadcast_shapes(a, b))
 )
@@ -38,12 +39,12 @@ class Request(NamedTuple):
 
     def describe(self, tensor: Any) -> Spec:
         """One item of the batch."""
-        if tensor.dtype not in _SCHEMA_NAMES:
+        if tensor.dtype not in SCHEMA_NAMES:
             name = next(name for name, other in self.tensors() if other is tensor)
             raise TypeError(
                 f"{self.op.__name__}: {name} has dtype {tensor.dtype}, which no op takes"
             )
-        return Spec(tuple(tensor.shape)[self.levels :], _SCHEMA_NAMES[tensor.dtype])
+        return Spec(tuple(tensor.shape)[self.levels :], SCHEMA_NAMES[tensor.dtype])
 
 
 def lend(value: Any) -> Any:
@@ -146,7 +147,7 @@ def _run_batch(request: Request) -> Values:
     _native.run_on_buffers(
         request.op._handle,
         marshalling.encode(schema, arguments, request.wanted),
-        [(x.data_ptr(), _SCHEMA_NAMES[x.dtype], x.shape, x.is_cpu) for x in buffers],
+        [(x.data_ptr(), SCHEMA_NAMES[x.dtype], x.shape, x.is_cpu) for x in buffers],
         (device.index, torch.cuda.current_stream(device).cuda_stream) if on_card else None,
     )
     for tensor, copy in changed:
@@ -171,8 +172,8 @@ def _infer(request: Request) -> Values:
     symbols = _symbols(arguments)
     if not symbols:
         return shapes.infer(op, schema, arguments)
-    if all(symbol.node.has_hint() for symbol in symbols):  # For the errors that a call would raise.
-        shapes.infer(op, schema, _replace_symbols(lambda symbol: symbol.node.hint, arguments))
+    if not any(map(_depends_on_data, symbols)):  # For the errors that a call would raise.
+        shapes.infer(op, schema, _replace_symbols(_example, arguments))
     evaluator = shapes.Symbols(schema, arguments, _ALGEBRA)
     return {output.name: evaluator.output(output) for output in schema.outputs}
 
@@ -194,7 +195,7 @@ def _ask_shape_function(request: Request, arguments: Values) -> Values:
             else:
                 arguments[param.name] = array
     symbols = _symbols(arguments)
-    unknown += ["a size or a host value" for x in symbols if not x.node.has_hint()]
+    unknown += ["a size or a host value" for x in symbols if _depends_on_data(x)]
     # Only a fake kernel has a context, and a view that is PyTorch's own has no such kernel.
     context = torch.library.get_ctx()
     if not unknown and not (symbols and context and torch.compiler.is_exporting()):
@@ -202,12 +203,9 @@ def _ask_shape_function(request: Request, arguments: Values) -> Values:
     refusal = f"{op.__name__}: its shape function needs data that is unknown while tracing"
     if context is None:
         raise TypeError(f"{refusal}: {unknown[0]}")
-    # The dispatcher makes these out of a tensor that was passed for a list of ints.
-    for symbol in symbols:
-        sizes = symbol.node.shape_env
-        if symbol.node.expr in sizes.pending_fresh_unbacked_symbols:
-            sizes.ignorable_fresh_unbacked_symbols.append(symbol.node.expr)
-    example = _replace_symbols(lambda x: x.node.hint if x.node.has_hint() else 1, arguments)
+    numbers = _symbols(each(lambda _: None, arguments, Spec))
+    private.allow_unused(filter(_depends_on_data, numbers))
+    example = _replace_symbols(_example, arguments)
     try:
         specs = shapes.infer(op, schema, example)
     except ValueError as error:
@@ -227,13 +225,28 @@ def _ask_shape_function(request: Request, arguments: Values) -> Values:
 
 def _values_of(tensor: Any, levels: int) -> Any:
     """The first item of a `host` tensor as an array, or None if it has no data."""
-    if torch._subclasses.fake_tensor.is_fake(tensor) or tensor.is_meta:
-        tensor = getattr(tensor, "constant", None)
+    is_fake = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_fake or tensor.is_meta:
+        tensor = private.constant_of(tensor)
     if tensor is None or 0 in tensor.shape[:levels]:
         return None
-    with torch.utils._python_dispatch._disable_current_modes():
-        values = tensor[(0,) * levels].tolist()
-    return np.array(values, dtypes.to_numpy(_SCHEMA_NAMES[tensor.dtype]))
+    values = np.array(tensor.tolist(), dtypes.to_numpy(SCHEMA_NAMES[tensor.dtype]))
+    return values.reshape(tensor.shape)[(*[0] * levels, ...)]
+
+
+def _depends_on_data(symbol: Any) -> bool:
+    from torch.fx.experimental import symbolic_shapes  # Slow to import, but a tracer has done so.
+
+    return bool(symbolic_shapes.has_free_unbacked_symbols(symbol))
+
+
+def _example(symbol: Any) -> int:
+    """Its value in the call that is being traced, without tying the graph to that."""
+    from torch.fx.experimental import symbolic_shapes
+
+    # The second is its name in PyTorch 2.9.
+    hint = getattr(symbolic_shapes, "optimization_hint", None) or symbolic_shapes.hint_int
+    return 1 if _depends_on_data(symbol) else int(hint(symbol))
 
 
 def _replace_symbols(function: Any, value: Any) -> Any:

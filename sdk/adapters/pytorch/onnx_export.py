@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import itertools
 import json
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from oarlock.adapters import onnx_nodes
-from oarlock.adapters.pytorch import tracer
+from oarlock.adapters.pytorch import private, tracer
 from oarlock.op_registry.introspection import library_of, name_of, schema_of
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Param
@@ -24,17 +22,20 @@ Attribute = tuple[str, str, Any]
 Emit = Callable[[str, str, Sequence[Any], Sequence[Attribute], int], Sequence[Any]]
 """Adds a node, given its domain, operator, inputs, attributes and number of outputs."""
 
-_TORCHLIB = "torch.onnx._internal.exporter._torchlib"
 _OLDEST_OPSET = 9
-# ONNX's number for each of c10's ScalarTypes that a schema has.
-_ELEMENT_TYPES = {0: 2, 1: 3, 2: 5, 3: 6, 4: 7, 5: 10, 6: 1, 7: 11, 11: 9, 15: 16}
 
 
 def register(overload: Any, op: Op) -> None:
-    """Makes `torch.onnx.export` write a node for each call of this overload."""
-    symbolic = functools.partial(_from_torchscript, op)
-    torch.onnx.register_custom_op_symbolic(overload.name(), symbolic, _OLDEST_OPSET)
-    _waiting.add(overload, functools.partial(_from_fx, op))
+    """Makes the TorchScript exporter write a node for each call of this overload."""
+    # That exporter is deprecated, and the operator must outlive it.
+    if add := getattr(torch.onnx, "register_custom_op_symbolic", None):
+        add(overload.name(), functools.partial(_from_torchscript, op), _OLDEST_OPSET)
+
+
+def notice_export(overload: Any, op: Op) -> None:
+    """The same for the default exporter, if it is at work. It runs each call on fake tensors."""
+    if torch.onnx.is_in_onnx_export():
+        private.teach_onnx_exporter(overload, functools.partial(_from_fx, op))
 
 
 def _add_node(emit: Emit, op: Op, arguments: dict[str, Any], count: int) -> Sequence[Any]:
@@ -80,8 +81,7 @@ def _returns_a_list(op: Op) -> bool:
     return any(param.is_list for param in outputs)
 
 
-def _from_fx(op: Op, /, *args: Any, **kwargs: Any) -> Any:
-    import onnxscript
+def _from_fx(op: Op, fx_node: Any, /, *args: Any, **kwargs: Any) -> Any:
     from onnxscript import ir
 
     def emit(
@@ -94,14 +94,13 @@ def _from_fx(op: Op, /, *args: Any, **kwargs: Any) -> Any:
         ]
         version = 1 if domain else None
         node = ir.Node(domain, name, inputs, attributes, num_outputs=count, version=version)
-        onnxscript.evaluator.default().nodes.append(node)
+        private.add_onnx_node(node)
         return list(node.outputs)
 
     schema = schema_of(op)
     arguments = dict(zip((param.name for param in schema.inputs), args, strict=False)) | kwargs
     if _returns_a_list(op):
-        # Only the traced call knows the list's length, and the exporter doesn't pass that on.
-        return _add_node(emit, op, arguments, len(sys._getframe(1).f_locals["node"].meta["val"]))
+        return _add_node(emit, op, arguments, len(fx_node.meta["val"]))
     outputs = _add_node(emit, op, arguments, len(onnx_nodes.node_outputs(schema)))
     return outputs if len(outputs) > 1 else outputs[0]
 
@@ -152,35 +151,4 @@ def _unwrap(param: Param, value: Any) -> Any:
         return value
     constant = getattr(node, node.kindOf("value"))("value")
     plain = constant.tolist() if isinstance(constant, torch.Tensor) else constant
-    return _ELEMENT_TYPES[plain] if param.kind == "dtype" else plain
-
-
-class _Waiting:
-    """Holds translations back until the default exporter's first use.
-
-    Its table can't be had without onnxscript, which is slow to import and may not be installed. So
-    this stands among Python's module finders, finding nothing, until the exporter fills the table.
-    """
-
-    def __init__(self) -> None:
-        self._translations: list[tuple[Any, Callable[..., Any]]] = []
-
-    def add(self, overload: Any, translation: Callable[..., Any]) -> None:
-        self._translations.append((overload, translation))
-        if f"{_TORCHLIB}.ops" in sys.modules:
-            self._hand_over()
-        elif self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == f"{_TORCHLIB}.ops":
-            self._hand_over()
-
-    def _hand_over(self) -> None:
-        table = importlib.import_module(f"{_TORCHLIB}._torchlib_registry")
-        while self._translations:
-            overload, translation = self._translations.pop()
-            table.onnx_impl(overload, no_compile=True)(translation)
-
-
-_waiting = _Waiting()
+    return int(torch.onnx.JitScalarType(plain).onnx_type()) if param.kind == "dtype" else plain

@@ -6,7 +6,7 @@ wants, and takes leading batch dims; only the autograd and vmap rules call it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -55,16 +55,12 @@ class Overloads:
         ]
 
         signature = signatures.plain_signature(op.__name__, schema, aliasing=self.aliases)
-        self.default = _define(name, "default", signature)
-        self.general = _define(name, "general", signatures.general_signature(schema))
-        self.kernels: list[Callable[..., Any]] = []
-        """What runs each of the two on real tensors."""
-        pairs = zip(schema.inputs, self.default._schema.arguments, strict=True)
-        self.stand_ins = [
-            ours
-            for ours, theirs in pairs
-            if not ours.optional and theirs.type.kind() == "OptionalType"
-        ]
+        tags = [torch.Tag.pt2_compliant_tag]
+        if any(output.bounded for output in schema.outputs):  # The host waits for its length.
+            tags.append(torch.Tag.cudagraph_unsafe)
+        self.default = _define(name, "default", signature, tags)
+        self.general = _define(name, "general", signatures.general_signature(schema), tags)
+        self.stand_ins = signatures.stand_ins(schema)
         """The inputs for which None means that they weren't given."""
 
     def request(self, overload: Any, args: Sequence[Any]) -> Request:
@@ -124,7 +120,7 @@ class Overloads:
         return outputs
 
 
-def _define(name: str, overload: str, signature: str) -> Any:
+def _define(name: str, overload: str, signature: str, tags: list[Any]) -> Any:
     suffix = "" if overload == "default" else f".{overload}"
-    library.define(name + suffix + signature, tags=[torch.Tag.pt2_compliant_tag])
+    library.define(name + suffix + signature, tags=tags)
     return getattr(getattr(torch.ops.oarlock, name), overload)

@@ -11,8 +11,9 @@ import torch
 
 from oarlock.adapters import marshalling
 from oarlock.adapters.gradients import gradient_of
-from oarlock.adapters.pytorch import autograd, kernels, onnx_export, tracer
+from oarlock.adapters.pytorch import autograd, kernels, onnx_export
 from oarlock.adapters.pytorch.kernels import Request, lend
+from oarlock.adapters.pytorch.operators import Operator
 from oarlock.adapters.pytorch.overloads import Overloads, library
 from oarlock.adapters.shapes import Values, leaves, refill
 from oarlock.op_registry import locks
@@ -49,28 +50,27 @@ def _implement(overloads: Overloads) -> None:
     def kernel(function: Callable[[Request], Values], overload: Any) -> Callable[..., Any]:
         return lambda *args: overloads.pack(overload, function(overloads.request(overload, args)))
 
-    op, default = overloads.op, overloads.default
+    def fake(request: Request) -> Values:
+        onnx_export.notice_export(default, op)
+        return kernels.fake(request)
+
+    op, default, general = overloads.op, overloads.default, overloads.general
+    Operator.adopt(overloads, to_torch)
     onnx_export.register(default, op)
-    tracer.register(default)
     if overloads.aliases:
         for key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
             library.impl(default, kernel(kernels.view, default), key)
         return
-    for overload in (default, overloads.general):
-        is_direct = overload is default and _is_a_direct_call(overloads)
-        run = (
-            (lambda *args: op(*map(lend, args)))
-            if is_direct
-            else kernel(kernels.run, overload)
-        )
-        overloads.kernels.append(run)
+    runs = {overload: kernel(kernels.run, overload) for overload in (default, general)}
+    if _is_a_direct_call(overloads):
+        runs[default] = lambda *args: op(*map(lend, args))
+    for overload, run in runs.items():
         library.impl(overload, run, "CompositeExplicitAutograd")
-        record = functools.partial(autograd.kernel, overloads, overload)
-        library.impl(overload, record, "Autograd", with_keyset=True)
-        torch.library.register_fake(overload, kernel(kernels.fake, overload), lib=library)
+        torch.library.register_fake(overload, kernel(fake, overload), lib=library)
         torch.library.register_vmap(
             overload, functools.partial(_vmap, overloads, overload), lib=library
         )
+    autograd.register(overloads, runs[default], runs[general])
 
 
 def _is_a_direct_call(overloads: Overloads) -> bool:
@@ -91,8 +91,7 @@ def _vmap(overloads: Overloads, overload: Any, _: Any, in_dims: Sequence[Any], *
             raise NotImplementedError(
                 f"{name}: vmap cannot stack {output.name}, whose length depends on the data"
             )
-    tree = torch.utils._pytree
-    pairs = zip(tree.tree_leaves(args), tree.tree_leaves(in_dims), strict=True)
+    pairs = zip(_flatten(args), _flatten(in_dims), strict=True)
     dims = [dim for arg, dim in pairs if isinstance(arg, torch.Tensor)]
     tensors = []
     for (param, tensor), dim in zip(request.tensors(), dims, strict=True):
@@ -103,4 +102,16 @@ def _vmap(overloads: Overloads, overload: Any, _: Any, in_dims: Sequence[Any], *
     outputs = overloads.call(request._replace(arguments=arguments, levels=request.levels + 1))
     batched = {id(tensor) for _, tensor in leaves(outputs, torch.Tensor)}
     returned = overloads.pack(overload, outputs)
-    return returned, tree.tree_map(lambda x: 0 if id(x) in batched else None, returned)
+
+    def out_dims(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(out_dims, value))
+        return 0 if id(value) in batched else None
+
+    return returned, out_dims(returned)
+
+
+def _flatten(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in _flatten(item)]
+    return [value]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from oarlock.adapters.shapes import has_shape_function
@@ -26,6 +27,19 @@ def passes_as_ints(schema: Schema, param: Param) -> bool:
     return is_read and is_vector and param.dtype == "i64" and not param.is_list
 
 
+def stand_ins(schema: Schema) -> list[Param]:
+    """The inputs that take None for "not given": the dispatcher wants a default after a default."""
+    tail = itertools.dropwhile(lambda param: not param.has_default, schema.inputs)
+    return [p for p in tail if not (p.optional or (p.has_default and _default(p)))]
+
+
+def number_type(schema: Schema, param: Param) -> tuple[str, bool] | None:
+    """For a number or a flat list of them: "int", "float" or "bool", and whether it is a list."""
+    if passes_as_ints(schema, param) or (param.kind == "shape" and not param.is_list):
+        return "int", True
+    return (param.kind, param.is_list) if param.kind in ("int", "float", "bool") else None
+
+
 def plain_signature(name: str, schema: Schema, *, aliasing: bool) -> str:
     """The op as users call it. With `aliasing`, its views are declared as such."""
     aliases = {output.view: f"(v{output.view})" for output in schema.outputs if aliasing}
@@ -39,8 +53,7 @@ def plain_signature(name: str, schema: Schema, *, aliasing: bool) -> str:
                 f"{name}: PyTorch cannot express the default of {param.name}: {param.text}. "
                 "Make None its default, or leave `| None` out"
             )
-        # The dispatcher wants a default after a default. None then stands for "not given".
-        if default is None and defaults_began:
+        if default is None and defaults_began:  # See `stand_ins`.
             kind, default = kind.removesuffix("?") + "?", "None"
         arguments.append(f"{kind} {param.name}" + (f"={default}" if default else ""))
     returns = [

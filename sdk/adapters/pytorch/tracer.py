@@ -7,6 +7,7 @@ then has to tell the sizes that are fixed, which may be attributes, from those t
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import math
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 
 from oarlock.adapters import onnx_nodes, shapes
+from oarlock.adapters.pytorch import private, signatures
 from oarlock.adapters.shapes import Shape, Spec, Values
 from oarlock.op_registry.schema import Param, Schema
 
@@ -25,32 +27,28 @@ from oarlock.op_registry.schema import Param, Schema
 _NUMBERS = {"int": "aten::Int", "float": "aten::Float", "bool": "aten::Bool"}
 
 
-def register(overload: Any) -> None:
+def following_sizes(dispatch: Callable[..., Any], name: str, schema: Schema) -> Callable[..., Any]:
     """Wraps the call itself: by the time that a kernel runs, the tensors have become numbers."""
-    dispatch, is_tracing = overload._op, torch._C._is_tracing
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if is_tracing():
-            return _record(overload, dispatch, [*args], kwargs)
-        return dispatch(*args, **kwargs)
-
-    overload._op = call
+    return functools.partial(_record, dispatch, name, schema)
 
 
 def _record(
-    overload: Any, dispatch: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
+    dispatch: Callable[..., Any], name: str, schema: Schema, /, *given: Any, **kwargs: Any
 ) -> Any:
     """Traces the call with numbers, and replaces those constants with what they came from.
 
     The node keeps the numbers as JSON, in its attribute `examples`.
     """
-    computed, values = {}, {}
-    for index, param in enumerate(overload._schema.arguments):
+    args, computed, values = [*given], {}, {}
+    for index, param in enumerate(schema.inputs):
         argument: Any = args[index] if index < len(args) else kwargs.get(param.name)
-        is_list = isinstance(argument, list | tuple)
-        items = argument if is_list else [argument]
-        *containers, kind = str(param.type).rstrip("]").split("[")  # As in Optional[List[int]].
-        takes_numbers = kind in _NUMBERS and containers.count("List") == is_list
+        if (number_type := signatures.number_type(schema, param)) is None:
+            continue
+        kind, is_list = number_type
+        if is_list and isinstance(argument, torch.Tensor) and not argument.dim():
+            argument = [argument]  # One number counts as a list of one.
+        items = argument if isinstance(argument, list | tuple) else [argument]
+        takes_numbers = is_list == (items is argument)
         if not (takes_numbers and any(isinstance(x, torch.Tensor) for x in items)):
             continue
         computed[index] = kind, argument
@@ -63,9 +61,9 @@ def _record(
             kwargs[param.name] = values[param.name]
     returned = dispatch(*args, **kwargs)
     if computed:
-        graph = torch._C._get_tracing_state().graph()
+        graph = private.traced_graph()
         node = graph.insertPoint()
-        while (node := node.prev()).kind() != overload.name():  # A list's unpacking may follow.
+        while (node := node.prev()).kind() != name:  # A list's unpacking may follow.
             assert node.kind() != "prim::Param", "the tracer records every call"
         node.s_("examples", json.dumps(values))
         with graph.insert_point_guard(node):
@@ -82,7 +80,7 @@ def _traced(graph: Any, kind: str, argument: Any, constant: Any) -> Any:
     if not isinstance(argument, torch.Tensor):
         return constant
     tensor = argument.double() if kind == "float" else argument
-    return graph.insert(_NUMBERS[kind], [torch._C._get_value_trace(tensor)])
+    return graph.insert(_NUMBERS[kind], [private.traced_value(tensor)])
 
 
 def is_fixed(argument: Any, exported: Mapping[Any, Any]) -> bool:

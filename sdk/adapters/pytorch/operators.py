@@ -1,0 +1,42 @@
+"""The operator that users hold: PyTorch's own, with what the dispatcher has no rule for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from oarlock.adapters.pytorch import tracer
+from oarlock.adapters.pytorch.autocast import Autocast
+from oarlock.adapters.pytorch.overloads import Overloads
+from oarlock.op_registry.op import Op
+
+_OpOverload: Any = type(torch.ops.aten.clone.default)
+
+
+class Operator(_OpOverload):  # type: ignore[misc]
+    """An entry of `torch.ops` that follows autocast and TorchScript's tracer, and can be pickled.
+
+    Casting here leaves the dispatcher's autocast keys free: `torch.library.register_autocast`
+    fails on an operator that has a kernel for them.
+    """
+
+    @classmethod
+    def adopt(cls, overloads: Overloads, to_torch: Callable[[Op], Any]) -> None:
+        """Changes the class of the very object in `torch.ops`, which is what graphs call."""
+        self = overloads.default
+        self._oarlock_schema, self._oarlock_autocast = overloads.schema, Autocast(overloads.op)
+        self._oarlock_recipe = to_torch, (overloads.op,)
+        self.__class__ = cls
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        dispatch = super().__call__
+        if torch.jit.is_tracing():
+            dispatch = tracer.following_sizes(dispatch, self.name(), self._oarlock_schema)
+        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            return self._oarlock_autocast.call(dispatch, *args, **kwargs)
+        return dispatch(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return self._oarlock_recipe
