@@ -39,9 +39,50 @@ def link(inputs: Sequence[Any], outputs: Sequence[Any], backward: Backward) -> l
     ]
 
 
-def _token(value: float, like: Any) -> Any:
+def hollow(tensor: Any) -> Any:
+    """A tensor whose gradient flows to this one, but which holds none of its memory."""
+    shell = _view(tensor)
+    shell.data = _token(0, tensor, [1] * tensor.ndim)
+    return shell
+
+
+class Saved:
+    """Tensors kept for a backward pass as Paddle's own ops keep theirs.
+
+    That is through `saved_tensors_hooks`, by which `recompute` drops them and computes them again.
+    """
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        # `recompute` gives a tensor back without its strides.
+        dense = [x if x.is_contiguous() else paddle.assign(x) for x in tensors]
+        self._versions = [(weakref.ref(x), x.inplace_version) for x in dense]
+        contexts: list[Any] = []
+        _Keeper.apply(dense, contexts.append)
+        [self._context] = contexts
+
+    def unpack(self) -> list[Any | None]:
+        """The tensors, with None for one that has since been changed in place."""
+        return [
+            None if x is original() and x.inplace_version != version else x
+            for x, (original, version) in zip(
+                self._context.saved_tensor(), self._versions, strict=True
+            )
+        ]
+
+
+class _Keeper(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """Only a layer's context calls the hooks. This layer is in no graph, so no pass drops it."""
+
+    @staticmethod
+    def forward(context: Any, tensors: list[Any], take: Callable[[Any], None]) -> Any:
+        context.save_for_backward(*tensors)
+        take(context)
+        return paddle.empty([0])
+
+
+def _token(value: float, like: Any, shape: Sequence[int] = ()) -> Any:
     """Paddle wants a hook to keep a gradient's dtype and place."""
-    return paddle.full([], value, like.dtype, device=like.place)
+    return paddle.full(shape, value, like.dtype, device=like.place)
 
 
 def _view(tensor: Any) -> Any:

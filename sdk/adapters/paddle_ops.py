@@ -11,7 +11,7 @@ import paddle
 from oarlock.adapters import marshalling, paddle_autograd
 from oarlock.adapters.forms import Form
 from oarlock.adapters.gradients import Gradient
-from oarlock.adapters.shapes import Spec, Values, each, leaves, refill
+from oarlock.adapters.shapes import Slot, Spec, Values, each, leaves, refill, split
 from oarlock.op_registry import dtypes, foreign, introspection
 from oarlock.op_registry.op import Op
 
@@ -113,28 +113,71 @@ def _describe(tensor: Any) -> Spec:
     return Spec(np.shape(tensor), dtypes.from_numpy(np.asarray(tensor).dtype))
 
 
+def _places(kept: Sequence[Any], tensors: Sequence[Any]) -> dict[int, list[int]]:
+    """For the index of each of the tensors that is kept, where it stands among those."""
+    places: dict[int, list[int]] = {}
+    indices = {id(tensor): index for index, tensor in enumerate(tensors)}
+    for place, tensor in enumerate(kept):
+        if id(tensor) in indices:
+            places.setdefault(indices[id(tensor)], []).append(place)
+    return places
+
+
 class _Backward:
-    """The backward pass of one call, with what it needs of that call."""
+    """The backward pass of one call. Of that call's memory, it holds only what is `Saved`."""
 
     def __init__(self, adapter: _Adapter, arguments: Values, outputs: Values) -> None:
         self.adapter = adapter
-        self.inputs = [(name, _needs_gradient(x)) for name, x in leaves(arguments, paddle.Tensor)]
-        self.outputs = [(name, _describe(y)) for name, y in leaves(outputs, paddle.Tensor)]
-        self.kept = adapter.gradient.keep(arguments | outputs, _describe)
-        self.call = (arguments, outputs) if self.kept.keys() & outputs.keys() else None
-        self.versions = [x.inplace_version for _, x in leaves(self.kept, paddle.Tensor)]
+        inputs, results = leaves(arguments, paddle.Tensor), leaves(outputs, paddle.Tensor)
+        self.inputs = [(name, _needs_gradient(x)) for name, x in inputs]
+        self.outputs = [(name, _describe(y)) for name, y in results]
+        self.kept, tensors = split(
+            adapter.gradient.keep(arguments | outputs, _describe), paddle.Tensor
+        )
+        self.saved = paddle_autograd.Saved([*map(_detach, tensors)]) if tensors else None
 
-    def __call__(self, grads: list[Any]) -> list[Any]:
-        adapter, gradient, kept = self.adapter, self.adapter.gradient, self.kept
-        needed = [name for name, on in self.inputs if on]
-        for (name, x), version in zip(leaves(kept, paddle.Tensor), self.versions, strict=True):
-            if x.inplace_version != version:
+        # For a second derivative: where the kept tensors belong in the graph.
+        linked = [x for _, x in inputs if _needs_gradient(x)]
+        floats = [y for _, y in results if y.dtype in _FLOATS]
+        self.output_places = _places(tensors, floats)
+        self.input_places = _places(tensors, linked)
+        self.shells = [
+            paddle_autograd.hollow(x) if self.output_places or i in self.input_places else None
+            for i, x in enumerate(linked)
+        ]
+
+    def unpack(self) -> Values:
+        """The gradient op's arguments. With `create_graph`, they are part of the graph."""
+        tensors = self.saved.unpack() if self.saved else []
+        for (name, _), tensor in zip(leaves(self.kept, Slot), tensors, strict=True):
+            if tensor is None:
                 raise RuntimeError(
-                    f"{adapter.op.__name__}: its gradient needs {name}, which has since been "
+                    f"{self.adapter.op.__name__}: its gradient needs {name}, which has since been "
                     "changed in place"
                 )
-        if self.call and paddle.is_grad_enabled():  # A second derivative passes through outputs.
-            kept = gradient.keep(self.call[0] | adapter.record(*self.call), _describe)
+        if paddle.is_grad_enabled():
+            self.attach(tensors)
+        return refill(self.kept, Slot, tensors)
+
+    def attach(self, tensors: list[Any]) -> None:
+        if self.output_places:
+            specs = [spec for _, spec in self.outputs if spec.dtype in dtypes.FLOATS]
+            outputs = [paddle.zeros([], dtypes.NUMPY_NAMES[spec.dtype]) for spec in specs]
+            for index, places in self.output_places.items():
+                outputs[index] = tensors[places[0]]
+            outputs = paddle_autograd.link(self.shells, outputs, self)
+            for index, places in self.output_places.items():
+                for place in places:
+                    tensors[place] = outputs[index]
+        for index, places in self.input_places.items():
+            filled = paddle_autograd.hollow(self.shells[index])
+            filled.data = tensors[places[0]]
+            for place in places:
+                tensors[place] = filled
+
+    def __call__(self, grads: list[Any]) -> list[Any]:
+        adapter, gradient, kept = self.adapter, self.adapter.gradient, self.unpack()
+        needed = [name for name, on in self.inputs if on]
         remaining, upstream = iter(grads), []
         for name, spec in self.outputs:
             grad = next(remaining) if spec.dtype in dtypes.FLOATS else None

@@ -1,3 +1,5 @@
+import pickle
+import tracemalloc
 import weakref
 
 import ml_dtypes
@@ -182,6 +184,64 @@ def test_hooks_of_the_user_see_and_change_the_gradients(ops):
     y.backward(retain_graph=True)
     y.backward()
     assert x.grad.tolist() == [6, 240]
+
+
+def recomputed(function, *inputs, use_reentrant=False):
+    from paddle.distributed.fleet.utils import recompute
+
+    return recompute(function, *inputs, use_reentrant=use_reentrant, preserve_rng_state=False)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_recompute_gives_the_same_gradients(differentiable, use_reentrant):
+    function = ol.to_paddle(differentiable.op)
+    inputs = [tensor(x, grad=True) for x in differentiable.arrays()]
+
+    def block(*inputs):
+        return differentiable.flatten(function(*differentiable.given(x * 1 for x in inputs)))[0] * 1
+
+    y = recomputed(block, *inputs, use_reentrant=use_reentrant)
+    (y * tensor(differentiable.weights())).sum().backward()
+    differentiable.assert_gradients([x.grad.numpy() for x in inputs])
+
+
+@pytest.mark.parametrize("cut", [lambda x: x.t(), lambda x: x[1:], lambda x: x[:, 1:]])
+def test_recompute_gives_a_view_its_own_elements_back(ops, cut):
+    gradients = []
+    for cube in (ol.to_paddle(ops.cube), lambda x: x**3):
+        x = tensor(np.arange(6.0).reshape(2, 3), grad=True)
+        run = recomputed if not gradients else lambda block, x: block(x)
+        run(lambda x, cube=cube: cube(cut(x * 1)), x).sum().backward()
+        gradients.append(x.grad.numpy())
+    np.testing.assert_allclose(*gradients)
+
+
+@pytest.mark.parametrize("name", ["cube", "exponential"])  # One keeps x, and the other y.
+def test_recompute_frees_what_the_gradient_needs(ops, name):
+    function, size = ol.to_paddle(getattr(ops, name)), 1 << 16
+
+    def held_arrays(run):
+        before = paddle.base.core.host_memory_stat_current_value("Allocated", 0)
+        y = run(lambda x: function(function(function(x * 1) * 1) * 1).sum(), x)
+        held = paddle.base.core.host_memory_stat_current_value("Allocated", 0) - before
+        held += tracemalloc.get_traced_memory()[0]  # Our outputs may be numpy's memory.
+        del y
+        return round(held / (8 * size))
+
+    x = tensor(np.zeros(size), grad=True)
+    recomputed(lambda x: x * 1, x)  # It imports much.
+    tracemalloc.start()
+    try:
+        assert held_arrays(lambda block, x: block(x)) >= 3
+        assert held_arrays(recomputed) == 0
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_function_can_be_pickled(ops):
+    x = tensor([1.0, 2.0], grad=True)
+    pickle.loads(pickle.dumps(ol.to_paddle(ops.cube)))(x).sum().backward()
+    assert x.grad.tolist() == [3, 12]
 
 
 def test_empty_tensors_have_gradients(ops):
