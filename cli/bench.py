@@ -15,9 +15,10 @@ import oarlock as ol
 from oarlock.cli import models
 from oarlock.cli.call_options import add_call_options, calls
 from oarlock.cli.common import print_json
-from oarlock.cli.outputs import model_files, named_outputs, spare, write_page
+from oarlock.cli.outputs import named_outputs, spare, write_page
 from oarlock.op_registry.text import count, duration
 from oarlock.progress import progress_bar
+from oarlock.runtime.execution.predictor import model_files
 from oarlock.runtime.reports import drawing, timing
 from oarlock.tuner import comparison, inputs, page
 from oarlock.tuner.result import FORMAT_VERSION
@@ -43,10 +44,10 @@ def _bench_model(args: argparse.Namespace) -> int:
         start = time.perf_counter()
         predictor = models.open_predictor(path, args, outputs)
         load_seconds = time.perf_counter() - start
+        spare(outputs, model_files(predictor))
         cases = models.made_up_feeds(predictor, args)
         timings = [timing.measure(predictor, x, args.budget, args.callers) for x in cases]
         peak_bytes = timing.peak_memory()
-        spare(outputs, model_files(path))  # Any earlier, it would count towards that peak.
         if args.html:
             profile = timing.profile_of(predictor.graph, cases[0])
             write_page(args.html, drawing.render(path, predictor.graph, profile))

@@ -14,7 +14,8 @@ from oarlock import runtime as rt
 from oarlock.checker.arrays import Arguments, is_float
 from oarlock.cli.call_options import parse_pair, parse_sizes, read_array
 from oarlock.cli.common import load_options
-from oarlock.cli.outputs import Outputs, library_files, model_files, named_outputs, spare
+from oarlock.cli.outputs import Outputs, library_files, named_outputs, spare
+from oarlock.runtime.execution.predictor import model_files
 from oarlock.runtime.formats import SUFFIXES
 from oarlock.runtime.ir.graph import Array
 from oarlock.runtime.reports import inspection
@@ -109,7 +110,7 @@ def node_calls(args: argparse.Namespace) -> Iterator[tuple[ol.Op, Arguments, Nod
     """The model's calls, one for each key of the tuning file."""
     outputs = named_outputs(args, "--html")
     predictor = open_predictor(args.sources[0], args, outputs)
-    spare(outputs, model_files(args.sources[0]))
+    spare(outputs, model_files(predictor))
     ops = {node.op for node in predictor.graph.nodes}
     chosen = {op for op in ops if not args.op or {op, op.rpartition(".")[2]} & {*args.op}}
     if args.op and not chosen:

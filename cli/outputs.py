@@ -13,7 +13,6 @@ from oarlock.checker.references import reference_files
 from oarlock.op_registry import _native, introspection
 from oarlock.op_registry.files import is_stream, write_file
 from oarlock.op_registry.library import Library
-from oarlock.runtime.importers.loading import load_listing
 
 Outputs = Mapping[str, str]
 """For each path, the option that asks for it."""
@@ -71,13 +70,6 @@ def library_files(libraries: Iterable[Library]) -> Iterator[str]:
         elif isinstance(origin, str):
             yield from prebuilt.files_of(origin)
         yield from {path for op in library for path in reference_files(op)}
-
-
-def model_files(path: str) -> Iterator[Path]:
-    """The files that hold a model and its weights. This reads it, so its ops must be loaded."""
-    listed: list[Path] = []
-    load_listing(path, listed)
-    yield from listed
 
 
 def write_page(path: str, text: str) -> None:

@@ -11,7 +11,6 @@ import os
 import sys
 import zipfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from rich import filesize
@@ -21,6 +20,7 @@ from oarlock.cli import models
 from oarlock.cli.common import add_load_options, print_json
 from oarlock.cli.outputs import named_outputs, spare
 from oarlock.op_registry.text import count
+from oarlock.runtime.formats import Sources
 from oarlock.runtime.importers.loading import load_listing
 from oarlock.runtime.ir.graph import Array
 from oarlock.runtime.quantization import RANGES, LayerError
@@ -72,9 +72,8 @@ def run(args: argparse.Namespace) -> int:
     # What an op prints must not mix with the report.
     with contextlib.redirect_stdout(sys.stderr):
         models.load_ops(args, outputs)
-        weights: list[Path] = []
-        graph = load_listing(args.model, weights)
-        spare(outputs, weights)
+        graph = load_listing(args.model, sources := Sources())
+        spare(outputs, sources.files)
         feeds = _batches(graph, models.read_feeds(args)) if args.input else None
         quantized = rt.quantize(
             graph,

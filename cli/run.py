@@ -18,9 +18,10 @@ import numpy as np
 from oarlock import runtime as rt
 from oarlock.cli import models
 from oarlock.cli.common import add_load_options, print_json
-from oarlock.cli.outputs import model_files, named_inputs, named_outputs, spare, write_page
+from oarlock.cli.outputs import named_inputs, named_outputs, spare, write_page
 from oarlock.op_registry.files import replacing_together
 from oarlock.op_registry.text import count
+from oarlock.runtime.execution.predictor import model_files
 from oarlock.runtime.ir.graph import Array
 from oarlock.runtime.reports import drawing, inspection, timing
 
@@ -61,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
         indices = range(len(predictor.outputs) if args.save else 0)
         saved = {os.path.join(args.save, f"{index}.npy"): "--save" for index in indices}
         spare(saved, named_inputs(args))
-        spare({**written, **saved}, model_files(args.model))
+        spare({**written, **saved}, model_files(predictor))
         outputs, graph = predictor.run(feeds, args.timeout), predictor.graph
         report["outputs"] = [_output_json(*item) for item in outputs.items()]
         texts = [_output_text(*item) for item in outputs.items()]

@@ -15,6 +15,7 @@ import hashlib
 import json
 import mmap
 import os
+import sys
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterable
@@ -30,7 +31,7 @@ from oarlock.op_registry import _native
 from oarlock.op_registry.files import scratch_folder, write_file
 from oarlock.runtime import _executor
 from oarlock.runtime.execution.lowering import build_families
-from oarlock.runtime.formats import model_file
+from oarlock.runtime.formats import Sources, model_file
 from oarlock.runtime.formats.snapshots import snapshot
 from oarlock.runtime.importers import user_rules
 from oarlock.runtime.importers.loading import load_listing
@@ -46,20 +47,28 @@ _SHARE_OF_THE_CAP = 0.5
 # The coarsest clock of a file system. A file that is younger may have changed while it was read.
 _SETTLED_SECONDS = 2
 _CHUNK_BYTES = 1 << 22
-# Folders of ours that no graph depends on, or only through the native modules.
-_UNINVOLVED = {"__pycache__", "bench", "binding", "capi", "core", "cudasim", "exporting", "nn"}
+# Every folder of Oarlock counts towards a graph but these, which run no code while one is made, or
+# only as part of a native module. A folder that is added or renamed counts until it is listed here.
+_UNINVOLVED = {
+    "oarlock": ("adapters", "checker", "cli", "fleet", "templates", "tuner"),
+    "oarlock.op_registry": ("binding", "core"),
+    "oarlock.runtime": (
+        *("bench", "binding", "capi", "core", "exporting"),
+        *("nn", "quantization", "reports", "tracing", "training"),
+    ),
+}
 _IMPORTED_AT = time.time()
 
 
 def optimized(
-    model: Graph | str | os.PathLike[str], without: Collection[str] = (), *, mmap: bool = False
+    model: Graph | str | os.PathLike[str], sources: Sources, without: Collection[str], mmap: bool
 ) -> Graph:
     """`optimize` of a graph, or of the model at a path, with the built-ins that it needs open.
 
     A graph from the cache has its constants mapped, so they take no memory once they are packed.
-    That file is ours, and is never written into. `mmap` is about the model's own files.
+    That file is ours, and is never written into. `mmap` is about the model's own files, which are
+    added to `sources`.
     """
-    sources: list[Path] = []
 
     def make() -> Graph:
         # No name holds the graph meanwhile, so that the passes can free the weights they replace.
@@ -76,18 +85,18 @@ def optimized(
     options = [sorted(without), os.environ.get("CXX"), os.environ.get("CXXFLAGS")]
     key = hashing.digest_of(FORMAT_VERSION, __file__, str(path.absolute()), listing, options)
     slot = _folder() / key
-    if graph := _find(slot):
+    if graph := _find(slot, sources):
         return graph
     graph = make()
-    if not sources or not _is_own_code_running():
+    if not (sources.files and sources.suffice) or not _is_own_code_running():
         return graph
 
     def is_unchanged() -> bool:
-        latest = max(source.stat().st_ctime for source in sources)
+        latest = max(source.stat().st_ctime for source in sources.files)
         return latest < start - _SETTLED_SECONDS and stamp == hashing.stamp(str(path))
 
     try:
-        return _store(slot, graph, sources, is_unchanged)
+        return _store(slot, graph, sources.files, is_unchanged)
     except (OSError, ModelError):  # A cache that is full or read-only costs nothing but time.
         return graph
 
@@ -96,32 +105,32 @@ def _folder() -> Path:
     return Path(cache.builds_folder(), "graphs")
 
 
-def _opened(model: Graph | str | os.PathLike[str], sources: list[Path], mmap: bool) -> Graph:
-    """Adds the model's files to `sources`, if they and our own code are all that it depends on."""
+def _opened(model: Graph | str | os.PathLike[str], sources: Sources, mmap: bool) -> Graph:
     if isinstance(model, Graph):
         validate(model)
     graph = model if isinstance(model, Graph) else load_listing(model, sources, mmap)
     # Another library's op may have other code next time, and the passes may fold it away.
     if not all(builtin_name(node.op) for node in graph.nodes):
-        sources.clear()
+        sources.suffice = False
     # Else the passes would build them one by one, as they fold constants.
     build_families(graph, builtins_that_may_appear(graph))
     return graph
 
 
-def _find(slot: Path) -> Graph | None:
+def _find(slot: Path, sources: Sources) -> Graph | None:
     try:
         [file] = slot.glob("*.oarlock")
         data = snapshot(file, mmap=True)
         with ThreadPoolExecutor(1) as background:
             checksum = background.submit(_checksum, data)
-            name = _name_for(json.loads((slot / _LIST).read_bytes()))
+            name = _name_for(listed := json.loads((slot / _LIST).read_bytes()))
         if file.stem != f"{name}-{checksum.result()}":
             return None
         graph = model_file.decode(data)
     except (OSError, ModelError, TypeError, ValueError, RuntimeError):
         return None
     cache.mark_used(str(slot))
+    sources.files += map(Path, listed)
     return graph
 
 
@@ -176,11 +185,13 @@ def _name_for(sources: Iterable[str]) -> str:
 
 @functools.cache
 def _own_files() -> list[str]:
-    """The importers and the passes, and what computes the constants that they fold."""
-    roots = [str(Path(__file__).parents[1]), str(catalog.FOLDER), INCLUDE_DIR]
+    """Oarlock's sources and headers. In a checkout, its packages don't lie inside one another."""
+    folders = {name: os.path.dirname(str(sys.modules[name].__file__)) for name in _UNINVOLVED}
+    roots = {*folders.values(), str(catalog.FOLDER), INCLUDE_DIR}
+    skipped = roots | {f"{folders[x]}/{name}" for x, names in _UNINVOLVED.items() for name in names}
     paths = []
     for folder, inner, names in (row for root in roots for row in os.walk(root)):
-        inner[:] = set(inner) - _UNINVOLVED
+        inner[:] = [x for x in inner if x != "__pycache__" and f"{folder}/{x}" not in skipped]
         paths += [f"{folder}/{name}" for name in names if name.endswith((".py", ".cc", ".h"))]
     return sorted(paths)
 

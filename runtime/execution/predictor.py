@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -15,8 +16,9 @@ from oarlock.runtime.execution import devices
 from oarlock.runtime.execution.graph_cache import optimized
 from oarlock.runtime.execution.lowering import ANY_THREADS, CPU, lower
 from oarlock.runtime.execution.profiling import Event, Profile, Recorder
+from oarlock.runtime.formats import Sources
 from oarlock.runtime.importers import user_rules
-from oarlock.runtime.importers.loading import load
+from oarlock.runtime.importers.loading import load_listing
 from oarlock.runtime.ir.constants import read_only, sealed
 from oarlock.runtime.ir.graph import Array, Graph, ModelError, Spec, errors_prefixed
 from oarlock.runtime.passes import has_user_rules
@@ -34,6 +36,7 @@ class _Version(NamedTuple):
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     recorder: Recorder | None
+    files: list[Path]
 
 
 class Predictor:
@@ -135,10 +138,11 @@ class Predictor:
             return self._make_version(model)
 
     def _make_version(self, model: Model) -> _Version:
+        sources = Sources()
         if self._optimize:
-            graph = optimized(model, devices.lacking(self._device), mmap=self._mmap)
+            graph = optimized(model, sources, devices.lacking(self._device), self._mmap)
         else:
-            graph = model if isinstance(model, Graph) else load(model, mmap=self._mmap)
+            graph = model if isinstance(model, Graph) else load_listing(model, sources, self._mmap)
         graph = Graph([*graph.inputs], [*graph.outputs], [*graph.nodes], {**graph.constants})
         # The executor packs some constants, and reads others in each run.
         is_shared = isinstance(model, Graph) or user_rules.RULES or has_user_rules()
@@ -157,7 +161,13 @@ class Predictor:
             names,
             tuple(spec.name for spec in graph.outputs),
             Recorder(graph) if self._profile else None,
+            sources.files,
         )
+
+
+def model_files(predictor: Predictor) -> list[Path]:
+    """The files that its model and weights were imported from."""
+    return predictor._version.files
 
 
 def _zeros(inputs: Iterable[Spec]) -> dict[str, Array]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from oarlock.runtime.formats import SUFFIXES, model_file
+from oarlock.runtime.formats import SUFFIXES, Sources, model_file
 from oarlock.runtime.ir.graph import Graph, ModelError, errors_prefixed
 
 
@@ -16,11 +16,11 @@ def load(path: str | os.PathLike[str], *, mmap: bool = False) -> Graph:
     mapped instead: nothing is copied and processes share the weights, but nobody may write into
     those files while the graph is in use.
     """
-    return load_listing(path, [], mmap)
+    return load_listing(path, Sources(), mmap)
 
 
-def load_listing(path: str | os.PathLike[str], imported: list[Path], mmap: bool = False) -> Graph:
-    """`load`, which adds the files that an importer has read to the list."""
+def load_listing(path: str | os.PathLike[str], sources: Sources, mmap: bool = False) -> Graph:
+    """`load`, which notes in `sources` what the importer has read."""
     file = Path(path)
     file.stat()
     with errors_prefixed(path):
@@ -31,9 +31,9 @@ def load_listing(path: str | os.PathLike[str], imported: list[Path], mmap: bool 
             case "onnx":
                 from oarlock.runtime.importers.onnx import importer as onnx_importer
 
-                return onnx_importer.read(file, imported, mmap=mmap)
+                return onnx_importer.read(file, sources, mmap=mmap)
             case "paddle":
                 from oarlock.runtime.importers.paddle import importer as paddle_importer
 
-                return paddle_importer.read(file, imported)
+                return paddle_importer.read(file, sources.files)
         raise ModelError(f"expected a folder, or a name that ends in {', '.join(SUFFIXES)}")

@@ -13,6 +13,7 @@ import numpy as np
 
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.registry import registry
+from oarlock.runtime.formats import Sources
 from oarlock.runtime.importers import trainable, user_rules
 from oarlock.runtime.importers.onnx import gathers, layers, quantized, rules
 from oarlock.runtime.importers.onnx.model_proto import Storage, dtype_of, messages
@@ -34,15 +35,15 @@ _MOST_NODES = 1_000_000
 _NAMELESS = ("", "?", "None")
 
 
-def read(path: Path, files: list[Path], *, mmap: bool = False) -> Graph:
-    """The graph of an ONNX file. If files alone determine it, they are added to `files`."""
+def read(path: Path, sources: Sources, *, mmap: bool = False) -> Graph:
+    """The graph of an ONNX file. The files that it reads are added to `sources`."""
     try:
         storage = Storage(path, mmap=mmap)
         graph = convert(model := storage.model(), storage)
     except MemoryError as error:
         raise ModelError(f"its tensors don't fit in memory: {error}") from error
-    # What becomes of a function depends on the ops that are loaded too.
-    files += [] if model.functions else storage.files()
+    sources.files += storage.files()
+    sources.suffice = not model.functions  # One stays a node if an op of its name is loaded.
     return graph
 
 
@@ -154,7 +155,7 @@ def _apply(
     try:
         return rule(g, *inputs, **attributes)
     except TypeError as error:
-        # Python words a node that doesn't fit its rule as a bad call of a function.
+        # Python reports a node that doesn't fit its rule as a bad call of a function.
         message = re.sub(r"^[\w.<>]+\(\) (got an )?", "", str(error))
         message = re.sub(r"keyword(-only)? argument", "attribute", message)
         raise ModelError(message.replace("positional argument", "input")) from error
