@@ -1,1 +1,1 @@
-"""The graph: its stored form, the values and builder that make one, and shape inference."""
+"""The intermediate representation: `Graph`, its SSA form, the builder and shape inference."""

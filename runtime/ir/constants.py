@@ -1,4 +1,4 @@
-"""Keeps a graph's constants apart from arrays that their owner may change."""
+"""Immutable copies of a graph's constants, which the owner of the original cannot change."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Tells a graph's weights from its masks, statistics and tables.
 
-Where the model's maker has said which is which, that holds. Otherwise a constant is judged by what
+Where the model's file says which is which, that decides. Otherwise a constant is judged by what
 the graph does with it, by its values and by its name.
 """
 
@@ -19,7 +19,7 @@ Use = tuple[str, str]
 """A built-in's bare name, or another op's full one, and a parameter."""
 
 # Their outputs hold elements of `x`, so what becomes of those is what becomes of `x`.
-_MOVERS = frozenset(
+_DATA_MOVEMENT = frozenset(
     {"broadcast_to", "cast", "expand_dims", "flatten", "reshape", "slice", "squeeze", "tile"}
     | {"transpose"}
 )
@@ -38,15 +38,15 @@ _MASKED = 1e4
 
 def differentiable_constants(graph: Graph) -> list[str]:
     """The floating-point ones by which every op that reads them has a gradient."""
-    ways = _ways(graph)
-    barred = {
-        x for node in graph.nodes for param, x in node.operands() if param not in ways[node.op]
+    params = _differentiable_params(graph)
+    blocked = {
+        x for node in graph.nodes for param, x in node.operands() if param not in params[node.op]
     }
-    return [x for x in graph.constants if graph.constants[x].dtype.kind == "f" and x not in barred]
+    return [x for x in graph.constants if graph.constants[x].dtype.kind == "f" and x not in blocked]
 
 
 def weights_among(names: Iterable[str], graph: Graph, outputs: list[str]) -> set[str]:
-    """Those of these constants that learn by default."""
+    """Those of these constants that are trainable by default."""
     uses = _uses(graph, outputs)
     return {
         name
@@ -89,7 +89,7 @@ def _is_sinusoid(array: Array) -> bool:
 
 def _uses(graph: Graph, outputs: list[str]) -> dict[str, set[Use]]:
     """For each value, the parameters that take it, or what constants alone make of it."""
-    ways, constant = _ways(graph), set(graph.constants)
+    params, constant = _differentiable_params(graph), set(graph.constants)
     for node in graph.nodes:
         if constant.issuperset(node.reads()):
             constant.update(node.writes())
@@ -97,13 +97,13 @@ def _uses(graph: Graph, outputs: list[str]) -> dict[str, set[Use]]:
     for node in reversed(graph.nodes):
         op = builtin_name(node.op) or node.op
         later = {use for name in node.writes() for use in uses.get(name, ())}
-        hands_on = op in _MOVERS or constant.issuperset(node.writes())
+        is_transparent = op in _DATA_MOVEMENT or constant.issuperset(node.writes())
         for param, name in node.operands():
-            if later and param in ways[node.op]:
-                is_own = not hands_on or (op, param) in _OF_STATISTICS or op in _LAYERS
+            if later and param in params[node.op]:
+                is_own = not is_transparent or (op, param) in _OF_STATISTICS or op in _LAYERS
                 uses.setdefault(name, set()).update({(op, param)} if is_own else later)
     return uses
 
 
-def _ways(graph: Graph) -> dict[str, set[str]]:
+def _differentiable_params(graph: Graph) -> dict[str, set[str]]:
     return {op: differentiable_inputs(op) for op in {node.op for node in graph.nodes}}

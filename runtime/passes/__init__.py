@@ -14,14 +14,14 @@ from oarlock.runtime.ir.values import Operation, is_half
 from oarlock.runtime.passes import (
     attention,
     chains,
+    conv_pairs,
     fusion,
-    integer_forms,
-    integers,
+    idioms,
+    integer_layers,
     layout,
-    pairs,
+    qdq,
     reshaping,
     simplifying,
-    spellings,
 )
 from oarlock.runtime.passes.editing import Editor, Rule, Rules
 from oarlock.runtime.passes.patterns import Rewrite
@@ -35,7 +35,7 @@ OPTIONAL_OPS = (
 """The fused ops that `optimize` can do without, as for a device that lacks them."""
 
 _USER_REWRITES: dict[Callable[..., Any], Rewrite] = {}
-_BRINGS_IN = {
+_MAY_INTRODUCE = {
     "clip": ("hard_swish",),
     "conv": ("expand_dims",),
     "dequantize": ("quantized_matmul",),
@@ -67,8 +67,8 @@ def add_rewrite_rule(pattern: Callable[..., Any], replacement: Callable[..., Any
 def optimize(graph: Graph, *, fuse: bool = True, without: Collection[str] = ()) -> Graph:
     """A new graph with the same inputs and outputs. It shares arrays with this one.
 
-    It brings in none of the OPTIONAL_OPS that `without` names. With `fuse` off, it only folds,
-    removes, gathers spellings and moves transposes, and leaves out the user's rules.
+    It introduces none of the OPTIONAL_OPS that `without` names. With `fuse` off, it only folds,
+    removes, recognises idioms and moves transposes, and leaves out the user's rules.
     """
     validate(graph)
     # Weights of 16-bit floats count as the float32 that they will become.
@@ -87,14 +87,14 @@ def optimize(graph: Graph, *, fuse: bool = True, without: Collection[str] = ()) 
 
 
 def has_user_rules() -> bool:
-    """Whether `add_rewrite_rule` has a say in what `optimize` gives."""
+    """Whether `add_rewrite_rule` affects what `optimize` gives."""
     return bool(_USER_REWRITES)
 
 
 def builtins_that_may_appear(graph: Graph) -> set[str]:
-    """The bare names of built-ins that `optimize` may bring in, so that one build covers them."""
+    """The bare names of built-ins that `optimize` may introduce, so that one build covers them."""
     names = {builtin_name(op) or "" for op in {node.op for node in graph.nodes}}
-    added = {added for name in names for added in _BRINGS_IN.get(name, ())}
+    added = {added for name in names for added in _MAY_INTRODUCE.get(name, ())}
     weights = {x for node in graph.nodes if node.op == "oarlock.softmax" for x in node.writes()}
     may_attend = "matmul" in names and not weights <= {spec.name for spec in graph.outputs}
     return added | ({"attention", "transpose"} if may_attend else set())
@@ -103,21 +103,23 @@ def builtins_that_may_appear(graph: Graph) -> set[str]:
 def _sweeps(g: Editor, fold: Rule, fuse: bool, without: Collection[str]) -> Iterator[Rules]:
     """Each sweep's rules, chosen by what the sweeps before it have left."""
 
-    def is_wanted(op: str, sign: str) -> bool:
+    def is_wanted(op: str, needs: str) -> bool:
         return (
-            fuse and f"oarlock.{op}" not in without and any(x.builtin == sign for x in g.operations)
+            fuse
+            and f"oarlock.{op}" not in without
+            and any(x.builtin == needs for x in g.operations)
         )
 
     if any(x.builtin in ("cast", "dequantize") for x in g.operations):
-        yield integer_forms.RULES
-    fold = integer_forms.sparing_weights(fold)
-    yield _joined(integer_forms.WEIGHTS, simplifying.rules(fold))
-    yield _spelled(g)
+        yield qdq.RULES
+    fold = qdq.except_weights(fold)
+    yield _joined(qdq.WEIGHTS, simplifying.rules(fold))
+    yield _idioms(g)
     if is_wanted("attention", "softmax"):
-        yield {"shape": [reshaping.shared_shape], "matmul": [attention.spelled_out]}
+        yield {"shape": [reshaping.shared_shape], "matmul": [attention.decomposed]}
     yield layout.rules()
     yield _joined(simplifying.rules(fold), {"transpose": [reshaping.idle_transposes]})
-    yield _spelled(g)
+    yield _idioms(g)
     if not fuse:
         return
     yield fusion.RULES
@@ -128,19 +130,19 @@ def _sweeps(g: Editor, fold: Rule, fuse: bool, without: Collection[str]) -> Iter
             "transpose": [simplifying.merge_transposes, reshaping.idle_transposes],
         }
     if any(x.builtin == "dequantize" for x in g.operations):
-        yield integers.RULES
+        yield integer_layers.RULES
     yield _joined({} if "oarlock.elementwise" in without else chains.RULES, chains.IN_PLACE)
     if is_wanted("pointwise_depthwise_conv", "conv"):
-        yield {"conv": [pairs.pointwise_depthwise]}
+        yield {"conv": [conv_pairs.pointwise_depthwise]}
 
 
 def _joined(first: Rules, second: Rules) -> Rules:
     return {op: [*first.get(op, ()), *second.get(op, ())] for op in {*first, *second}}
 
 
-def _spelled(g: Editor) -> Rules:
+def _idioms(g: Editor) -> Rules:
     ops = {call.op for call in g.operations if call.is_live}
-    return _table((rewrite, rewrite) for rewrite in spellings.rewrites() if rewrite.needs <= ops)
+    return _table((rewrite, rewrite) for rewrite in idioms.rewrites() if rewrite.needs <= ops)
 
 
 def _table(rules: Iterable[tuple[Rewrite, Rule]]) -> Rules:

@@ -11,7 +11,7 @@ from oarlock.runtime.ir.operands import from_front, operand_pairs, permutation, 
 from oarlock.runtime.ir.sizes import Sizes, broadcast
 from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor
-from oarlock.runtime.passes.integer_forms import side_by_side
+from oarlock.runtime.passes.qdq import side_by_side
 from oarlock.runtime.passes.reshaping import MOST_STEPS, RESHAPES
 from oarlock.runtime.passes.simplifying import is_float
 from oarlock.runtime.passes.strides import View, dense
@@ -102,7 +102,7 @@ def _masks(g: Editor, steps: list[tuple[Operation, str]], dtype: Any) -> tuple[A
     return mask, functools.reduce(g.logical_and, conditions) if conditions else None
 
 
-def spelled_out(g: Editor, call: Operation) -> Any:
+def decomposed(g: Editor, call: Operation) -> Any:
     """At the matmul that ends `softmax(q @ k.mT * scale + mask) @ v`."""
     weights = call["a"]
     softmax = _softmax_of(weights)

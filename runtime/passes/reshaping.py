@@ -1,6 +1,6 @@
-"""Shortens chains of reshapes and transposes, and frees tensors of those who only read their shape.
+"""Shortens chains of reshapes and transposes, and redirects `shape` ops to earlier tensors.
 
-A reader of a shape is a second reader, and would keep the tensor from being fused away.
+A `shape` op counts as a second reader, which would keep its tensor from being fused away.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Removes calls that need not run: those of constants, those that change nothing, and repeats."""
+"""Constant folding, removal of no-ops, and common subexpression elimination."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from oarlock.runtime.ir.sizes import Size, Sizes, exact_quotient, quotient
 
 
 class Run(NamedTuple):
-    """So many steps, each of so many elements."""
+    """A count of elements, and the stride between them."""
 
     size: Size
     stride: Size

@@ -18,7 +18,7 @@ from oarlock.runtime.ir.validation import node_name
 from oarlock.runtime.ir.values import Operation
 from oarlock.runtime.passes import optimize
 from oarlock.runtime.passes.editing import Editor
-from oarlock.runtime.passes.integers import MOST_TERMS
+from oarlock.runtime.passes.integer_layers import MOST_TERMS
 
 # For each op, the parameter that varies and the one that is its weight.
 _PARAMS = {

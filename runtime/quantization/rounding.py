@@ -13,7 +13,7 @@ import numpy as np
 from oarlock.runtime.ir.graph import Array, Graph
 from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import ANY_OP, Editor
-from oarlock.runtime.passes.integers import SEVEN_BITS
+from oarlock.runtime.passes.integer_layers import SEVEN_BITS
 from oarlock.runtime.quantization.calibration import Statistics
 from oarlock.runtime.quantization.layers import Layer
 

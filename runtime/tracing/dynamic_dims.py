@@ -1,7 +1,7 @@
 """Finds which of a traced graph's dims are dynamic, by planning it at other sizes.
 
 Shape functions are opaque, so trying is the one test that serves every op. A trial plans the whole
-graph, so their number is bounded: only some dims are tried alone, and the rest with their likes.
+graph, so their number is bounded: only some dims are tried alone, and the rest in groups of a kind.
 """
 
 from __future__ import annotations

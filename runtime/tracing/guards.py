@@ -1,12 +1,12 @@
 """Tells whether a function would do what it did last time, without running it.
 
 A walk from the function finds all that it can reach: closures, defaults, globals, the items of
-containers, and those attributes that any code on the way names. The watch then compares each of
+containers, and those attributes that any code on the way names. The guard then compares each of
 these places with what it held. Of a value that the code only takes a part of, as in `len(data)` or
 `config["rate"]`, that part is all that counts.
 
 Where the walk meets something whose state it cannot see, such as a random generator, a file or a
-clock, there is no watch, and the function has to run.
+clock, there is no guard, and the function has to run.
 """
 
 from __future__ import annotations
@@ -70,10 +70,10 @@ _INERT = (
 
 
 class Fixed:
-    """A base for classes whose objects never change, so that no watch looks into them."""
+    """A base for classes whose objects never change, so that no guard looks into them."""
 
 
-class Watch:
+class Guard:
     """What some places held when it was made."""
 
     def __init__(self) -> None:
@@ -97,8 +97,8 @@ class Watch:
         )
 
 
-def watch(roots: Iterable[Any], unwatched: Container[Place], most_bytes: int) -> Watch | None:
-    """A watch on all that these reach, or None if that is hidden or too large to compare."""
+def make_guard(roots: Iterable[Any], unwatched: Container[Place], most_bytes: int) -> Guard | None:
+    """A guard on all that these reach, or None if that is hidden or too large to compare."""
     walk = _Walk(unwatched)
     try:
         walk.run(roots)
@@ -106,8 +106,8 @@ def watch(roots: Iterable[Any], unwatched: Container[Place], most_bytes: int) ->
         return None
     if sum(array.nbytes for array in walk.arrays) > most_bytes:
         return None
-    walk.watch.arrays = [*map(ArrayCopy, walk.arrays)]
-    return walk.watch
+    walk.guard.arrays = [*map(ArrayCopy, walk.arrays)]
+    return walk.guard
 
 
 class _UnwatchableError(Exception):
@@ -116,7 +116,7 @@ class _UnwatchableError(Exception):
 
 class _Walk:
     def __init__(self, unwatched: Container[Place]) -> None:
-        self.watch = Watch()
+        self.guard = Guard()
         self.arrays: list[Array] = []
         self._unwatched = unwatched
         self._pending: list[Any] = []
@@ -274,14 +274,14 @@ class _Walk:
         self._namespace(own, used)
 
     def _container(self, container: Any) -> None:
-        _require(len(container) + len(self.watch.readers) < _MOST_PLACES)
+        _require(len(container) + len(self.guard.readers) < _MOST_PLACES)
         if isinstance(container, (tuple, frozenset)):
             self._pending += container
             return
         self._length(container)
         if not isinstance(container, list):
-            self.watch.views.append(container)
-            self.watch.items += container
+            self.guard.views.append(container)
+            self.guard.items += container
             self._pending += container
         if isinstance(container, (dict, list)):
             for key in container if isinstance(container, dict) else range(len(container)):
@@ -309,9 +309,9 @@ class _Walk:
         value = reader()
         if type(value) in _TALLIES and not (uses := uses - {Use("add")}):
             return
-        _require(len(self.watch.readers) < _MOST_PLACES)
-        self.watch.readers.append(reader)
-        self.watch.values.append(value)
+        _require(len(self.guard.readers) < _MOST_PLACES)
+        self.guard.readers.append(reader)
+        self.guard.values.append(value)
         if all(_is_plain_part(value, use) for use in uses):
             self._parts += ((value, use) for use in uses)
         elif follow:
@@ -323,7 +323,7 @@ class _Walk:
             return
         self._parts_seen.add((id(value), use, uses))
         if type(value) in _ARRAYS:
-            self.watch.forms.append((value, (value.dtype, value.shape)))
+            self.guard.forms.append((value, (value.dtype, value.shape)))
         elif use.kind == "len":
             self._length(value)
         elif use.kind == "item":
@@ -332,8 +332,8 @@ class _Walk:
             self._place(functools.partial(getattr, value, use.key, _ABSENT), uses)
 
     def _length(self, container: Collection[Any]) -> None:
-        self.watch.containers.append(container)
-        self.watch.lengths.append(len(container))
+        self.guard.containers.append(container)
+        self.guard.lengths.append(len(container))
 
 
 def _require(is_watchable: bool) -> None:

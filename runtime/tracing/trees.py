@@ -1,4 +1,4 @@
-"""Arrays in nested mappings, sequences and records: taken out in order, and put back."""
+"""Pytrees: arrays in nested mappings, sequences and records, flattened to a list and back."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ class Leaf:
         return isinstance(other, Leaf) and self._key == other._key
 
 
-Outline: TypeAlias = tuple[Any, ...] | Leaf | None
-"""A tree without its arrays, which can be hashed: None for an array, `(type, keys, outlines)` for a
+TreeDef: TypeAlias = tuple[Any, ...] | Leaf | None
+"""A tree without its arrays, which can be hashed: None for an array, `(type, keys, treedefs)` for a
 container, and a leaf for anything else."""
 
 
@@ -47,36 +47,36 @@ def key_of(value: Any) -> object:
     return (kind, repr(value)) if isinstance(value, (float, complex, np.generic)) else id(value)
 
 
-def take_apart(tree: Any, arrays: list[Any], depth: int = 0) -> Outline:
+def flatten(tree: Any, arrays: list[Any], depth: int = 0) -> TreeDef:
     """Appends the tree's arrays, and whatever stands for one, to the list."""
     if isinstance(tree, (np.ndarray, np.generic)) or hasattr(type(tree), "_oarlock_call"):
         arrays.append(tree)
         return None
     _require_shallow(depth)
     if isinstance(tree, (list, tuple)):
-        items = [take_apart(item, arrays, depth + 1) for item in tree]
+        items = [flatten(item, arrays, depth + 1) for item in tree]
         return type(tree), range(len(tree)), tuple(items)
     if isinstance(tree, Mapping):
-        items = [take_apart(item, arrays, depth + 1) for item in tree.values()]
+        items = [flatten(item, arrays, depth + 1) for item in tree.values()]
         return dict, tuple(tree), tuple(items)
     if hasattr(type(tree), "__dlpack__"):
         arrays.append(np.from_dlpack(tree))
         return None
     if _is_record(tree):
         fields = attributes(tree)
-        items = [take_apart(item, arrays, depth + 1) for item in fields.values()]
+        items = [flatten(item, arrays, depth + 1) for item in fields.values()]
         return type(tree), tuple(fields), tuple(items)
     return Leaf(tree)
 
 
-def put_together(outline: Outline, arrays: Iterator[Any]) -> Any:
+def unflatten(treedef: TreeDef, arrays: Iterator[Any]) -> Any:
     """The tree, with the next arrays in the places of its own."""
-    if outline is None:
+    if treedef is None:
         return next(arrays)
-    if isinstance(outline, Leaf):
-        return outline.value
-    kind, keys, outlines = outline
-    items = [put_together(item, arrays) for item in outlines]
+    if isinstance(treedef, Leaf):
+        return treedef.value
+    kind, keys, treedefs = treedef
+    items = [unflatten(item, arrays) for item in treedefs]
     if kind is dict:
         return dict(zip(keys, items, strict=True))
     if issubclass(kind, (list, tuple)):
@@ -84,22 +84,22 @@ def put_together(outline: Outline, arrays: Iterator[Any]) -> Any:
     return _record(kind, dict(zip(keys, items, strict=True)))
 
 
-def leaves(outline: Outline, name: str) -> Iterator[tuple[str, Leaf | None]]:
+def leaves(treedef: TreeDef, name: str) -> Iterator[tuple[str, Leaf | None]]:
     """Each leaf, or None for an array, with a name such as `params.dense.0`."""
-    if not isinstance(outline, tuple):
-        yield name, outline
+    if not isinstance(treedef, tuple):
+        yield name, treedef
         return
-    for key, item in zip(outline[1], outline[2], strict=True):
+    for key, item in zip(treedef[1], treedef[2], strict=True):
         yield from leaves(item, f"{name}.{key}" if name else str(key))
 
 
-def objects(outline: Outline) -> Iterator[Any]:
+def objects(treedef: TreeDef) -> Iterator[Any]:
     """The leaves' values, and the containers' types and keys."""
-    if isinstance(outline, Leaf):
-        yield outline.value
-    elif outline:
-        yield from outline[:2]
-        for item in outline[2]:
+    if isinstance(treedef, Leaf):
+        yield treedef.value
+    elif treedef:
+        yield from treedef[:2]
+        for item in treedef[2]:
             yield from objects(item)
 
 

@@ -25,7 +25,7 @@ class Program(NamedTuple):
     predictor: Predictor
     plain: Graph
     """Before its nodes were fused, so that each is a call that the user made, or its gradient."""
-    built_in: dict[str, Array]
+    embedded: dict[str, Array]
     """The trace's constants that it holds, folded and packed. The others are feeds."""
 
 
@@ -43,7 +43,7 @@ class Programs:
         """`gradients` is as in `differentiate`."""
         key = _structure(forward), *gradients
         program = self._latest.pop(key, None)
-        earlier = program.built_in if program else forward.constants
+        earlier = program.embedded if program else forward.constants
         kept = {
             name: array
             for name, array in earlier.items()
@@ -57,13 +57,13 @@ class Programs:
         return program
 
     def _compile(
-        self, forward: Graph, gradients: Mapping[str, str], built_in: dict[str, Array]
+        self, forward: Graph, gradients: Mapping[str, str], embedded: dict[str, Array]
     ) -> Program:
-        fed = [Spec(k, x.dtype, x.shape) for k, x in forward.constants.items() if k not in built_in]
-        graph = replace(forward, inputs=[*forward.inputs, *fed], constants=built_in)
+        fed = [Spec(k, x.dtype, x.shape) for k, x in forward.constants.items() if k not in embedded]
+        graph = replace(forward, inputs=[*forward.inputs, *fed], constants=embedded)
         plain = differentiate(optimize(graph, fuse=False), LOSS, gradients, self._stored)
         plain.constants = {name: sealed(array) for name, array in plain.constants.items()}
-        return Program(Predictor(plain, self._threads), plain, built_in)
+        return Program(Predictor(plain, self._threads), plain, embedded)
 
 
 def _structure(graph: Graph) -> Hashable:

@@ -16,7 +16,7 @@ from oarlock.op_registry.registry import loaded
 from oarlock.runtime.ir.graph import Array, Graph, Spec
 from oarlock.runtime.tracing import trees
 from oarlock.runtime.tracing.dynamic_dims import require_fixed_sizes
-from oarlock.runtime.tracing.guards import Place, Watch, watch
+from oarlock.runtime.tracing.guards import Guard, Place, make_guard
 from oarlock.runtime.tracing.traced import Traced
 from oarlock.runtime.tracing.tracer import Recording
 from oarlock.runtime.training.grad_programs import LOSS, Program, Programs
@@ -74,14 +74,14 @@ class _Trace(NamedTuple):
     """Those that the program takes as feeds."""
     checked: list[str]
     """The outputs in which a NaN is an error."""
-    aux: trees.Outline
-    watch: Watch | None
+    aux: trees.TreeDef
+    guard: Guard | None
     libraries: dict[str, Library]
 
     def is_current(self) -> bool:
         """Whether the function would do the same again."""
         return (
-            bool(self.watch and self.watch.holds()) and self.libraries.items() <= loaded().items()
+            bool(self.guard and self.guard.holds()) and self.libraries.items() <= loaded().items()
         )
 
 
@@ -129,17 +129,17 @@ class Differentiated:
         `settings` counts in the signature.
         """
         arrays: list[Any] = []
-        outlines = tuple([trees.take_apart(x, arrays) for x in (params, args, kwargs)])
+        treedefs = tuple([trees.flatten(x, arrays) for x in (params, args, kwargs)])
         if any(isinstance(x, Traced) for x in arrays):
             raise TypeError("grad: a gradient cannot be traced, nor differentiated again")
-        signature = outlines, settings, tuple([(x.dtype, x.shape) for x in arrays])
+        signature = treedefs, settings, tuple([(x.dtype, x.shape) for x in arrays])
         with self._lock:
             trace = self._traces.pop(signature, None)
             if trace and trace.is_current():
                 self._misses = 0
             else:
-                trace = self._make_trace(outlines, arrays, unwatched)
-            if trace.watch:
+                trace = self._make_trace(treedefs, arrays, unwatched)
+            if trace.guard:
                 self._traces[signature] = trace
         feeds = dict(zip(trace.inputs, arrays, strict=True), **trace.constants)
         outputs = trace.program.predictor.run(feeds)
@@ -149,16 +149,16 @@ class Differentiated:
                 cause = explain_nan(trace.program.plain, feeds, name)
                 raise FloatingPointError(f"{name} is NaN: {cause}")
         results = iter(outputs.values())
-        loss, aux = next(results), trees.put_together(trace.aux, results)
-        return (loss, aux) if self._has_aux else loss, trees.put_together(outlines[0], results)
+        loss, aux = next(results), trees.unflatten(trace.aux, results)
+        return (loss, aux) if self._has_aux else loss, trees.unflatten(treedefs[0], results)
 
     def _make_trace(
         self,
-        outlines: tuple[Any, ...],
+        treedefs: tuple[Any, ...],
         arrays: list[Array],
         unwatched: Callable[[], Container[Place]],
     ) -> _Trace:
-        of_params, of_args, of_kwargs = outlines
+        of_params, of_args, of_kwargs = treedefs
         titles = _parameter_names(self._function)
         params = [x for x in trees.leaves(of_params, next(titles)) if x[1] != _ABSENT]
         _require_floats(params, arrays)
@@ -167,43 +167,43 @@ class Differentiated:
         inputs = _distinct([name for name, leaf in leaves if leaf is None])
         gradients = {name: f"the gradient by {name}" for name in inputs[: len(params)]}
 
-        before = self._watch(outlines, unwatched)
-        forward, aux = self._trace(outlines, dict(zip(inputs, arrays, strict=True)), gradients)
+        before = self._make_guard(treedefs, unwatched)
+        forward, aux = self._trace(treedefs, dict(zip(inputs, arrays, strict=True)), gradients)
         self._constant_bytes = sum(array.nbytes for array in forward.constants.values())
         program = self._programs.program_for(forward, gradients)
         alive = [x for x in self._traces.items() if x[1].program in self._programs]
         self._traces = dict(alive[1 - MOST_SIGNATURES :])
-        fed = {name: x for name, x in forward.constants.items() if name not in program.built_in}
+        fed = {name: x for name, x in forward.constants.items() if name not in program.embedded}
         checked = [LOSS, *gradients.values()] if self._check_nan else []
         # A function that changes what it reads has to run at each call.
-        watched = before if before and before.holds() else None
-        return _Trace(program, inputs, fed, checked, aux, watched, {**loaded()})
+        guard = before if before and before.holds() else None
+        return _Trace(program, inputs, fed, checked, aux, guard, {**loaded()})
 
-    def _watch(
-        self, outlines: tuple[trees.Outline, ...], unwatched: Callable[[], Container[Place]]
-    ) -> Watch | None:
+    def _make_guard(
+        self, treedefs: tuple[trees.TreeDef, ...], unwatched: Callable[[], Container[Place]]
+    ) -> Guard | None:
         self._misses += 1
-        # After many misses in a row the next is likely one too, so the walk is mostly spared.
+        # After many misses in a row the next is likely one too, so the walk is mostly skipped.
         if self._misses > MOST_SIGNATURES and self._misses % MOST_SIGNATURES:
             return None
-        roots = [self._function, *(x for outline in outlines for x in trees.objects(outline))]
+        roots = [self._function, *(x for treedef in treedefs for x in trees.objects(treedef))]
         most_bytes = _SPARE_WATCHED_BYTES + _WATCHED_BYTES_PER_CONSTANT_BYTE * self._constant_bytes
-        return watch(roots, unwatched(), most_bytes)
+        return make_guard(roots, unwatched(), most_bytes)
 
     def _trace(
-        self, outlines: tuple[trees.Outline, ...], examples: dict[str, Array], by: Iterable[str]
-    ) -> tuple[Graph, trees.Outline]:
+        self, treedefs: tuple[trees.TreeDef, ...], examples: dict[str, Array], by: Iterable[str]
+    ) -> tuple[Graph, trees.TreeDef]:
         with Recording() as recording:
             stand_ins = itertools.starmap(recording.stand_in, examples.items())
-            params, args, kwargs = (trees.put_together(x, stand_ins) for x in outlines)
+            params, args, kwargs = (trees.unflatten(x, stand_ins) for x in treedefs)
             loss, aux = split_aux(self._function(params, *args, **kwargs), self._has_aux)
             _require_loss(loss)
             extras: list[Any] = []
-            outline = trees.take_apart(aux, extras)
+            treedef = trees.flatten(aux, extras)
             graph = recording.graph({LOSS: loss} | {f"aux {i}": x for i, x in enumerate(extras)})
             require_fixed_sizes(graph, recording.read_axes)
             _require_read(graph, [name for name in by if recording.has_constant(examples[name])])
-        return replace(graph, outputs=[Spec(spec.name) for spec in graph.outputs]), outline
+        return replace(graph, outputs=[Spec(spec.name) for spec in graph.outputs]), treedef
 
 
 def split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:

@@ -1,6 +1,6 @@
 """Saves Paddle models, each with what Paddle Inference makes of a few inputs, as `cases.npz`.
 
-Paddle picks its file format when it is imported, so each format takes a process of its own.
+Paddle chooses its file format when it is imported, so each format takes a process of its own.
 """
 
 import os

@@ -13,7 +13,7 @@ import numpy as np
 from oarlock.runtime.ir.graph import Array
 from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor, Rules
-from oarlock.runtime.passes.integer_forms import (
+from oarlock.runtime.passes.qdq import (
     ONE,
     OPERANDS,
     Stored,
@@ -30,7 +30,7 @@ MOST_TERMS = 32768
 SEVEN_BITS = 64
 """The greatest magnitude that `weight_bits=7` allows."""
 
-# These only pick elements, so they give the same before and after a rounding that keeps order.
+# These only select elements, so they give the same before and after a rounding that keeps order.
 _PICKING = (*RESHAPES, "adaptive_max_pool", "gather", "max_pool", "slice", "tile", "transpose")
 
 

@@ -119,7 +119,7 @@ def test_a_truncated_file_is_refused(tmp_path):
 
 @pytest.mark.parametrize("count", [1000, pytest.param(8000, marks=pytest.mark.exhaustive)])
 def test_a_garbled_file_runs_or_is_refused_by_name(count, tmp_path):
-    command = [sys.executable, Path(__file__).parents[1] / "onnx_fuzz.py", tmp_path, str(count)]
+    command = [sys.executable, Path(__file__).parents[2] / "onnx_fuzz.py", tmp_path, str(count)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600 + count / 20)
     assert done.returncode == 0, done.stdout + done.stderr
     loaded = int(done.stdout)

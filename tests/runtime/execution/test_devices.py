@@ -24,7 +24,7 @@ def device(request):
 
 @functools.cache
 def cuda_only():
-    return ol.load(Path(__file__).with_name("cuda_only.cu"))
+    return ol.load(Path(__file__).parents[1] / "cuda_only.cu")
 
 
 def run_counting(predictor, feeds):

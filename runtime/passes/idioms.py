@@ -1,4 +1,4 @@
-"""Ops that exporters write out in parts, as rewrite rules."""
+"""Idiom recognition: rewrite rules for the ops that exporters decompose into primitives."""
 
 from __future__ import annotations
 

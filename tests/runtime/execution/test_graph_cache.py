@@ -1,6 +1,9 @@
 """An optimised graph is kept, and found again only by what it was made of."""
 
+import os
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +12,8 @@ import oarlock as ol
 from oarlock import runtime as rt
 from oarlock.builder import cache_writer
 from oarlock.runtime.execution import graph_cache
+from oarlock.runtime.execution.predictor import model_files
+from oarlock.runtime.passes import optimize
 
 onnx = pytest.importorskip("onnx")
 
@@ -71,6 +76,36 @@ def test_other_passes_make_their_own_graph(imports, tmp_path, monkeypatch):
     result(path := save(tmp_path / "m.onnx", 1))
     monkeypatch.setattr(graph_cache, "_own_code", lambda: "another version")
     assert (result(path), len(imports)) == (2, 2)
+
+
+def test_every_file_that_runs_while_a_graph_is_made_counts_towards_its_key(tmp_path):
+    path, ran = save(tmp_path / "m.onnx", 1), set()
+    sys.setprofile(lambda frame, *_: ran.add((frame.f_globals.get("__name__"), frame.f_code)))
+    try:
+        optimize(rt.load(path))
+    finally:
+        sys.setprofile(None)
+    ours = {code.co_filename for name, code in ran if str(name).startswith("oarlock.")}
+    ours = set(filter(os.path.isfile, ours))  # A dataclass's methods have no file.
+    assert any(file.endswith("op_registry/dtypes.py") for file in ours)
+    assert ours <= set(graph_cache._own_files())
+
+
+def test_only_the_listed_folders_are_left_out_of_the_key():
+    counted = set(graph_cache._own_files())
+    for package, skipped in graph_cache._UNINVOLVED.items():
+        root = Path(sys.modules[package].__file__).parent
+        for file in root.rglob("*.py"):
+            top = file.relative_to(root).parts[0]
+            if f"{package}.{top}" not in graph_cache._UNINVOLVED:
+                assert (str(file) in counted) == (top not in skipped), file
+
+
+def test_a_predictor_knows_its_models_files_without_importing_it_again(imports, tmp_path):
+    path = save(tmp_path / "m.onnx", 1, save_as_external_data=True, location="w.bin")
+    for options in ({}, {}, {"optimize": False}):
+        assert model_files(rt.Predictor(path, **options)) == [path, tmp_path / "w.bin"]
+    assert len(imports) == 1
 
 
 def test_a_users_rule_neither_finds_a_graph_nor_leaves_one(imports, tmp_path):

@@ -1,4 +1,4 @@
-"""Brings every spelling of a quantised layer to one: a float product of dequantised operands.
+"""Canonicalises quantised layers to QDQ form: a float product of dequantised operands.
 
 The other passes know that form, so they fuse its bias, residual and activation as they do in
 float. `integers` then makes it a product of integers.
@@ -94,7 +94,7 @@ def side_by_side(g: Editor, products: Sequence[Operation]) -> Any:
     )
 
 
-def sparing_weights(fold: Rule) -> Rule:
+def except_weights(fold: Rule) -> Rule:
     """Keeps constant folding from making floats of 8-bit weights."""
 
     def rule(g: Editor, call: Operation) -> Any:

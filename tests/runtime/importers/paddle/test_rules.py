@@ -10,7 +10,7 @@ from oarlock import runtime as rt
 from oarlock.runtime.importers.paddle import importer, json_format, legacy_ops, proto_format
 
 SEED = 0
-# No function of Paddle's emits `0.slice`, so test_paddle_import.py writes that one itself.
+# No function of Paddle's emits `0.slice`, so test_importer.py writes that one itself.
 FORMATS = {
     ".json": (json_format.parse, importer.RULES.keys() - {"0.slice"}),
     ".pdmodel": (proto_format.parse, legacy_ops.OPERATORS.keys()),

@@ -1,4 +1,4 @@
-"""Joins a pointwise convolution to the depthwise one that reads it."""
+"""Fuses a pointwise convolution with the depthwise one that reads it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from oarlock.runtime.ir.values import Operation
 from oarlock.runtime.passes.editing import Editor
 
-_STORE = ("weight", "bias", "activation", "alpha", "beta", "scale", "shift")
+_PER_CONV = ("weight", "bias", "activation", "alpha", "beta", "scale", "shift")
 
 
 def _is_pointwise(conv: Operation) -> bool:
@@ -23,7 +23,7 @@ def _is_pointwise(conv: Operation) -> bool:
 
 
 def _is_depthwise(conv: Operation) -> bool:
-    """With a window and a count of channels that the joined op takes."""
+    """With a window and a count of channels that the fused op takes."""
     match conv["weight"].shape, conv["strides"]:
         case (int(height), 3 | 5, 1, int(channels)), [*_, 1 | 2]:
             return (
@@ -45,6 +45,6 @@ def pointwise_depthwise(g: Editor, second: Operation) -> Any:
         return None
     return g.pointwise_depthwise_conv(
         first["x"],
-        **{f"first_{name}": first[name] for name in _STORE},
-        **{name: second[name] for name in (*_STORE, "strides", "pads", "auto_pad")},
+        **{f"first_{name}": first[name] for name in _PER_CONV},
+        **{name: second[name] for name in (*_PER_CONV, "strides", "pads", "auto_pad")},
     )

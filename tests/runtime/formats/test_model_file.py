@@ -13,7 +13,7 @@ import oarlock as ol
 from oarlock import runtime as rt
 from oarlock.op_registry import dtypes
 
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Whole networks and optimisers, held against PyTorch's."""
+"""Whole networks and optimisers, compared with PyTorch's."""
 
 import numpy as np
 import pytest
