@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import inspect
 import json
 import mmap
 import os
@@ -29,7 +30,7 @@ from oarlock.builder.toolchain import INCLUDE_DIR
 from oarlock.builtin_ops import catalog
 from oarlock.op_registry import _native
 from oarlock.op_registry.files import scratch_folder, write_file
-from oarlock.runtime import _executor
+from oarlock.runtime._executor import Executor
 from oarlock.runtime.execution.lowering import build_families
 from oarlock.runtime.formats import Sources, model_file
 from oarlock.runtime.formats.snapshots import snapshot
@@ -199,7 +200,7 @@ def _own_files() -> list[str]:
 @functools.cache
 def _own_code() -> str:
     """By sizes and times, which an install or an edit changes. Reading it all takes 5 ms."""
-    paths = [*_own_files(), str(_native.__file__), str(_executor.__file__)]
+    paths = [*_own_files(), str(_native.__file__), inspect.getfile(Executor)]
     stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)]
     return hashing.digest_of(stamps, np.__version__)
 

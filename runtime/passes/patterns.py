@@ -118,7 +118,8 @@ class Rewrite:
         self._check(terms)
 
     def _check(self, parameters: list[Term]) -> None:
-        unused, pending, count = set(parameters), [self._root], 0
+        unused, count = set(parameters), 0
+        pending: list[Any] = [self._root]
         while pending:
             part = pending.pop()
             if isinstance(part, list | tuple):
