@@ -230,7 +230,9 @@ def _values_of(tensor: Any, levels: int) -> Any:
         tensor = private.constant_of(tensor)
     if tensor is None or 0 in tensor.shape[:levels]:
         return None
-    values = np.array(tensor.tolist(), dtypes.to_numpy(SCHEMA_NAMES[tensor.dtype]))
+    is_traced = is_fake or torch.compiler.is_compiling()
+    items = private.read_while_tracing(tensor) if is_traced else tensor.tolist()
+    values = np.array(items, dtypes.to_numpy(SCHEMA_NAMES[tensor.dtype]))
     return values.reshape(tensor.shape)[(*[0] * levels, ...)]
 
 

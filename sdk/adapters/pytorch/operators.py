@@ -31,6 +31,9 @@ class Operator(_OpOverload):  # type: ignore[misc]
         self.__class__ = cls
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            _hide_from_dynamo()
+            return self(*args, **kwargs)
         dispatch = super().__call__
         if torch.jit.is_tracing():
             dispatch = tracer.following_sizes(dispatch, self.name(), self._oarlock_schema)
@@ -40,3 +43,11 @@ class Operator(_OpOverload):  # type: ignore[misc]
 
     def __reduce__(self) -> Any:
         return self._oarlock_recipe
+
+
+def _hide_from_dynamo() -> None:
+    """At a graph break the operator runs eagerly, and Dynamo would compile its kernels' Python.
+
+    This waits until that first happens, since it imports Dynamo and slows every call.
+    """
+    Operator.__call__ = torch.compiler.disable(Operator.__call__)  # type: ignore[method-assign]

@@ -17,7 +17,7 @@ import torch
 _FUNC = "torch.func's grad, vjp or jacrev"
 _TRACER = "torch.jit.trace with a size as an op's argument"
 _EXPORTER = "torch.onnx.export with dynamo=True"
-_TENSOR_AS_INTS = "compiling an op that gets a tensor in place of ints"
+_HOST_TENSOR = "tracing an op whose shape function reads a tensor"
 
 
 def _lacks(feature: str, name: str) -> NotImplementedError:
@@ -103,12 +103,18 @@ def constant_of(fake: Any) -> Any:
     return getattr(fake, "constant", None)
 
 
+def read_while_tracing(tensor: Any) -> Any:
+    """`tolist` of a real tensor, which a tracer would first turn into a fake one."""
+    with _find(_HOST_TENSOR, "torch.utils._python_dispatch:_disable_current_modes")():
+        return tensor.tolist()
+
+
 def allow_unused(symbols: Iterable[Any]) -> None:
     """Lets the ints that the dispatcher has just read out of a tensor appear in no output."""
     for symbol in symbols:
         try:
-            sizes, expr = symbol.node.shape_env, symbol.node.expr
-            if expr in sizes.pending_fresh_unbacked_symbols:
-                sizes.ignorable_fresh_unbacked_symbols.append(expr)
+            pending = symbol.node.shape_env.pending_fresh_unbacked_symbols
+            if symbol.node.expr in pending:
+                pending.remove(symbol.node.expr)
         except AttributeError as error:
-            raise _lacks(_TENSOR_AS_INTS, str(error.name)) from error
+            raise _lacks(_HOST_TENSOR, str(error.name)) from error

@@ -49,6 +49,26 @@ def test_torchs_current_stream_is_used(square, torch):
         assert torch.vmap(op)(x).eq(16).all()
 
 
+@pytest.mark.gpu
+def test_torch_captures_both_passes_in_a_cuda_graph(square, torch):
+    require(torch.cuda.is_available(), "PyTorch")
+    op, x = ol.to_torch(square), torch.zeros(4, 1000, device="cuda", requires_grad=True)
+
+    def step():
+        with torch.autocast("cuda", cache_enabled=False):
+            y = op(x.half()) + torch.vmap(op)(x)
+        return y.detach(), *torch.autograd.grad(y.sum(), x)
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):  # PyTorch asks for a warm-up on a side stream.
+        step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y, grad = step()
+    x.detach().fill_(3)
+    graph.replay()
+    assert y.eq(18).all() and grad.eq(12).all()
+
+
 @pytest.mark.parametrize("place", PLACES)
 def test_in_jax(square, place):
     jax = pytest.importorskip("jax")

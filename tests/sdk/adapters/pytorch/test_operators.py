@@ -170,13 +170,21 @@ def test_compiled_vmap_and_shape_functions(ops):
         torch.testing.assert_close(fast(x), function(x))
 
 
-def test_a_shape_that_depends_on_a_host_tensor_compiles(ops):
+@pytest.fixture
+def data_dependent():
+    """What `fullgraph=True` implies after PyTorch 2.9."""
+    settings = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
+    with torch._dynamo.config.patch(settings):
+        yield
+
+
+def test_a_shape_that_depends_on_a_host_tensor_compiles(ops, data_dependent):
     repeat = ol.to_torch(ops.repeat)
     fast = compiled(lambda x, times: repeat(x, times) + 1)
     assert [len(fast(randn(3), torch.tensor([times]))) for times in (2, 4)] == [6, 12]
 
 
-def test_a_bounded_output_has_a_length_that_depends_on_data(ops):
+def test_a_bounded_output_has_a_length_that_depends_on_data(ops, data_dependent):
     op, x = ol.to_torch(ops.positive), torch.tensor([1.0, -1, 2, -2, -3])
     torch.library.opcheck(op, (x,))
     assert [y.tolist() for y in compiled(lambda x: op(x))(x)] == [[1, 2], [0, 2]]
@@ -271,6 +279,54 @@ def test_forward_mode_is_an_error(ops):
         torch.func.hessian(lambda x: cube(x).sum())(x)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
         cube(torch.autograd.forward_ad.make_dual(x, x))
+    with pytest.raises(NotImplementedError, match="no forward-mode"), torch.no_grad():
+        torch.func.jacfwd(torch.vmap(lambda x: ol.to_torch(ops.join)([x[None]])))(x)
+
+
+def test_forward_mode_may_pass_an_op_by(ops):
+    cube, x, c = ol.to_torch(ops.cube), randn(3), randn(2, 3)
+    found = torch.vmap(lambda c: torch.func.hessian(lambda x: (x * x * cube(c)).sum())(x))(c)
+    torch.testing.assert_close(found, torch.diag_embed(2 * c**3))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(ops, reentrant):
+    softmax, x = ol.to_torch(ops.softmax), randn(2, 3, grad=True)
+    torch.utils.checkpoint.checkpoint(softmax, x, use_reentrant=reentrant)[0, 0].backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(x.softmax(1)[0, 0], x)[0])
+
+
+def test_the_operator_compiles_alone_and_below_a_frame_that_is_skipped(ops):
+    cube, x = ol.to_torch(ops.cube), randn(3, grad=True)
+    skipped = torch.compiler.disable(lambda x: cube(x), recursive=False)
+    for function in (compiled(cube), torch.compile(lambda x: skipped(x), backend="aot_eager")):
+        torch.testing.assert_close(torch.autograd.grad(function(x).sum(), x)[0], 3 * x * x)
+
+
+def test_at_a_graph_break_a_kernel_is_not_compiled():
+    traced = []
+
+    def kernel(x):
+        traced.append(torch.compiler.is_compiling())
+        return x[x > 0]
+
+    op = ol.to_torch(ol.define("above_zero(x: T[n]) -> (y: T[<=n])", kernel))
+    fast = torch.compile(lambda x: op(x * 2) + 1, backend="aot_eager")
+    assert [fast(torch.tensor([x, 1.0])).tolist() for x in (-1, 2)] == [[3], [5, 3]]
+    assert traced == [False, False]
+
+
+def test_a_shape_function_reads_a_literal_host_tensor_while_tracing():
+    text = "count(x: T[], n: host i64[]) -> (y: T[?])"
+    count = ol.to_torch(ol.define(text, lambda x, n: np.full(n, x), shape=lambda x, n: [n]))
+    program = torch.export.export(Module(lambda x: count(x, torch.tensor(3))), (randn(),))
+    assert program.module()(randn()).shape == (3,)
+    assert torch.vmap(count, (0, None))(randn(2), torch.tensor(3)).shape == (2, 3)
+
+
+def test_an_op_that_waits_for_the_card_is_kept_out_of_cuda_graphs(ops):
+    assert torch.Tag.cudagraph_unsafe in ol.to_torch(ops.positive).tags
+    assert torch.Tag.cudagraph_unsafe not in ol.to_torch(ops.cube).tags
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
