@@ -11,14 +11,15 @@ void add(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {
   map(a, b, y, [](auto u, auto v) { return u + v; });
 }
 // `a + b`. ONNX: Add.
-OL_OP(add, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)])", NUMBERS(add));
+OL_OP(add, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)]) elementwise",
+      NUMBERS(add));
 
 template <class T>
 void subtract(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {
   map(a, b, y, [](auto u, auto v) { return u - v; });
 }
 // `a - b`. ONNX: Sub.
-OL_OP(subtract, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)])",
+OL_OP(subtract, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)]) elementwise",
       NUMBERS(subtract));
 
 template <class T>
@@ -26,7 +27,7 @@ void multiply(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {
   map(a, b, y, [](auto u, auto v) { return u * v; });
 }
 // `a * b`. ONNX: Mul.
-OL_OP(multiply, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)])",
+OL_OP(multiply, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)]) elementwise",
       NUMBERS(multiply));
 
 template <class T>
@@ -38,7 +39,7 @@ void divide(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {
 }
 // `a / b`. Integers keep their dtype: they round toward zero, and a zero divisor is an error.
 // ONNX: Div.
-OL_OP(divide, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)])",
+OL_OP(divide, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)]) elementwise",
       NUMBERS(divide));
 
 template <class T>
@@ -46,7 +47,7 @@ void maximum(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {
   map(a, b, y, [](auto u, auto v) { return max(u, v); });
 }
 // The larger of `a` and `b`; NaN if either is. ONNX: Max.
-OL_OP(maximum, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)])",
+OL_OP(maximum, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)]) elementwise",
       NUMBERS(maximum));
 
 template <class T>
@@ -54,7 +55,7 @@ void minimum(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {
   map(a, b, y, [](auto u, auto v) { return min(u, v); });
 }
 // The smaller of `a` and `b`; NaN if either is. ONNX: Min.
-OL_OP(minimum, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)])",
+OL_OP(minimum, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)]) elementwise",
       NUMBERS(minimum));
 
 template <class T>
@@ -63,7 +64,9 @@ void clip(ol::In<T> x, ol::In<T> min, ol::In<T> max, ol::Out<T> y) {
   map(x, y, kLightGrain, [=](ol::Vec<T> v) { return clamp(v, low, high); });
 }
 // `minimum(maximum(x, min), max)`, with scalars as bounds. ONNX: Clip.
-OL_OP(clip, "(x: T[...], min: T[] | None = None, max: T[] | None = None) -> (y: reuses(x) T[...])",
+OL_OP(clip,
+      "(x: T[...], min: T[] | None = None, max: T[] | None = None) -> (y: reuses(x) T[...]) "
+      "elementwise",
       NUMBERS(clip));
 
 void elementwise_shape(ol::Shape x, ol::List<ol::Shape> others, ol::Str formula, ol::OutShape y) {

@@ -59,7 +59,7 @@ void cast(ol::In<ol::Any> x, ol::DType to, ol::Out<ol::Any> y) {
 }
 // Converts to the dtype `to`. Floats become integers by rounding toward zero; they saturate, and
 // NaN becomes 0. Integers wrap. ONNX: Cast, CastLike.
-OL_OP(cast, "(x: T[...], to: dtype[U]) -> (y: U[...])", cast);
+OL_OP(cast, "(x: T[...], to: dtype[U]) -> (y: U[...]) elementwise", cast);
 
 }  // namespace builtin
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FOLDER = Path(__file__).parent
 LIBRARY = "oarlock"
@@ -55,6 +57,15 @@ def cuda_forms() -> frozenset[str]:
     """The names of the ops that have an `OL_CUDA` at the start of a line."""
     texts = (source.read_text(encoding="utf-8") for source in FOLDER.glob("*.cu"))
     return frozenset(name for text in texts for name in _CUDA_FORM.findall(text))
+
+
+@functools.cache
+def shape_rule(name: str) -> Callable[..., Any] | None:
+    """The function of the op's name in `FAMILY_shapes.py`, if there is one."""
+    module = f"{entries()[name].family}_shapes"
+    if not (FOLDER / f"{module}.py").exists():
+        return None
+    return getattr(importlib.import_module(f"{__package__}.{module}"), name, None)
 
 
 def families() -> list[str]:

@@ -214,7 +214,8 @@ OL_OP(conv,
       " residual: T[?] | None = None, strides: list[int] = [1], pads: list[int] = [0],"
       " dilations: list[int] = [1], auto_pad: str = 'none', groups: int = 1,"
       " activation: str = 'none', alpha: float | None = None, beta: float | None = None,"
-      " scale: float = 1.0, shift: float = 0.0) -> (y: T[?]) where groups >= 1, c == i * groups, o "
+      " scale: float = 1.0, shift: float = 0.0) -> (y: T[?]) channels_last where groups >= 1, c == "
+      "i * groups, o "
       "% groups == 0,"
       " activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
       " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
@@ -285,7 +286,8 @@ OL_OP(conv_transpose,
       " dilations: list[int] = [1], auto_pad: str = 'none', groups: int = 1,"
       " output_padding: list[int] = [0], output_shape: list[int] | None = None,"
       " activation: str = 'none', alpha: float | None = None, beta: float | None = None,"
-      " scale: float = 1.0, shift: float = 0.0) -> (y: T[?]) where groups >= 1, c % groups == 0,"
+      " scale: float = 1.0, shift: float = 0.0) -> (y: T[?]) channels_last where groups >= 1, c % "
+      "groups == 0,"
       " activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
       " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
       conv_transpose<float>, conv_transpose<double>);

@@ -14,22 +14,23 @@ void equal(ol::In<T> a, ol::In<T> b, ol::Out<bool> y) {
   map(a, b, y, [](auto u, auto v) { return truth<T>(u == v); });
 }
 // `a == b`. ONNX: Equal.
-OL_OP(equal, "(a: T[...a], b: T[...b]) -> (y: bool[broadcast(...a, ...b)])", NUMBERS(equal),
-      equal<bool>);
+OL_OP(equal, "(a: T[...a], b: T[...b]) -> (y: bool[broadcast(...a, ...b)]) elementwise",
+      NUMBERS(equal), equal<bool>);
 
 template <class T>
 void less(ol::In<T> a, ol::In<T> b, ol::Out<bool> y) {
   map(a, b, y, [](auto u, auto v) { return truth<T>(u < v); });
 }
 // `a < b`. ONNX: Less.
-OL_OP(less, "(a: T[...a], b: T[...b]) -> (y: bool[broadcast(...a, ...b)])", NUMBERS(less));
+OL_OP(less, "(a: T[...a], b: T[...b]) -> (y: bool[broadcast(...a, ...b)]) elementwise",
+      NUMBERS(less));
 
 template <class T>
 void less_equal(ol::In<T> a, ol::In<T> b, ol::Out<bool> y) {
   map(a, b, y, [](auto u, auto v) { return truth<T>(u <= v); });
 }
 // `a <= b`. ONNX: LessOrEqual.
-OL_OP(less_equal, "(a: T[...a], b: T[...b]) -> (y: bool[broadcast(...a, ...b)])",
+OL_OP(less_equal, "(a: T[...a], b: T[...b]) -> (y: bool[broadcast(...a, ...b)]) elementwise",
       NUMBERS(less_equal));
 
 template <class T>
@@ -37,42 +38,46 @@ void greater(ol::In<T> a, ol::In<T> b, ol::Out<bool> y) {
   less(b, a, y);
 }
 // `a > b`. ONNX: Greater.
-OL_OP(greater, "(a: T[...a], b: T[...b]) -> (y: bool[broadcast(...a, ...b)])", NUMBERS(greater));
+OL_OP(greater, "(a: T[...a], b: T[...b]) -> (y: bool[broadcast(...a, ...b)]) elementwise",
+      NUMBERS(greater));
 
 template <class T>
 void greater_equal(ol::In<T> a, ol::In<T> b, ol::Out<bool> y) {
   less_equal(b, a, y);
 }
 // `a >= b`. ONNX: GreaterOrEqual.
-OL_OP(greater_equal, "(a: T[...a], b: T[...b]) -> (y: bool[broadcast(...a, ...b)])",
+OL_OP(greater_equal, "(a: T[...a], b: T[...b]) -> (y: bool[broadcast(...a, ...b)]) elementwise",
       NUMBERS(greater_equal));
 
 void logical_and(ol::In<bool> a, ol::In<bool> b, ol::Out<bool> y) {
   map(a, b, y, [](auto u, auto v) { return u & v; });
 }
 // Whether both are true. ONNX: And.
-OL_OP(logical_and, "(a: bool[...a], b: bool[...b]) -> (y: reuses(a) bool[broadcast(...a, ...b)])",
+OL_OP(logical_and,
+      "(a: bool[...a], b: bool[...b]) -> (y: reuses(a) bool[broadcast(...a, ...b)]) elementwise",
       logical_and);
 
 void logical_or(ol::In<bool> a, ol::In<bool> b, ol::Out<bool> y) {
   map(a, b, y, [](auto u, auto v) { return u | v; });
 }
 // Whether either is true. ONNX: Or.
-OL_OP(logical_or, "(a: bool[...a], b: bool[...b]) -> (y: reuses(a) bool[broadcast(...a, ...b)])",
+OL_OP(logical_or,
+      "(a: bool[...a], b: bool[...b]) -> (y: reuses(a) bool[broadcast(...a, ...b)]) elementwise",
       logical_or);
 
 void logical_xor(ol::In<bool> a, ol::In<bool> b, ol::Out<bool> y) {
   map(a, b, y, [](auto u, auto v) { return u ^ v; });
 }
 // Whether exactly one is true. ONNX: Xor.
-OL_OP(logical_xor, "(a: bool[...a], b: bool[...b]) -> (y: reuses(a) bool[broadcast(...a, ...b)])",
+OL_OP(logical_xor,
+      "(a: bool[...a], b: bool[...b]) -> (y: reuses(a) bool[broadcast(...a, ...b)]) elementwise",
       logical_xor);
 
 void logical_not(ol::In<bool> x, ol::Out<bool> y) {
   map(x, y, kLightGrain, [](VecOf<bool> v) { return v ^ 1; });
 }
 // Whether `x` is false. ONNX: Not.
-OL_OP(logical_not, "(x: bool[...]) -> (y: reuses(x) bool[...])", logical_not);
+OL_OP(logical_not, "(x: bool[...]) -> (y: reuses(x) bool[...]) elementwise", logical_not);
 
 // The integer type T stands for every dtype of its size.
 template <class T>
@@ -98,7 +103,7 @@ void where(ol::In<bool> condition, ol::In<ol::Any> a, ol::In<ol::Any> b, ol::Out
 // `a` where the condition holds, and `b` elsewhere. ONNX: Where.
 OL_OP(where,
       "(condition: bool[...c], a: T[...a], b: T[...b])"
-      " -> (y: reuses(a) T[broadcast(...c, ...a, ...b)])",
+      " -> (y: reuses(a) T[broadcast(...c, ...a, ...b)]) elementwise",
       where);
 
 }  // namespace builtin

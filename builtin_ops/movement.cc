@@ -269,19 +269,20 @@ OL_SHAPE(gather, gather_shape);
 // starts before the axis starts at its first element. ONNX: Slice.
 OL_OP(slice,
       "(x: T[?], starts: host i64[k], ends: host i64[k], axes: host i64[k] | None = None,"
-      " steps: host i64[k] | None = None) -> (y: T[?])",
+      " steps: host i64[k] | None = None) -> (y: T[?]) along(x, axes)",
       slice);
 OL_SHAPE(slice, slice_shape);
 
 // Joins tensors along an axis. Their other dims are the same. ONNX: Concat.
-OL_OP(concat, "(xs: list[T[?]], axis: int = 0) -> (y: T[?]) where len(xs) >= 1", concat);
+OL_OP(concat, "(xs: list[T[?]], axis: int = 0) -> (y: T[?]) along(xs, axis) where len(xs) >= 1",
+      concat);
 OL_SHAPE(concat, concat_shape);
 
 // Cuts an axis into pieces of the given `sizes`, which add up to its size `n`. Or else into `parts`
 // pieces of `ceil(n / parts)`, the last ones taking what is left. At most 65,536. ONNX: Split.
 OL_OP(split,
       "(x: T[?], sizes: host i64[k] | None = None, axis: int = 0, parts: int | None = None)"
-      " -> (ys: list[T[?]])",
+      " -> (ys: list[T[?]]) along(x, axis)",
       split);
 OL_SHAPE(split, split_shape);
 
@@ -290,7 +291,7 @@ OL_SHAPE(split, split_shape);
 // is the constant. ONNX: Pad.
 OL_OP(pad,
       "(x: T[?], pads: host i64[p], mode: str = 'constant', value: T[] | None = None,"
-      " axes: host i64[k] | None = None) -> (y: T[?])"
+      " axes: host i64[k] | None = None) -> (y: T[?]) along(x, axes)"
       " where mode in ('constant', 'reflect', 'edge', 'wrap')",
       pad);
 OL_SHAPE(pad, pad_shape);

@@ -372,7 +372,7 @@ void adaptive_average_pool(ol::In<T> x, Ints sizes, ol::Out<T> y) {
 OL_OP(max_pool,
       "(x: T[?], kernel: list[int], strides: list[int] = [1], pads: list[int] = [0],"
       " dilations: list[int] = [1], auto_pad: str = 'none', ceil_mode: bool = False,"
-      " convention: str = 'onnx') -> (y: T[?])"
+      " convention: str = 'onnx') -> (y: T[?]) channels_last"
       " where convention in ('onnx', 'onnxruntime', 'paddle')",
       max_pool<float>, max_pool<double>, max_pool<int8_t>, max_pool<uint8_t>);
 OL_SHAPE(max_pool, pool_shape<>);
@@ -396,19 +396,19 @@ OL_SHAPE(argmax_pool, pool_shape<bool, bool>);
 OL_OP(average_pool,
       "(x: T[?], kernel: list[int], strides: list[int] = [1], pads: list[int] = [0],"
       " dilations: list[int] = [1], auto_pad: str = 'none', ceil_mode: bool = False,"
-      " count_include_pad: bool = False, convention: str = 'onnx') -> (y: T[?])"
+      " count_include_pad: bool = False, convention: str = 'onnx') -> (y: T[?]) channels_last"
       " where convention in ('onnx', 'onnxruntime', 'paddle')",
       average_pool<float>, average_pool<double>);
 OL_SHAPE(average_pool, pool_shape<bool>);
 
 // Averages down to the given spatial `sizes`, as Paddle and PyTorch do: output `o` of `m` covers
 // the inputs from `floor(o * n / m)` up to `ceil((o + 1) * n / m)`. ONNX: GlobalAveragePool.
-OL_OP(adaptive_average_pool, "(x: T[?], sizes: list[int] = [1]) -> (y: T[?])",
+OL_OP(adaptive_average_pool, "(x: T[?], sizes: list[int] = [1]) -> (y: T[?]) channels_last",
       adaptive_average_pool<float>, adaptive_average_pool<double>);
 OL_SHAPE(adaptive_average_pool, adaptive_shape);
 
 // The maximum over the windows of `adaptive_average_pool`.
-OL_OP(adaptive_max_pool, "(x: T[?], sizes: list[int] = [1]) -> (y: T[?])",
+OL_OP(adaptive_max_pool, "(x: T[?], sizes: list[int] = [1]) -> (y: T[?]) channels_last",
       adaptive_pool<Max, float>, adaptive_pool<Max, double>, adaptive_pool<Max, int8_t>,
       adaptive_pool<Max, uint8_t>);
 OL_SHAPE(adaptive_max_pool, adaptive_shape);

@@ -53,7 +53,7 @@ void power(ol::In<T> a, ol::In<U> b, ol::Out<T> y) {
 #define EXPONENTS(T) power<T, float>, power<T, double>, power<T, int32_t>, power<T, int64_t>
 // `a ** b`, in the dtype of `a`. An integer to a float power is converted as by `cast`; to a
 // negative integer power it is an error. ONNX: Pow.
-OL_OP(power, "(a: T[...a], b: U[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)])",
+OL_OP(power, "(a: T[...a], b: U[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)]) elementwise",
       EXPONENTS(float), EXPONENTS(double), EXPONENTS(int32_t), EXPONENTS(int64_t));
 
 template <class T, bool kTruncates>
@@ -75,7 +75,8 @@ void remainder(ol::In<T> a, ol::In<T> b, bool fmod, ol::Out<T> y) {
 }
 // `a % b` of floats. It has the sign of `b`, or with `fmod` that of `a`. ONNX: Mod.
 OL_OP(remainder,
-      "(a: T[...a], b: T[...b], fmod: bool = False) -> (y: reuses(a) T[broadcast(...a, ...b)])",
+      "(a: T[...a], b: T[...b], fmod: bool = False) -> (y: reuses(a) T[broadcast(...a, ...b)]) "
+      "elementwise",
       FLOATS(remainder));
 
 }  // namespace builtin

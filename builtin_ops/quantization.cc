@@ -193,20 +193,22 @@ void quantized_add(ol::In<uint8_t> a, ol::In<float> a_scale, ol::In<uint8_t> a_z
 // `zero_point` has one value, or the shape of `scale`. ONNX: QuantizeLinear.
 OL_OP(quantize,
       "(x: f32[...], scale: f32[?], zero_point: Q[?], axis: int = -1, block_size: int = 0)"
-      " -> (y: Q[...]) where block_size >= 0",
+      " -> (y: Q[...]) along(x, axis) if block_size == 0 where block_size >= 0",
       quantize<uint8_t>, quantize<int8_t>);
 
 // `(x - zero_point) * scale`, whose shapes are as in `quantize`. ONNX: DequantizeLinear.
 OL_OP(dequantize,
       "(x: Q[...], scale: f32[?], zero_point: Q[?] | None = None, axis: int = -1,"
-      " block_size: int = 0) -> (y: f32[...]) where block_size >= 0",
+      " block_size: int = 0) -> (y: f32[...]) along(x, axis) if block_size == 0 where block_size "
+      ">= 0",
       dequantize<uint8_t>, dequantize<int8_t>, dequantize<int32_t>);
 
 // `quantize`, with the scale and zero point that spread the range of `x` and 0 over 0 to 255. They
 // are scalars, or with `per_row` have the shape of `x` with 1 for its last dim. Zeros alone get the
 // scale 1, and a NaN makes the scale NaN. ONNX: DynamicQuantizeLinear.
 OL_OP(dynamic_quantize,
-      "(x: f32[...], per_row: bool = False) -> (y: u8[...], scale: f32[?], zero_point: u8[?])"
+      "(x: f32[...], per_row: bool = False) -> (y: u8[...], scale: f32[?], zero_point: u8[?]) "
+      "along(x) if not per_row"
       " where not per_row or rank(x) >= 1",
       dynamic_quantize);
 OL_SHAPE(dynamic_quantize, dynamic_shape);

@@ -37,14 +37,18 @@ void widening_sum(ol::In<T> x, Axes axes, bool, ol::Out<int64_t> y) {
 }
 // The sum over `axes`: all of them for None, and none for an empty list. Floats are added pairwise.
 // Integers and bools are added as int64.
-OL_OP(sum, "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: wide(T)[?])",
+OL_OP(sum,
+      "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: wide(T)[?]) "
+      "along(x, axes)",
       FLOATS(sum), widening_sum<int8_t>, widening_sum<int16_t>, widening_sum<int32_t>, sum<int64_t>,
       widening_sum<uint8_t>, widening_sum<bool>);
 OL_SHAPE(sum, reduced_shape);
 
 // As `sum`, but integers keep their dtype, and wrap. ONNX: ReduceSum.
-OL_OP(wrapping_sum, "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: T[?])",
-      NUMBERS(sum));
+OL_OP(
+    wrapping_sum,
+    "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: T[?]) along(x, axes)",
+    NUMBERS(sum));
 OL_SHAPE(wrapping_sum, reduced_shape);
 
 template <class T>
@@ -61,7 +65,7 @@ void mean_shape(ol::Shape x, Axes axes, bool keepdims, bool, ol::OutShape y) {
 // GlobalAveragePool.
 OL_OP(mean,
       "(x: T[?], axes: list[int] | None = None, keepdims: bool = False,"
-      " zero_if_empty: bool = False) -> (y: T[?])",
+      " zero_if_empty: bool = False) -> (y: T[?]) along(x, axes)",
       FLOATS(mean));
 OL_SHAPE(mean, mean_shape);
 
@@ -71,8 +75,10 @@ void largest(ol::In<T> x, Axes axes, bool, ol::Out<T> y) {
 }
 // The largest element over `axes`; NaN if any is. Of no elements it is -inf, or the dtype's lowest
 // value. ONNX: ReduceMax, GlobalMaxPool.
-OL_OP(max, "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: T[?])",
-      NUMBERS(largest), largest<bool>);
+OL_OP(
+    max,
+    "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: T[?]) along(x, axes)",
+    NUMBERS(largest), largest<bool>);
 OL_SHAPE(max, reduced_shape);
 
 template <class T>
@@ -81,8 +87,10 @@ void smallest(ol::In<T> x, Axes axes, bool, ol::Out<T> y) {
 }
 // The smallest element over `axes`; NaN if any is. Of no elements it is inf, or the dtype's highest
 // value. ONNX: ReduceMin.
-OL_OP(min, "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: T[?])",
-      NUMBERS(smallest), smallest<bool>);
+OL_OP(
+    min,
+    "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: T[?]) along(x, axes)",
+    NUMBERS(smallest), smallest<bool>);
 OL_SHAPE(min, reduced_shape);
 
 using Axis = ol::Optional<int64_t>;
@@ -130,10 +138,11 @@ void argmax(ol::In<T> x, Axis axis, bool, bool select_last_index, ol::Out<int64_
 }
 // The index of the largest element along `axis`, or in the flattened `x` for None: the first of
 // equal ones, or the last. NaN counts as the largest. ONNX: ArgMax.
-OL_OP(argmax,
-      "(x: T[?], axis: int | None = None, keepdims: bool = False, select_last_index: bool = False)"
-      " -> (index: i64[?]) where axis >= -rank(x), axis < rank(x)",
-      NUMBERS(argmax));
+OL_OP(
+    argmax,
+    "(x: T[?], axis: int | None = None, keepdims: bool = False, select_last_index: bool = False)"
+    " -> (index: i64[?]) along(x, axis) if axis is not None where axis >= -rank(x), axis < rank(x)",
+    NUMBERS(argmax));
 OL_SHAPE(argmax, index_shape);
 
 template <class T>
@@ -141,10 +150,11 @@ void argmin(ol::In<T> x, Axis axis, bool, bool select_last_index, ol::Out<int64_
   locate(kFolder<Min, T>, x, axis, select_last_index, y);
 }
 // As `argmax`, for the smallest element. NaN counts as the smallest. ONNX: ArgMin.
-OL_OP(argmin,
-      "(x: T[?], axis: int | None = None, keepdims: bool = False, select_last_index: bool = False)"
-      " -> (index: i64[?]) where axis >= -rank(x), axis < rank(x)",
-      NUMBERS(argmin));
+OL_OP(
+    argmin,
+    "(x: T[?], axis: int | None = None, keepdims: bool = False, select_last_index: bool = False)"
+    " -> (index: i64[?]) along(x, axis) if axis is not None where axis >= -rank(x), axis < rank(x)",
+    NUMBERS(argmin));
 OL_SHAPE(argmin, index_shape);
 
 }  // namespace builtin

@@ -409,7 +409,7 @@ OL_OP(resize,
       " antialias: bool = False, exclude_outside: bool = False,"
       " keep_aspect_ratio_policy: str = 'stretch', roi: host f32[r] | None = None,"
       " extrapolation_value: float = 0, multiply_by_step: bool = False,"
-      " scale_factors: list[float] | None = None) -> (y: T[?])"
+      " scale_factors: list[float] | None = None) -> (y: T[?]) along(x, axes)"
       " where mode in ('nearest', 'linear', 'cubic'),"
       " coordinate_transformation_mode in ('half_pixel', 'half_pixel_symmetric',"
       " 'pytorch_half_pixel', 'align_corners', 'asymmetric', 'tf_half_pixel_for_nn',"

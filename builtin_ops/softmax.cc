@@ -123,13 +123,13 @@ void softmax(ol::In<T> x, int64_t axis, ol::Out<T> y) {
 }
 // `exp(x) / sum(exp(x))` along an axis. ONNX: Softmax.
 OL_OP(softmax,
-      "(x: T[...], axis: int = -1) -> (y: reuses(x) T[...])"
+      "(x: T[...], axis: int = -1) -> (y: reuses(x) T[...]) along(x, axis)"
       " where axis >= -max(rank(x), 1), axis < max(rank(x), 1)",
       FLOATS(softmax));
 
 // `x - log(sum(exp(x)))` along an axis. ONNX: LogSoftmax.
 OL_OP(log_softmax,
-      "(x: T[...], axis: int = -1) -> (y: reuses(x) T[...])"
+      "(x: T[...], axis: int = -1) -> (y: reuses(x) T[...]) along(x, axis)"
       " where axis >= -max(rank(x), 1), axis < max(rank(x), 1)",
       softmax<float, true>, softmax<double, true>);
 

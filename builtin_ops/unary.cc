@@ -9,77 +9,77 @@ void abs(ol::In<T> x, ol::Out<T> y) {
   map(x, y, kLightGrain, [](ol::Vec<T> v) { return ol::abs(v); });
 }
 // The absolute value. An integer dtype's lowest value wraps to itself. ONNX: Abs.
-OL_OP(abs, "(x: T[...]) -> (y: reuses(x) T[...])", NUMBERS(abs));
+OL_OP(abs, "(x: T[...]) -> (y: reuses(x) T[...]) elementwise", NUMBERS(abs));
 
 template <class T>
 void negative(ol::In<T> x, ol::Out<T> y) {
   map(x, y, kLightGrain, [](ol::Vec<T> v) { return -v; });
 }
 // `-x`. ONNX: Neg.
-OL_OP(negative, "(x: T[...]) -> (y: reuses(x) T[...])", NUMBERS(negative));
+OL_OP(negative, "(x: T[...]) -> (y: reuses(x) T[...]) elementwise", NUMBERS(negative));
 
 template <class T>
 void reciprocal(ol::In<T> x, ol::Out<T> y) {
   map(x, y, kLightGrain, [](ol::Vec<T> v) { return T(1) / v; });
 }
 // `1 / x`. ONNX: Reciprocal.
-OL_OP(reciprocal, "(x: T[...]) -> (y: reuses(x) T[...])", FLOATS(reciprocal));
+OL_OP(reciprocal, "(x: T[...]) -> (y: reuses(x) T[...]) elementwise", FLOATS(reciprocal));
 
 template <class T>
 void sqrt(ol::In<T> x, ol::Out<T> y) {
   map(x, y, kLightGrain, [](ol::Vec<T> v) { return ol::sqrt(v); });
 }
 // The square root. ONNX: Sqrt.
-OL_OP(sqrt, "(x: T[...]) -> (y: reuses(x) T[...])", FLOATS(sqrt));
+OL_OP(sqrt, "(x: T[...]) -> (y: reuses(x) T[...]) elementwise", FLOATS(sqrt));
 
 template <class T>
 void floor(ol::In<T> x, ol::Out<T> y) {
   map(x, y, kLightGrain, [](ol::Vec<T> v) { return ol::floor(v); });
 }
 // The largest whole number that is at most `x`. ONNX: Floor.
-OL_OP(floor, "(x: T[...]) -> (y: reuses(x) T[...])", FLOATS(floor));
+OL_OP(floor, "(x: T[...]) -> (y: reuses(x) T[...]) elementwise", FLOATS(floor));
 
 template <class T>
 void ceil(ol::In<T> x, ol::Out<T> y) {
   map(x, y, kLightGrain, [](ol::Vec<T> v) { return ol::ceil(v); });
 }
 // The smallest whole number that is at least `x`. ONNX: Ceil.
-OL_OP(ceil, "(x: T[...]) -> (y: reuses(x) T[...])", FLOATS(ceil));
+OL_OP(ceil, "(x: T[...]) -> (y: reuses(x) T[...]) elementwise", FLOATS(ceil));
 
 template <class T>
 void exp(ol::In<T> x, ol::Out<T> y) {
   map(x, y, kHeavyGrain, [](ol::Vec<T> v) { return ol::exp(v); });
 }
 // The exponential. ONNX: Exp.
-OL_OP(exp, "(x: T[...]) -> (y: reuses(x) T[...])", FLOATS(exp));
+OL_OP(exp, "(x: T[...]) -> (y: reuses(x) T[...]) elementwise", FLOATS(exp));
 
 template <class T>
 void log(ol::In<T> x, ol::Out<T> y) {
   map(x, y, kHeavyGrain, [](ol::Vec<T> v) { return ol::log(v); });
 }
 // The natural logarithm. ONNX: Log.
-OL_OP(log, "(x: T[...]) -> (y: reuses(x) T[...])", FLOATS(log));
+OL_OP(log, "(x: T[...]) -> (y: reuses(x) T[...]) elementwise", FLOATS(log));
 
 template <class T>
 void tanh(ol::In<T> x, ol::Out<T> y) {
   map(x, y, kHeavyGrain, [](ol::Vec<T> v) { return ol::tanh(v); });
 }
 // The hyperbolic tangent. ONNX: Tanh.
-OL_OP(tanh, "(x: T[...]) -> (y: reuses(x) T[...])", FLOATS(tanh));
+OL_OP(tanh, "(x: T[...]) -> (y: reuses(x) T[...]) elementwise", FLOATS(tanh));
 
 template <class T>
 void erf(ol::In<T> x, ol::Out<T> y) {
   map(x, y, kHeavyGrain, [](ol::Vec<T> v) { return ol::erf(v); });
 }
 // The error function. ONNX: Erf.
-OL_OP(erf, "(x: T[...]) -> (y: reuses(x) T[...])", FLOATS(erf));
+OL_OP(erf, "(x: T[...]) -> (y: reuses(x) T[...]) elementwise", FLOATS(erf));
 
 template <class T>
 void isnan(ol::In<T> x, ol::Out<bool> y) {
   map(x, y, kLightGrain, [](ol::Vec<T> v) { return select(v != v, ol::Vec<T>(1), 0); });
 }
 // Whether each element is NaN. ONNX: IsNaN.
-OL_OP(isnan, "(x: T[...]) -> (y: bool[...])", FLOATS(isnan));
+OL_OP(isnan, "(x: T[...]) -> (y: bool[...]) elementwise", FLOATS(isnan));
 
 }  // namespace builtin
 

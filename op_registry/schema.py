@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from oarlock.op_registry import locks
 from oarlock.op_registry.dtypes import FLOATS
 
 Kind = Literal["tensor", "shape", "int", "float", "bool", "str", "dtype"]
@@ -72,6 +73,18 @@ class Param:
 
 
 @dataclass(frozen=True)
+class Trait:
+    """`name(args) if condition`: a promise to the passes. The arguments name inputs."""
+
+    name: Literal["elementwise", "along", "channels_last"]
+    args: tuple[str, ...]
+    condition: Expr | None
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(self.args)})" if self.args else self.name
+
+
+@dataclass(frozen=True)
 class Schema:
     """`inputs` holds tensors and attributes, in the order in which a call passes them."""
 
@@ -80,6 +93,12 @@ class Schema:
     outputs: tuple[Param, ...]
     conditions: tuple[Expr, ...]
     variables: tuple[str, ...]
+    traits: tuple[Trait, ...] = ()
+
+    @locks.cached_property
+    def params(self) -> dict[str, Param]:
+        """The inputs by name."""
+        return {param.name: param for param in self.inputs}
 
     def __str__(self) -> str:
         return self.text

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock import shape_rules
 from oarlock.op_registry import _native, dtypes
 from oarlock.op_registry.errors import KernelError, SchemaError
 from oarlock.op_registry.library import Library
@@ -27,6 +28,7 @@ def define(
     *,
     grad: Function | tuple[str, Function] | None = None,
     shape: Function | None = None,
+    shape_rule: Function | None = None,
     library: str = "python",
 ) -> Op:
     """Registers a Python function as the op `library.name`, and returns the op.
@@ -39,7 +41,8 @@ def define(
     OL_GRAD's string and a function says both outright.
 
     `shape` is for `T[?]` outputs. It takes the parameters, with shapes in place of all tensors but
-    the `host` ones, and returns those outputs' shapes.
+    the `host` ones, and returns those outputs' shapes. `shape_rule` can stand in for it: that takes
+    the parameters that it names, and works on a graph's symbolic sizes too.
     """
     name, parsed = _native.parse_schema(schema)
     if not name:
@@ -47,11 +50,11 @@ def define(
     if any(output.view for output in parsed.outputs):
         raise SchemaError(f"{name}: a view has no function, so ol.define cannot make one")
     open_shapes = [output for output in parsed.outputs if output.dims is None]
-    if open_shapes and shape is None:
+    if open_shapes and not (shape or shape_rule):
         raise SchemaError(f"{name}: the shape of {open_shapes[0].name} is [?], so it needs shape=")
     _require_parameters(name, function, parsed)
     picks, gradient = (_picks(parsed, grad), grad) if callable(grad) else grad or (None, None)
-    defined = make_library(library, schema, function, shape, picks, gradient)
+    defined = make_library(library, schema, function, shape, picks, gradient, shape_rule)
     register(defined)
     return defined[name]
 
@@ -63,10 +66,14 @@ def make_library(
     shape: Function | None,
     picks: str | None,
     gradient: Function | None,
+    shape_rule: Function | None,
 ) -> Library:
     """The library of a checked definition, unregistered. Its origin is this call, as a partial."""
+    arguments = library, schema, function, shape, picks, gradient, shape_rule
     name, parsed = _native.parse_schema(schema)
     open_shapes = [output for output in parsed.outputs if output.dims is None]
+    if shape_rule and not shape:
+        shape = functools.partial(_by_rule, shape_rule, parsed)
     bounded = {output.name for output in parsed.outputs if output.bounded}
     handle = _native.define_library(
         library,
@@ -76,7 +83,6 @@ def make_library(
         picks,
         _kernel(f"{name}_grad", gradient, set()) if gradient else None,
     )
-    arguments = library, schema, function, shape, picks, gradient
     return Library(handle, origin=functools.partial(make_library, *arguments))
 
 
@@ -161,6 +167,12 @@ def _store(label: str, value: Any, memory: NDArray[Any]) -> None:
             if not limits.min <= number <= limits.max:
                 raise KernelError(f"{label} has {number}, which {memory.dtype} cannot hold")
     memory[...] = array
+
+
+def _by_rule(rule: Function, schema: Schema, *arguments: Any) -> Any:
+    named = dict(zip(schema.params, arguments, strict=True))
+    shapes = [*shape_rules.apply(rule, schema, shape_rules.with_numbers(named)).values()]
+    return shapes[0] if len(shapes) == 1 else shapes
 
 
 def _shape_function(name: str, shape: Function, outputs: list[Param]) -> Function:

@@ -72,6 +72,11 @@ py::object describe_param(const Param& param, const Schema& schema) {
       }));
 }
 
+py::object describe_trait(const Trait& trait) {
+  return helper("schema", "Trait")(trait.name, py::tuple(py::cast(trait.args)),
+                                   trait.condition ? describe_expr(*trait.condition) : py::none());
+}
+
 }  // namespace
 
 py::object describe(const Schema& schema) {
@@ -80,7 +85,8 @@ py::object describe(const Schema& schema) {
   const auto inputs = static_cast<py::ssize_t>(schema.input_count);
   return helper("schema", "Schema")(
       schema.text, params[py::slice(0, inputs, 1)], params[py::slice(inputs, params.size(), 1)],
-      tuple_of(schema.conditions, describe_expr), py::tuple(py::cast(schema.variables)));
+      tuple_of(schema.conditions, describe_expr), py::tuple(py::cast(schema.variables)),
+      tuple_of(schema.traits, describe_trait));
 }
 
 py::object describe(const Variant& variant, const Schema& schema) {

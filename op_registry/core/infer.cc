@@ -42,7 +42,7 @@ std::string declared_shape(const Param& param) {
 
 void bind_dtype(Call& call, int index, int64_t item, DType given) {
   const Param& param = call.schema.params[index];
-  const DType bound = param.variable < 0 ? param.dtype : call.dtypes[param.variable];
+  const DType bound = param.dtype_given(call.dtypes);
   if (bound == given) return;
   if (bound != DType::kAny || !(call.form->dtypes[param.variable] & set_of(given))) {
     refuse_dtype(call, index, item, given);
@@ -51,21 +51,16 @@ void bind_dtype(Call& call, int index, int64_t item, DType given) {
 }
 
 void bind_shape(Call& call, int index, int64_t item, const Tensor& tensor) {
-  const Param& param = call.schema.params[index];
-  const int64_t in_group = tensor.rank - static_cast<int64_t>(param.dims.size()) + param.has_group;
-  if (param.has_group ? in_group < 0 : in_group != 0) refuse_shape(call, index, item);
-  const int64_t* next = tensor.shape;
-  for (const Expr& dim : param.dims) {
-    const Dims given{next, dim.op == Expr::kGroup ? in_group : 1};
-    next += given.count;
-    if (dim.op != Expr::kDim && dim.op != Expr::kGroup) continue;
-    Binding& bound = (dim.op == Expr::kDim ? call.dims : call.groups)[dim.index];
+  const auto bind = [&](const Expr& name, int64_t first, int64_t count) {
+    const Dims given{tensor.shape + first, count};
+    Binding& bound = (name.op == Expr::kDim ? call.dims : call.groups)[name.index];
     if (bound.source < 0) {
       bound = {given, index};
     } else if (!same(bound.dims, given)) {
       refuse_shape(call, index, item);
     }
-  }
+  };
+  if (!call.schema.params[index].match(tensor.rank, bind)) refuse_shape(call, index, item);
 }
 
 void bind_input(Call& call, int index) {
@@ -97,13 +92,9 @@ void check_arithmetic(Call& call, int index) {
   }
 }
 
-DType output_dtype(const Call& call, const Param& param) {
-  return param.variable < 0 ? param.dtype : param.dtype_given(call.dtypes[param.variable]);
-}
-
 void set_output(Call& call, int index, Span<const Dims> shapes) {
   const Param& param = call.schema.params[index];
-  const DType dtype = output_dtype(call, param);
+  const DType dtype = param.dtype_given(call.dtypes);
   if (dtype == DType::kAny && shapes.count) {
     if (param.role == Role::kGradInput) return;  // the gradient of something absent
     call.refuse(Fault::kValue, "an empty list leaves ", param.name, " without a dtype");

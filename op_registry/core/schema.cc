@@ -5,6 +5,7 @@
 
 #include "core/expr_parser.h"
 #include "core/lexer.h"
+#include "core/traits.h"
 
 namespace oarlock::core {
 namespace {
@@ -44,6 +45,7 @@ class SchemaParser {
     lexer_.expect("->");
     if (!lexer_.accept("(")) lexer_.expected("the outputs in parentheses, such as (y: T[n])");
     lexer_.items(")", [&] { add(output()); });
+    parse_traits(lexer_, schema_);
     if (lexer_.accept("where")) {
       do {
         schema_.conditions.push_back(parse_expr(lexer_));
@@ -51,6 +53,7 @@ class SchemaParser {
       } while (lexer_.accept(",") && lexer_.peek().type != Token::kEnd);
     }
     lexer_.expect_end();
+    check_trait_conditions(lexer_, schema_);
     schema_.text = lexer_.since(start);
     return std::move(schema_);
   }

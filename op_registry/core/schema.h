@@ -85,12 +85,37 @@ struct Param {
   std::string source;
 
   bool shaped() const { return kind == Kind::kTensor || kind == Kind::kShape; }
-  // Its dtype, where its variable stands for `bound`.
-  DType dtype_given(DType bound) const { return wide ? widened(bound) : bound; }
+  // Its dtype, where `bound` has one for each of the schema's variables.
+  DType dtype_given(const DType* bound) const {
+    return variable < 0 ? dtype : wide ? widened(bound[variable]) : bound[variable];
+  }
   bool has_default() const { return !default_text.empty(); }
   // Whether the op's shape function gives this output's shape.
   bool asks_shape() const { return any_shape && like < 0; }
   bool binds_name(const Expr& name) const;
+
+  // Lays a shape that `binds` over a tensor's axes, and calls bind(name, first axis, count of axes)
+  // for each bare dim or group. False if the rank doesn't fit.
+  template <class Bind>
+  bool match(int64_t rank, const Bind& bind) const {
+    const int64_t in_group = rank - static_cast<int64_t>(dims.size()) + has_group;
+    if (has_group ? in_group < 0 : in_group != 0) return false;
+    int64_t first = 0;
+    for (const Expr& dim : dims) {
+      const int64_t count = dim.op == Expr::kGroup ? in_group : 1;
+      if (dim.op == Expr::kDim || dim.op == Expr::kGroup) bind(dim, first, count);
+      first += count;
+    }
+    return true;
+  }
+};
+
+// `name(args) if condition`
+struct Trait {
+  std::string name;
+  std::vector<std::string> args;  // names of inputs
+  std::optional<Expr> condition;
+  size_t offset = 0;
 };
 
 struct Schema {
@@ -98,6 +123,7 @@ struct Schema {
   std::string text;           // without that name, and on one line
   std::vector<Param> params;  // the inputs, then the outputs
   size_t input_count = 0;
+  std::vector<Trait> traits;
   std::vector<Expr> conditions;
   std::vector<std::string> variables, dims, groups;
 

@@ -81,7 +81,7 @@ Function match_function(const oarlock_function& function, const Schema& schema,
     const Param* earlier = param.variable >= 0 ? deduced_from[param.variable] : nullptr;
     // One shape function serves every dtype, so it reads a variable's elements as ol::Any.
     const bool open = param.variable >= 0 && !earlier && purpose == Purpose::kKernel;
-    const DType wanted = earlier ? param.dtype_given(result.dtypes[param.variable]) : param.dtype;
+    const DType wanted = earlier ? param.dtype_given(result.dtypes.data()) : param.dtype;
 
     if (!is_supported(given) || given.kind != kind || given.flags != flags ||
         (has_elements(kind) && !open && element != wanted)) {

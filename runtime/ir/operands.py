@@ -11,17 +11,6 @@ from oarlock.runtime.ir.values import Operation, Value
 FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 """The dtypes that every fused op takes."""
 
-ELEMENTWISE = (
-    *("abs", "cast", "ceil", "clip", "erf", "exp", "floor", "isnan", "log", "logical_not"),
-    *("negative", "reciprocal", "sqrt", "tanh"),
-    *("gelu", "hard_sigmoid", "hard_swish", "leaky_relu", "relu", "sigmoid", "silu"),
-)
-BROADCASTING = (
-    *("add", "divide", "maximum", "minimum", "multiply", "power", "subtract", "where"),
-    *("equal", "greater", "greater_equal", "less", "less_equal"),
-    *("logical_and", "logical_or", "logical_xor"),
-)
-
 
 def from_front(axes: Sequence[int] | None, rank: int | None) -> list[int] | None:
     """The axes, none of them negative. None if they are unknown, repeated or out of range."""

@@ -16,7 +16,7 @@ from oarlock.op_registry import locks
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Schema
 from oarlock.runtime.ir.graph import Array
-from oarlock.runtime.ir.sizes import Sizes, Unknown
+from oarlock.sizes import Sizes, Symbol
 
 Dims: TypeAlias = tuple[int | None, ...]
 
@@ -96,7 +96,7 @@ class Value:
 
     def set_shape(self, shape: Iterable[int | str | None]) -> None:
         """Takes a declared shape. No feed has to obey the names of dims, so they prove nothing."""
-        self.sizes = tuple(Unknown() if isinstance(n, str | None) else int(n) for n in shape)
+        self.sizes = tuple(Symbol() if isinstance(n, str | None) else int(n) for n in shape)
 
     def set_array(self, array: Array) -> None:
         """Makes it a constant with these contents."""

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.runtime.ir.operands import from_front, operand_pairs, permutation, scalar
-from oarlock.runtime.ir.sizes import Sizes, broadcast
 from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor
 from oarlock.runtime.passes.qdq import side_by_side
 from oarlock.runtime.passes.reshaping import MOST_STEPS, RESHAPES
 from oarlock.runtime.passes.simplifying import is_float
 from oarlock.runtime.passes.strides import View, dense
+from oarlock.sizes import Sizes, broadcast
 
 _MOST_MASKS = 3
 _MASKING = -1e30
@@ -130,7 +130,7 @@ def decomposed(g: Editor, call: Operation) -> Any:
         scale=scale,
         scored=scored,
         nan_rows="keep" if weights.writer is softmax else "zero",
-        broadcast=broadcast([sizes, *(x.sizes or () for x in operands)]) != sizes,
+        broadcast=broadcast(sizes, *(x.sizes or () for x in operands)) != sizes,
     )
 
 

@@ -2,22 +2,20 @@
 
 Importers put each convolution and pool between two transposes. The second one moves down the
 graph, `op(transpose(x))` becoming `transpose(op'(x))`, until it meets the first one of the next.
+It passes an op whose schema declares `elementwise` or `along`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from oarlock.runtime.ir.operands import BROADCASTING, ELEMENTWISE, from_front, permutation
-from oarlock.runtime.ir.values import Operation, Value
-from oarlock.runtime.passes.editing import Editor, Rule, Rules
+from oarlock.op_registry import traits
+from oarlock.op_registry.schema import Trait
+from oarlock.runtime.ir.operands import permutation
+from oarlock.runtime.ir.shape_inference import bindings_of
+from oarlock.runtime.ir.values import Operation, Value, flat, listed, mapped
+from oarlock.runtime.passes.editing import ANY_OP, Editor, Rules
 from oarlock.runtime.passes.simplifying import merge_transposes
-
-_WINDOWS = (
-    *("adaptive_average_pool", "adaptive_max_pool", "average_pool", "max_pool"),
-    *("conv", "conv_transpose"),
-)
 
 
 class _Moved(NamedTuple):
@@ -25,22 +23,6 @@ class _Moved(NamedTuple):
 
     x: Value
     perm: list[int]
-
-    def axes(self, axes: Sequence[int] | None) -> list[int] | None:
-        """The axes of `x` that become these."""
-        counted = from_front(axes, len(self.perm))
-        return None if counted is None else [self.perm[axis] for axis in counted]
-
-
-def _elementwise(g: Editor, call: Operation, moved: _Moved) -> Any:
-    return g.transpose(g.again(call, x=moved.x), moved.perm)
-
-
-def _broadcasting(g: Editor, call: Operation, moved: _Moved) -> Any:
-    if any(x.ndim is None or x.ndim > len(moved.perm) for x in call.reads):
-        return None
-    operands = {param: _undone(g, call[param], moved.perm) for param in call.inputs}
-    return g.transpose(g.again(call, **operands), moved.perm)
 
 
 def _undone(g: Editor, x: Value, perm: list[int]) -> Any:
@@ -54,72 +36,47 @@ def _undone(g: Editor, x: Value, perm: list[int]) -> Any:
     return g.transpose(g.expand_dims(x, missing) if missing else x, inverse)
 
 
-def _concat(g: Editor, call: Operation, moved: _Moved) -> Any:
-    axes = moved.axes([call["axis"]])
-    if axes is None or any(x.ndim != len(moved.perm) for x in call["xs"]):
+def _moved_past(g: Editor, call: Operation, trait: Trait, perm: list[int]) -> list[Value] | None:
+    """The same op on operands that are not transposed, and a transpose of each of its outputs."""
+    schema, bindings = call.schema, bindings_of(call)
+    operands = {x: call.inputs[x] for x in traits.operands(trait, schema) if x in call.inputs}
+    ranks = range(0 if trait.name == "elementwise" else len(perm), len(perm) + 1)
+    if not traits.holds(trait, schema, bindings) or any(
+        x.ndim not in ranks for x in flat(operands)
+    ):
         return None
-    return g.transpose(g.concat([_undone(g, x, moved.perm) for x in call["xs"]], *axes), moved.perm)
-
-
-def _along_axis(g: Editor, call: Operation, moved: _Moved) -> Any:
-    if (axes := moved.axes([call["axis"]])) is None:
+    # `again` makes no saved output, and cannot tell a list's length among other outputs.
+    written = [y for y in schema.outputs if y.name in call.outputs]
+    if any(y.saved or (y.is_list and len(written) > 1) for y in written):
         return None
-    made = g.again(call, x=moved.x, axis=axes[0])
-    return [g.transpose(y, moved.perm) for y in (made if isinstance(made, list) else [made])]
 
-
-def _conversion(g: Editor, call: Operation, moved: _Moved) -> Any:
-    """`quantize` or `dequantize`. Scales for blocks have the layout of `x`."""
-    return None if call["block_size"] else _along_axis(g, call, moved)
-
-
-def _dynamic_quantize(g: Editor, call: Operation, moved: _Moved) -> Any:
-    if call["per_row"] or len(call.writes) < 3:
+    axes: list[int] | None = []
+    changes = {}
+    for name in trait.args[1:]:
+        given = call[name]
+        if isinstance(given, Value) and (given := given.integers()) is None:
+            return None
+        if (axes := traits.moved_axes(trait, schema, bindings, given, perm)) is None:
+            return None
+        changes[name] = traits.as_argument(schema.params[name], axes)
+    orders = [traits.output_perm(perm, axes or [], y.ndim) for y in call.writes]
+    if None in orders:
         return None
-    y, *grid = g.again(call, x=moved.x)
-    return [g.transpose(y, moved.perm), *grid]
 
-
-def _along_axes(g: Editor, call: Operation, moved: _Moved) -> Any:
-    """Bounds, widths and scales are listed in the order of `axes`, so they stay as they are."""
-    axes = call["axes"]
-    if axes is None:
-        count = call["starts"].length if call.builtin == "slice" else len(moved.perm)
-        axes = None if count is None else range(count)
-    axes = moved.axes(axes.integers() if isinstance(axes, Value) else axes)
-    return None if axes is None else g.transpose(g.again(call, x=moved.x, axes=axes), moved.perm)
-
-
-def _reduction(g: Editor, call: Operation, moved: _Moved) -> Any:
-    axes = moved.axes(range(len(moved.perm)) if call["axes"] is None else call["axes"])
-    if axes is None:
-        return None
-    y = g.again(call, x=moved.x, axes=sorted(axes))
-    kept = [axis for axis in moved.perm if call["keepdims"] or axis not in axes]
-    return y if kept == sorted(kept) else g.transpose(y, [sorted(kept).index(i) for i in kept])
-
-
-def _shape(g: Editor, call: Operation, moved: _Moved) -> Any:
-    return g.gather(g.shape(moved.x), moved.perm[call["start"] : call["stop"]])
-
-
-_MOVES = {
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys(BROADCASTING, _broadcasting),
-    **dict.fromkeys(("batch_norm", "log_softmax", "softmax", "split"), _along_axis),
-    **dict.fromkeys(("pad", "resize", "slice"), _along_axes),
-    **dict.fromkeys(("max", "mean", "min", "sum", "wrapping_sum"), _reduction),
-    **dict.fromkeys(("dequantize", "quantize"), _conversion),
-    "concat": _concat,
-    "dynamic_quantize": _dynamic_quantize,
-    "shape": _shape,
-}
+    g.again(call, **mapped(operands, lambda x: _undone(g, x, perm)), **changes)
+    made = [y for name in call.outputs for y in listed(g.operations[-1].outputs[name])]
+    return [
+        y if order == sorted(order or ()) else g.transpose(y, order)
+        for y, order in zip(made, orders, strict=True)
+    ]
 
 
 def _leaves_channels_last(transpose: Operation) -> bool:
     """After a window, or where the model itself goes back to channels first, as ConvNeXt does."""
-    x = transpose["x"]
-    return bool(x.written_by(*_WINDOWS) or (x.writer and transpose["perm"] == [0, 3, 1, 2]))
+    if not (writer := transpose["x"].writer):
+        return False
+    is_declared = any(trait.name == "channels_last" for trait in writer.schema.traits)
+    return is_declared or transpose["perm"] == [0, 3, 1, 2]
 
 
 def rules() -> Rules:
@@ -134,12 +91,17 @@ def rules() -> Rules:
         return None
 
     def move(g: Editor, call: Operation) -> Any:
-        operands = [call["x"]] if "x" in call.inputs else call.reads
-        moved = next(filter(None, map(transposed, operands)), None)
-        result = moved and _MOVES[call.builtin or ""](g, call, moved)
-        if result is not None:
-            moving.update(y.writer for y in (result if isinstance(result, list) else [result]))
-        return result
+        for trait in call.schema.traits:
+            names = traits.operands(trait, call.schema)
+            operands = (x for name in names for x in listed(call.inputs.get(name)))
+            moved = next(filter(None, map(transposed, operands)), None)
+            if moved and (result := _moved_past(g, call, trait, moved.perm)):
+                moving.update(y.writer for y in result)
+                return result
+        return None
 
-    table: dict[str, list[Rule]] = {name: [move] for name in _MOVES}
-    return table | {"transpose": [merge_transposes]}
+    def shape(g: Editor, call: Operation) -> Any:
+        moved = transposed(call["x"])
+        return moved and g.gather(g.shape(moved.x), moved.perm[call["start"] : call["stop"]])
+
+    return {"shape": [shape], "transpose": [merge_transposes], ANY_OP: [move]}

@@ -8,10 +8,10 @@ from __future__ import annotations
 from typing import Any
 
 from oarlock.runtime.ir.operands import permutation
-from oarlock.runtime.ir.sizes import Size, Sizes, quotient
 from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor
 from oarlock.runtime.passes.strides import View, dense
+from oarlock.sizes import Size, Sizes, quotient
 
 RESHAPES = ("expand_dims", "flatten", "reshape", "squeeze")
 MOST_STEPS = 16

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from oarlock.runtime.ir.sizes import Size, Sizes, exact_quotient, quotient
+from oarlock.sizes import Size, Sizes, exact_quotient, quotient
 
 
 class Run(NamedTuple):

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from oarlock.op_registry import dtypes, introspection
+from oarlock.op_registry import dtypes, expressions, introspection
+from oarlock.op_registry.expressions import Algebra as Algebra
 from oarlock.op_registry.op import Op
-from oarlock.op_registry.schema import Expr, Param, Schema
+from oarlock.op_registry.schema import Param, Schema
 
 Values = dict[str, Any]
 """Arguments or outputs by name, in the schema's order. A list of tensors is a list."""
@@ -102,24 +102,6 @@ def is_void(schema: Schema, output: Param, arguments: Mapping[str, Any]) -> bool
     return model is not None and arguments[model.name] is None
 
 
-class Algebra(NamedTuple):
-    """What a framework's symbolic sizes need in place of Python's, which would fix their values."""
-
-    min: Callable[[Any, Any], Any]
-    max: Callable[[Any, Any], Any]
-    broadcast: Callable[[Shape, Shape], Any]
-
-
-_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "//": operator.floordiv,
-    "%": operator.mod,
-    "item": operator.getitem,
-}
-
-
 class Symbols:
     """Evaluates a schema's shapes over symbolic sizes.
 
@@ -129,17 +111,20 @@ class Symbols:
     def __init__(self, schema: Schema, arguments: Mapping[str, Any], algebra: Algebra) -> None:
         self._schema = schema
         self._arguments = arguments
-        self._folds = {**_ARITHMETIC, **algebra._asdict()}
-        self._sizes: dict[str, Any] = {}
+        self._algebra = algebra
         self._dtypes: dict[str | None, str | None] = {}
+        shapes = {}
         for param in schema.inputs:
             value = arguments[param.name]
             if param.kind == "dtype" and value is not None:
                 self._dtypes[param.variable] = dtypes.parse(value)
             for _, spec in leaves({param.name: value}, Spec):
                 self._dtypes[param.variable] = spec.dtype
-            for shape in self._shapes(param):
-                self._bind(param.dims or (), shape)
+            if value is not None and param.kind in ("tensor", "shape"):
+                shapes[param.name] = (
+                    self._shapes(param) if param.is_list else self._shapes(param)[0]
+                )
+        self._bindings = expressions.bind_call(schema, {**arguments, **shapes})
 
     def dtype(self, output: Param) -> str | None:
         """None if the call leaves its variable unbound."""
@@ -154,9 +139,8 @@ class Symbols:
         if model is not None:
             specs = [Spec(shape, dtype) for shape in self._shapes(model)]
             return specs if output.is_list else specs[0]
-        sizes = [self._evaluate(dim) for dim in output.dims or ()]
-        pieces = [tuple(size) if isinstance(size, tuple) else (size,) for size in sizes]
-        return Spec(sum(pieces, ()), dtype)
+        shape = expressions.shape_of(output, self._bindings, self._schema.params, self._algebra)
+        return Spec(shape, dtype)
 
     def _shapes(self, param: Param) -> list[Shape]:
         value = self._arguments[param.name]
@@ -167,34 +151,3 @@ class Symbols:
             return [tuple(item) for item in items]
         # A `host` vector may be a list of ints.
         return [(len(item),) if isinstance(item, list) else item.shape for item in items]
-
-    def _bind(self, dims: tuple[Expr, ...], shape: Shape) -> None:
-        groups = [dim.op for dim in dims if dim.op in ("group", "broadcast")]
-        if groups not in ([], ["group"]):
-            return
-        in_group = len(shape) - len(dims) + 1
-        for dim in dims:
-            taken = in_group if dim.op == "group" else 1
-            if dim.op in ("dim", "group"):
-                self._sizes.setdefault(dim.value, shape[0] if dim.op == "dim" else shape[:taken])
-            shape = shape[taken:]
-
-    def _evaluate(self, expr: Expr) -> Any:
-        args = [self._evaluate(arg) for arg in expr.args]
-        match expr.op:
-            case "const":
-                return expr.value
-            case "dim" | "group":
-                return self._sizes[expr.value]
-            case "attribute":
-                return self._arguments[expr.value]
-            case "index":
-                return self._arguments[expr.value][args[0]]
-            case "len":
-                return len(self._arguments[expr.value])
-            case "rank":
-                [param] = [param for param in self._schema.inputs if param.name == expr.value]
-                return len(self._shapes(param)[0])
-            case "neg":
-                return -args[0]
-        return functools.reduce(self._folds[expr.op], args)

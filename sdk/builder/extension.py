@@ -108,9 +108,11 @@ class build_ext(setuptools_build_ext):
             _untie_from_python(wheel)
 
     def get_source_files(self) -> list[str]:
-        """What an sdist needs: also the headers that lie inside the project."""
+        """What an sdist needs: also the headers and shape rules that lie inside the project."""
         texts = {path: text for x in self._ops for path, text in includes.scan(x._recipe()).items()}
         paths = [os.path.relpath(path) for path, text in texts.items() if text is not None]
+        rules = (prebuilt.shape_rules_file(x._recipe()) for x in self._ops)
+        paths += map(os.path.relpath, filter(None, rules))
         return super().get_source_files() + [x for x in paths if not x.startswith(os.pardir)]
 
     def get_outputs(self) -> list[str]:
@@ -130,7 +132,7 @@ class build_ext(setuptools_build_ext):
         ]
 
     def _bundled(self, extension: OpExtension) -> list[str]:
-        """The shared libraries that came along, which only a build tells."""
+        """The shared libraries and shape rules that came along, which only a build tells."""
         folder = self._folder(extension, self.inplace)
         manifest = os.path.join(folder, extension.name + prebuilt.MANIFEST_SUFFIX)
         paths = prebuilt.files_of(manifest) if os.path.exists(manifest) else []

@@ -6,6 +6,7 @@ shared libraries that they need lie beside them, unless they are the system's or
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import warnings
@@ -29,6 +30,7 @@ from oarlock.op_registry.library import Library, open_library
 
 FORMAT_VERSION = 1
 MANIFEST_SUFFIX = ".oarlock.json"
+_RULES_SUFFIX = "_shapes.py"
 
 _File = tuple[str, bytes]
 
@@ -51,6 +53,7 @@ class _Manifest(NamedTuple):
     """The paths of the shared libraries that came along."""
     installed: Sequence[str] = ()
     """The places of those that did not."""
+    shape_rules: str | None = None
 
 
 def targets_for(recipe: Recipe) -> list[str]:
@@ -87,6 +90,9 @@ def write_libraries(outputs: Sequence[tuple[Recipe, str]], *, notice: bool = Fal
         code = {name: _contents(found[Job(recipe, x)].path) for x, name in targets.items()}
         libraries, places = _libraries_for(toolchain, recipe, code.values())
         manifest |= {"libraries": list(libraries), "installed": places}
+        if rules := shape_rules_file(recipe):
+            manifest["shape_rules"] = name = recipe.name + _RULES_SUFFIX
+            libraries = {**libraries, name: (rules, _contents(rules))}
         for name, (path, data) in libraries.items():
             # The user's own file may be in the folder already.
             if os.path.realpath(path) != os.path.realpath(os.path.join(folder, name)):
@@ -96,7 +102,8 @@ def write_libraries(outputs: Sequence[tuple[Recipe, str]], *, notice: bool = Fal
         with replacing_together() as replace:
             replace(os.path.join(folder, manifest_name)).write(text.encode())
             for name, data in code.items():
-                replace(os.path.join(folder, name), 0o777).write(data)
+                mode = 0o666 if name.endswith(_RULES_SUFFIX) else 0o777
+                replace(os.path.join(folder, name), mode).write(data)
 
 
 def _libraries_for(
@@ -112,6 +119,18 @@ def _libraries_for(
     names = [name for data in code for name in dynamic_section.needs_of(data).libraries]
     places: set[str] = set()
     return bundling.bundle(names, folders, places), sorted(places)
+
+
+def shape_rules_file(origin: object) -> str | None:
+    """The `NAME_shapes.py` beside a recipe's sources, or the one that came with a built library."""
+    if isinstance(origin, Recipe):
+        stems = [os.path.splitext(source)[0] for source in origin.sources]
+        stems.append(os.path.join(os.path.dirname(origin.sources[0]), origin.name))
+        return next(filter(os.path.isfile, (stem + _RULES_SUFFIX for stem in stems)), None)
+    with contextlib.suppress(OSError, ValueError):  # It may be gone since it was loaded.
+        if isinstance(origin, str) and (os.path.isdir(origin) or origin.endswith(MANIFEST_SUFFIX)):
+            return _read_manifest(_manifest_in(origin)).shape_rules
+    return None
 
 
 def open_built(path: str, name: str | None = None) -> Library:
@@ -201,7 +220,8 @@ def files_of(path: str) -> list[str]:
     if not (os.path.isdir(path) or path.endswith(MANIFEST_SUFFIX)):
         return [path]
     manifest = _read_manifest(file := _manifest_in(path))
-    return [file, *manifest.paths.values(), *manifest.libraries]
+    rules = filter(None, [manifest.shape_rules])
+    return [file, *manifest.paths.values(), *manifest.libraries, *rules]
 
 
 def _manifest_in(path: str) -> str:
@@ -234,6 +254,8 @@ def _read_manifest(path: str) -> _Manifest:
         libraries = [os.path.join(folder, name) for name in manifest.get("libraries", ())]
         places = list(map(os.fspath, manifest.get("installed", ())))
         read = read._replace(libraries=libraries, installed=places)
+        if rules := manifest.get("shape_rules"):
+            read = read._replace(shape_rules=os.path.join(folder, rules))
         if "cuda" not in paths:
             return read
         fingerprint, has_ops = str(manifest["cuda"]["fingerprint"]), manifest["cuda"]["ops"]

@@ -88,9 +88,9 @@ class OddGraph:
             for param, x in node.inputs.items()
         }
         # The one exception that docs/passes.md makes.
-        if arguments.get("allowzero") is False and node.inputs["shape"] not in self.graph.constants:
-            if 0 in arguments["shape"] and not arguments["x"].size:
-                raise Refused
+        copies = arguments.get("allowzero") is False and 0 in arguments["shape"]
+        if copies and node.inputs["shape"] not in self.graph.constants and not arguments["x"].size:
+            raise Refused
         op = ol.registry[node.op]
         planned = next(iter(op._handle.infer(arguments).values()))
         if isinstance(planned, tuple) and np.prod(planned[0], dtype=float) > MOST_ELEMENTS:

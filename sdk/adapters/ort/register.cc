@@ -153,10 +153,7 @@ void add_inputs(Overload& overload, std::vector<DType> bound) {
 void add_outputs(Overload& overload, const std::vector<DType>& bound) {
   const std::vector<int>& outputs = overload.signature->outputs;
   const std::vector<Param>& params = overload.signature->schema().params;
-  const auto dtype = [&](int i) {
-    const Param& param = params[i];
-    return param.variable < 0 ? param.dtype : param.dtype_given(bound[param.variable]);
-  };
+  const auto dtype = [&](int i) { return params[i].dtype_given(bound.data()); };
   const auto required = [&](int i) { return !params[i].saved && !params[i].optional; };
   for (auto next = outputs.begin(); next != outputs.end(); ++next) {
     const bool typed = dtype(*next) != DType::kAny;
@@ -174,8 +171,13 @@ void add_outputs(Overload& overload, const std::vector<DType>& bound) {
   }
 }
 
+bool has_optional_input(const Signature& signature) {
+  const auto is_optional = [&](int i) { return signature.schema().params[i].optional; };
+  return std::any_of(signature.inputs.begin(), signature.inputs.end(), is_optional);
+}
+
 // Never destroyed, nor is this code unloaded: a session may outlive the options that hold it.
-OrtCustomOpDomain* make_domain() {
+OrtCustomOpDomain* make_domain(bool infers_with_absent_inputs) {
   const EmbeddedLibrary embedded = open_embedded_library();
   auto* domain =
       get<OrtCustomOpDomain*>(CreateCustomOpDomain, embedded.library->identity().name.c_str());
@@ -187,6 +189,9 @@ OrtCustomOpDomain* make_domain() {
       Overload& overload = *new Overload{callbacks(), &signature};
       add_inputs(overload, bound);
       add_outputs(overload, bound);
+      if (!infers_with_absent_inputs && has_optional_input(signature)) {
+        overload.InferOutputShapeFn = nullptr;
+      }
       check(CustomOpDomain_Add(domain, &overload));
     }
   }
@@ -209,7 +214,8 @@ extern "C" [[gnu::visibility("default")]] Status RegisterCustomOps(OrtSessionOpt
       core::fail(Fault::kLibrary, "Oarlock's ops need ONNX Runtime 1.", kApiVersion,
                  " or later, and this is ", base->GetVersionString());
     }
-    check(AddCustomOpDomain(options, core::lazy_static([] { return make_domain(); })));
+    const auto make = [&] { return make_domain(base->GetApi(kInfersWithAbsentInputs)); };
+    check(AddCustomOpDomain(options, core::lazy_static(make)));
   });
 }
 

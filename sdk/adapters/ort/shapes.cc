@@ -45,11 +45,7 @@ class Inference {
     }
   }
 
-  DType dtype(int param) const {
-    const Param& declared = call_.schema.params[param];
-    return declared.variable < 0 ? declared.dtype
-                                 : declared.dtype_given(call_.dtypes[declared.variable]);
-  }
+  DType dtype(int param) const { return call_.schema.params[param].dtype_given(call_.dtypes); }
 
   // Nothing if even its rank isn't known.
   std::optional<Shape> shape(int param) const {
@@ -94,17 +90,12 @@ class Inference {
   }
 
   void bind(const Param& param, const Shape& shape) {
-    const int64_t in_group = int64_t(shape.size()) - int64_t(param.dims.size()) + param.has_group;
-    if (param.has_group ? in_group < 0 : in_group != 0) return;
-    auto next = shape.begin();
-    for (const Expr& expr : param.dims) {
-      const Shape given(next, next + (expr.op == Expr::kGroup ? in_group : 1));
-      next += given.size();
-      if (expr.op != Expr::kDim && expr.op != Expr::kGroup) continue;
-      Shape& bound = bound_.try_emplace({expr.op, expr.index}, given).first->second;
-      if (bound.size() != given.size()) continue;
+    param.match(shape.size(), [&](const Expr& name, int64_t first, int64_t count) {
+      const Shape given(shape.begin() + first, shape.begin() + first + count);
+      Shape& bound = bound_.try_emplace({name.op, name.index}, given).first->second;
+      if (bound.size() != given.size()) return;
       std::transform(bound.begin(), bound.end(), given.begin(), bound.begin(), better);
-    }
+    });
   }
 
   // To the core's evaluator, a dim or a group that is left unbound is absent.

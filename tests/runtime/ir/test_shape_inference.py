@@ -10,8 +10,8 @@ from odd_graphs import WORLDS, OddGraph
 from random_graphs import Maker
 
 from oarlock import runtime as rt
+from oarlock import sizes
 from oarlock.builtin_ops import catalog
-from oarlock.runtime.ir import sizes
 from oarlock.runtime.ir.schemas import schema_of
 from oarlock.runtime.passes import optimize
 from oarlock.runtime.passes.editing import Editor

@@ -1,0 +1,64 @@
+"""Shape rules for shapes.cc."""
+
+import math
+from typing import Any
+
+from oarlock.sizes import UNKNOWN, Shape, is_known
+
+
+def reshape(x: Shape, shape: Shape, allowzero: bool) -> Shape:
+    count = UNKNOWN if x is UNKNOWN else math.prod(x)
+    if len(shape) == 1 and count is not UNKNOWN and not is_known(shape):
+        return (count,)
+    y = [n if allowzero else _unless_zero(n, x, i, count) for i, n in enumerate(shape)]
+    is_open = [is_known(n) and n == -1 for n in y]
+    if any(is_open):
+        rest = math.prod(n for n, skipped in zip(y, is_open, strict=True) if not skipped)
+        y[is_open.index(True)] = count // rest
+    return y
+
+
+def _unless_zero(size: Any, x: Shape, axis: int, count: Any) -> Any:
+    """A 0 stands for the size that `x` has there. A factor of `count` is 0 only if that is."""
+    if is_known(size):
+        return size or x[axis]
+    if x is UNKNOWN or size is UNKNOWN:
+        return UNKNOWN
+    is_safe = axis >= len(x) or x[axis] is size or count // size is not UNKNOWN
+    return size if is_safe else UNKNOWN
+
+
+def squeeze(x: Shape, axes: Shape) -> Shape:
+    if axes is None:
+        return [n for n in x if n != 1] if is_known(x) else UNKNOWN
+    if not is_known(axes):
+        return [UNKNOWN] * (len(x) - len(axes))
+    dropped = {range(len(x))[axis] for axis in axes}
+    return [n for i, n in enumerate(x) if i not in dropped]
+
+
+def expand_dims(x: Shape, axes: Shape) -> Shape:
+    y, rank = list(x), len(x) + len(axes)
+    if not is_known(axes):
+        return [UNKNOWN if x else 1] * rank
+    for axis in sorted(range(rank)[axis] for axis in axes):
+        y.insert(axis, 1)
+    return y
+
+
+def flatten(x: Shape, start: int, stop: int | None) -> Shape:
+    start, stop, _ = slice(start, stop).indices(len(x))
+    return (*x[:start], math.prod(x[start:stop]), *x[max(start, stop) :])
+
+
+def shape(x: Shape, start: int, stop: int | None) -> Shape:
+    return (UNKNOWN if x is UNKNOWN else len(x[start:stop]),)
+
+
+def full(shape: Shape) -> Shape:
+    return shape
+
+
+def arange(start: Any, stop: Any, step: Any) -> Shape:
+    is_count = is_known((start, step)) and start == 0 and step in (None, 1)
+    return (stop if is_count and not is_known(stop) else UNKNOWN,)
