@@ -124,7 +124,8 @@ def test_without_oarlock_the_import_and_the_build_say_what_is_missing(use, proje
 
 
 def test_a_tool_that_makes_its_own_python_builds_an_sdist_with_the_headers(project, tmp_path):
-    run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, cwd=project)
+    build = [sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path]
+    run(*build, cwd=project, PATH=os.defpath)  # so that the `oarlock` command is not found
     with tarfile.open(tmp_path / "squash-0.1.0.tar.gz") as archive:
         names = {os.path.basename(name) for name in archive.getnames()}
     assert {"squash.cc", "extra.h", "build_backend.py", "squash_ref.py"} <= names
