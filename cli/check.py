@@ -1,4 +1,4 @@
-"""Holds every variant of a library's ops, and their gradients, against their numpy references."""
+"""Compares every variant of a library's ops, and their gradients, with their numpy references."""
 
 from __future__ import annotations
 

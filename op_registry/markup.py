@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from html import escape
 
-# Jupyter typesets what stands between two dollar signs, except under these classes.
+# Jupyter typesets what is between two dollar signs, except under these classes.
 _NO_MATHS = "tex2jax_ignore mathjax_ignore"
 _ALARM = "color: #d33; font-weight: bold"
 

@@ -75,7 +75,7 @@ HostArray make_up_input(const oarlock_spec& spec, const Sizes& sizes) {
   return made_up(capi::dtype_of(spec.type), shape);
 }
 
-// The sizes of an input that is given, by a file or a whole shape, hold for the dims of those names
+// The sizes of an input that is given, by a file or a whole shape, apply to the dims of those names
 // in the others.
 void note_sizes(const oarlock_spec& spec, const std::vector<int64_t>& shape, const Options& options,
                 Sizes& sizes) {

@@ -84,9 +84,9 @@ std::unique_ptr<Call> resized(const Call& given, const Extents& extents) {
 }
 
 // Sizes to try in place of one: odd ones first, then ever rounder ones, for `n % 8 == 0`.
-Shape sizes_near(int64_t size, int turn) {
+Shape sizes_near(int64_t size, int nth) {
   const int64_t odd = (size - 2) | 1;
-  Shape sizes{odd - 2 * turn, odd, odd + 4};
+  Shape sizes{odd - 2 * nth, odd, odd + 4};
   for (int64_t step = 1; step <= 256; step *= 2)
     sizes.insert(sizes.end(), {size - step, size + step});
   int64_t top = 1;
@@ -149,10 +149,10 @@ Extents ragged_extents(const core::Op& op, const Call& given, const Accepts& acc
   const std::string key = key_of(op, given);
   const Extents first = extents_of(given);
   Extents best = first;
-  int turn = 0;
+  int nth = 0;
   const auto move = [&](int64_t size, const auto& set) {
     int refusals = 0;
-    for (const int64_t other : sizes_near(size, turn++)) {
+    for (const int64_t other : sizes_near(size, nth++)) {
       Extents moved = best;
       set(moved, other);
       std::unique_ptr<Call> call;

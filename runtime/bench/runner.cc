@@ -62,7 +62,7 @@ std::string_view contents(const core::Tensor& tensor, bool bounded = false) {
   return {static_cast<const char*>(tensor.data), static_cast<size_t>(bytes)};
 }
 
-bool guards_hold(const core::Tensor& tensor, char poison) {
+bool guards_intact(const core::Tensor& tensor, char poison) {
   const char* data = static_cast<const char*>(tensor.data);
   const auto is_intact = [&](const char* guard) {
     return std::string_view(guard, kGuardBytes).find_first_not_of(poison) == std::string::npos;
@@ -176,7 +176,7 @@ bool Runner::is_right(const Ready& ready) {
     launch_poisoned(ready, poison);
     for (const Output& output : outputs_) {
       const core::Tensor& tensor = *output.tensor;
-      if (!guards_hold(tensor, poison) || (output.bounded && tensor.length < 0) ||
+      if (!guards_intact(tensor, poison) || (output.bounded && tensor.length < 0) ||
           !agree(tensor.type, contents(tensor, output.bounded), output.expected)) {
         return false;
       }
@@ -188,7 +188,7 @@ bool Runner::is_right(const Ready& ready) {
 bool Runner::returns(const core::Choice& choice, const Runner& other) {
   const auto run = [&]() -> Screening {
     launch_poisoned(make_ready(choice), 0);
-    const auto is_intact = [](const Output& output) { return guards_hold(*output.tensor, 0); };
+    const auto is_intact = [](const Output& output) { return guards_intact(*output.tensor, 0); };
     return {
         std::all_of(outputs_.begin(), outputs_.end(), is_intact) ? Verdict::kOk : Verdict::kWrong,
         0};
@@ -211,7 +211,7 @@ Screening Runner::screen(const core::Choice& choice) {
   });
 }
 
-bool is_crowded(int threads) {
+bool is_busy(int threads) {
   const auto lacks_cores = [threads] {
     const Clock::time_point start = Clock::now();
     std::vector<std::future<double>> spinners;

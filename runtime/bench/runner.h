@@ -64,8 +64,8 @@ class Runner {
   double reference_seconds_ = 0;
 };
 
-// Whether other programs keep that many threads from having a core each, twice running.
-bool is_crowded(int threads);
+// Whether other programs keep that many threads from having a core each, twice in a row.
+bool is_busy(int threads);
 
 double seconds_since(runtime::Clock::time_point start);
 

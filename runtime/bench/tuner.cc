@@ -23,8 +23,8 @@ constexpr size_t kMostSettings = 1024;  // of one variant
 constexpr double kScreeningShare = 0.7;
 // A variant that is this much slower than the leader at its defaults has its other settings last.
 constexpr double kHopeless = 2;
-// A caller does the chunks of helpers that get no core, so crowding alone stays under this gap.
-constexpr double kCrowdedGap = 1.5;
+// A caller does the chunks of helpers that get no core, so load alone stays under this gap.
+constexpr double kBusyGap = 1.5;
 
 struct Candidate {
   Choice choice;
@@ -156,8 +156,8 @@ class Search {
     screen_all(kScreeningShare * budget);
     outcome_.untuned_failed = right_.empty();
     if (right_.empty()) return;
-    // Fewer threads win on a crowded machine, which says nothing about the idle one.
-    const double handicap = cap_ > 1 && is_crowded(cap_) ? kCrowdedGap : 1;
+    // Fewer threads win on a busy machine, which says nothing about the idle one.
+    const double handicap = cap_ > 1 && is_busy(cap_) ? kBusyGap : 1;
     const double end = std::max(budget, seconds_since(start_) + (1 - kScreeningShare) * budget);
     const auto factor = [&](size_t i) { return right_[i].threads < cap_ ? handicap : 1; };
     for (size_t i = 0; i < right_.size(); ++i) seconds_[i] *= factor(i);

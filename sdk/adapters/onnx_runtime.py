@@ -34,7 +34,7 @@ def onnxruntime_library(library: Library | Op | ModuleType, path: StrPath | None
     """The path of a custom-op library, for `SessionOptions.register_custom_ops_library`.
 
     It offers the library's ops in the domain of the library's name. An op or a plugin's package
-    stands for its library. The file holds every CPU target, and needs neither Oarlock nor Python.
+    means its library. The file holds every CPU target, and needs neither Oarlock nor Python.
     It is written to `path`, or else to a folder of the cache that is never evicted or cleared.
     """
     wanted = _ops_of(library)

@@ -7,7 +7,7 @@
 
 SLOT covers what is known before a build: the command lines, the ABI version and the sources.
 KEY covers what only the build tells: the compiler and every other file that it read. An entry
-appears by one rename and never changes, so a path stands for one piece of code for good.
+appears by one rename and never changes, so a path always means the same code.
 """
 
 from __future__ import annotations
@@ -127,7 +127,7 @@ def find(toolchain: Toolchain, slot: str, known: Contents) -> Built | None:
             manifest = json.loads(files.read(os.path.join(entry.path, MANIFEST)) or b"")
             path = os.path.join(entry.path, manifest["file"])
             if (
-                _holds(manifest, toolchain, known)
+                _is_current(manifest, toolchain, known)
                 and hashing.file_digest(path) == manifest["digest"]
             ):
                 mark_used(entry.path)
@@ -142,7 +142,7 @@ def _last_use(entry: os.DirEntry[str]) -> int:
         return 0
 
 
-def _holds(manifest: dict[str, Any], toolchain: Toolchain, known: Contents) -> bool:
+def _is_current(manifest: dict[str, Any], toolchain: Toolchain, known: Contents) -> bool:
     if any(_digest(path, known) != digest for path, digest in manifest["own"].items()):
         return False
     if toolchain.command:

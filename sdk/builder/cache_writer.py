@@ -28,7 +28,7 @@ _ENTRY = re.compile(
     rf"|failures-\d/[^/]+-{_DIGEST}/(repro_[0-9a-f]{{12}}\.py|(cpu|cuda|cudasim)-\d+-.*\.json)"
 )
 _FILE_NAMES = {
-    "files": r"(?!.*\.onnxruntime\.so$).*",  # Its path was handed out.
+    "files": r".*",
     "graphs": rf"files\.json|{_DIGEST}(-[0-9a-f]{{8}})?\.oarlock",
 }
 

@@ -1,4 +1,4 @@
-"""Finds the user's own headers by reading `#include` lines, whatever `#if` they stand under.
+"""Finds the user's own headers by reading `#include` lines, whatever `#if` they are under.
 
 The compiler's own list is exact, but holds for one target, and leaves out the places where it
 looked in vain. This one is the same for every target, and has them.

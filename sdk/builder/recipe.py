@@ -209,6 +209,8 @@ def anchor_flags(flags: Iterable[str]) -> tuple[str, ...]:
     result: list[str] = []
     for option, value in parse_flags(response_files.expand(flags)):
         if not option:
+            if value.startswith("@") and not (result and result[-1].startswith("-X")):
+                raise ValueError(f"the response file {absolute(value[1:])} does not exist")
             is_object = not value.startswith("-") and is_file_name(value) and os.path.isfile(value)
             result.append(absolute(value) if is_object else value)
         elif option in FORCED_INCLUDES:

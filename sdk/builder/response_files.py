@@ -54,7 +54,7 @@ def _read(path: str, reading: tuple[str, ...]) -> Iterator[str]:
 
 
 def _split(text: str) -> Iterator[str]:
-    """gcc's syntax: white space parts words, quotes join them, and a backslash escapes anywhere."""
+    """gcc's syntax: spaces separate words, quotes join them, and a backslash escapes anywhere."""
     word, quote, characters = "", "", iter(text + " ")
     for character in characters:
         if character == "\\":

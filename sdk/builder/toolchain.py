@@ -31,7 +31,7 @@ MACHINE = os.uname().machine
 
 DEFAULT_COMPILERS = ("c++", "g++", "clang++")
 OLDEST_VERSIONS = {"gcc": 11, "clang": 12}  # The first to know -march=x86-64-v3.
-# These also stand on the PATH under a compiler's name, and then run the next one of that name.
+# These also appear on the PATH under a compiler's name, and then run the next one of that name.
 LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
 # What the compiler itself reads from the environment.
 SEARCH_PATHS = (
@@ -93,7 +93,7 @@ def get_include() -> str:
 
 
 def current_toolchain(compiler: str = "") -> Toolchain:
-    """What CXX, CXXFLAGS and LDFLAGS say now. `compiler` stands in for CXX."""
+    """What CXX, CXXFLAGS and LDFLAGS say now. `compiler` replaces CXX."""
     setting = compiler or os.environ.get("CXX", "").strip()
     words = list(response_files.expand(split_words("CXX", setting)))
     if not words:

@@ -1,13 +1,13 @@
-"""The tuner: finds an op's fastest right candidate for this device, and records it.
+"""The tuner: finds an op's fastest correct candidate for this device, and records it.
 
-| step | modules |
+| job | modules |
 |---|---|
-| what to try, and on what | `candidates`, `inputs`, `sizes` |
-| trying one, in a child process | `runner`, `stopwatch`, `verdicts` |
-| choosing | `logbook`, `model`, `search` |
-| `ol.tune` | `tuning`, `session`, `records`; on a cluster, `remote` |
+| `ol.tune` | `tuning`, `session`, `records`; on a cluster, `dask_tuning` |
 | `oarlock bench` | `comparison` |
-| telling the user | `result`, `page`, `plot` |
+| what to try, and on which arguments | `candidates`, `inputs`, `sizes` |
+| verifying and timing one candidate | `measuring/` |
+| choosing among them | `search/` |
+| the report, as text and as a page | `result`; `page`, `plot` |
 
 The child process imports this package, so this file imports nothing.
 """

@@ -40,7 +40,7 @@ class NodeUse(NamedTuple):
     varying: frozenset[str]
     """The tensor parameters that are not constants. What depends on none is prepared only once."""
     variant: str
-    """The name of the one that runs now. For constants, one that prepares stands in for default."""
+    """The name of the one that runs now. For constants, one that prepares replaces default."""
 
 
 def for_node(candidates: list[Candidate], node: NodeUse) -> list[Candidate]:

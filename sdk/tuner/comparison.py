@@ -29,7 +29,7 @@ BUDGET_SECONDS = 2.0
 REFERENCE = "numpy"
 TUNED = "tuned"
 
-_TURNS, _ROUNDS = 5, 5
+_ALTERNATIONS, _ROUNDS = 5, 5
 # Longer than BLAS's threads spin after the reference's last call.
 _PAUSE_SECONDS = 0.1
 # Each of the two arrays that are copied: well above a core's share of any cache.
@@ -89,14 +89,14 @@ class Comparison:
 def compare(
     op: Op, arguments: Arguments, budget: float, progress: Progress = lambda *_: None
 ) -> Comparison:
-    """Verifies each variant, then times them and the reference in turns, within the budget."""
+    """Verifies each variant, then times them and the reference alternately, within the budget."""
     budget = checked_budget("bench", budget)
     with Runner(op, arguments, find_reference(op), budget) as runner:
         contenders, log = _contenders(op, arguments), SampleLog(runner)
         for candidate in contenders.values():
             with log.trying(candidate):
                 runner.verify(candidate)
-        if runner.is_crowded(inputs.thread_cap(op)):
+        if runner.is_busy(inputs.thread_cap(op)):
             runner.notes.append("other programs are using the CPUs, so these times may be too long")
         deadline = runner.now() + budget
 
@@ -104,8 +104,8 @@ def compare(
             return itertools.takewhile(lambda i: not i or runner.now() < deadline, range(most))
 
         reference, changed = [], timing_worker.changed_by(op)
-        for turn in up_to(_TURNS):
-            progress(op.name, turn / _TURNS)
+        for done in up_to(_ALTERNATIONS):
+            progress(op.name, done / _ALTERNATIONS)
             time.sleep(_PAUSE_SECONDS)
             for _ in up_to(_ROUNDS):
                 log.time_round(log.samples)

@@ -35,7 +35,7 @@ def tune_on_fleet(
         find_reference(op)  # Imports what it needs, so that this is packed too.
     packed = shipment.pack(introspection.library_of(op), reference_files(op))
     pickled = shipment.pickle_function(reference)
-    task = functools.partial(_tune_there, packed, op.__name__, arguments, pickled, budget, node)
+    task = functools.partial(_tune_on_worker, packed, op.__name__, arguments, pickled, budget, node)
     with cluster.connected(client) as connection:
         jobs = [
             cluster.Job(device, functools.partial(task, cap), exclusive=True)
@@ -67,7 +67,7 @@ def _caps(device: cluster.Device) -> list[int]:
     return [own]
 
 
-def _tune_there(
+def _tune_on_worker(
     packed: shipment.Shipment,
     name: str,
     arguments: Arguments,

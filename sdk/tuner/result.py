@@ -59,7 +59,7 @@ class Result:
     gain: float
     """How many times as fast `best` ran as the untuned choice, on fresh samples."""
     seconds: float
-    """What the tuning took, builds aside."""
+    """What the tuning took, without the builds."""
     notes: list[str]
     record: str | None
     """The line for the tuning file. None if nothing was settled."""
@@ -83,14 +83,14 @@ class Result:
         if self.best is None:
             return "FAILED: no candidate is right"
         choice = f"{self.best.label} on {count(self.best.threads, 'thread')}"
-        standing = self._standing()
+        word = self._status_word()
         if self.best == self.trials[0]:
-            return f"{standing}: {choice}, the untuned choice"
+            return f"{word}: {choice}, the untuned choice"
         if self.trials[0].status != "ok":
-            return f"{standing}: {choice}; the untuned choice failed ({self.trials[0].status})"
-        return f"{standing}: {choice}, {self.gain:.2f}x as fast as untuned"
+            return f"{word}: {choice}; the untuned choice failed ({self.trials[0].status})"
+        return f"{word}: {choice}, {self.gain:.2f}x as fast as untuned"
 
-    def _standing(self) -> str:
+    def _status_word(self) -> str:
         """What the timings allow the choice to be called."""
         if self.record is None:
             return "undecided"
@@ -126,7 +126,7 @@ class Result:
         rows = [["candidate", "threads", "time", "samples", ""]]
         for trial in self.leaders():
             is_tie = self.best and trial.seconds < self.best.seconds <= TIE * trial.seconds
-            marks = [self._standing()] if trial == self.best else ["tie"] if is_tie else []
+            marks = [self._status_word()] if trial == self.best else ["tie"] if is_tie else []
             marks += ["untuned"] * (trial == self.trials[0])
             cells = str(trial.threads), duration(trial.seconds), str(trial.samples)
             rows.append([trial.label, *cells, ", ".join(marks)])

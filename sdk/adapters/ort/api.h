@@ -1,6 +1,6 @@
 // The part of ONNX Runtime's C API that we call, since its wheels have no header. That API is a
 // table of functions which only grows at its end, so a function is known by its index.
-// tests/sdk/adapters/ort_api.cc holds all of this against the real header.
+// tests/sdk/adapters/ort_api.cc compares all of this with the real header.
 #pragma once
 
 #include <cstddef>
@@ -19,8 +19,10 @@ struct OrtValue;
 
 namespace oarlock::ort {
 
-// Before 1.24, shape inference crashes on a node with an absent input.
-inline constexpr uint32_t kApiVersion = 24;
+// The first release that runs with numpy 2.
+inline constexpr uint32_t kApiVersion = 19;
+// Before this one, shape inference crashes on a node with an absent input.
+inline constexpr uint32_t kInfersWithAbsentInputs = 24;
 // The one in which OrtCustomOp ended where CustomOp does.
 inline constexpr uint32_t kCustomOpVersion = 17;
 

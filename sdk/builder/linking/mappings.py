@@ -31,7 +31,7 @@ _MAP_FAILED = c_void_p(-1).value
 # By the loader's handle, the digest of each library that runs from a copy.
 _digests: dict[int, str] = {}
 _moving = locks.WorkLock()
-# By their digests, the files in memory that stand in for a cache that cannot be used.
+# By their digests, the files in memory that replace a cache that cannot be used.
 _in_memory: dict[str, str] = {}
 
 

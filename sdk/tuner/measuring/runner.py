@@ -67,7 +67,7 @@ class Runner:
         budget: float,
         varying: frozenset[str] | None = None,
     ):
-        """Builds the targets that are missing. `budget` scales its patience.
+        """Builds the targets that are missing. `budget` scales the time limits.
 
         With `varying`, calls are timed as a graph's node whose other arguments are constants.
         """
@@ -102,8 +102,8 @@ class Runner:
         """The clock that budgets are counted on."""
         return time.monotonic()
 
-    def is_crowded(self, threads: int) -> bool:
-        """Whether other programs keep that many threads from having a core each, twice running."""
+    def is_busy(self, threads: int) -> bool:
+        """Whether other programs keep that many threads from having a core each, twice in a row."""
         with ThreadPoolExecutor(threads) as pool:
             return all(
                 statistics.mean(pool.map(_share_of_a_core, [_SPIN_SECONDS] * threads)) < 0.85
@@ -111,7 +111,7 @@ class Runner:
             )
 
     def verify(self, candidate: Candidate) -> None:
-        """Holds what a plain call gives against the reference."""
+        """Compares the results of a plain call with the reference."""
         if not self._verdicts:
             raise Failed("unverified", self.notes[-1])
         self._verify(0, replace(_run_of(candidate), unwanted=self._saved))
@@ -140,7 +140,7 @@ class Runner:
             self._add_input(arguments)
         except oracle.TooSlow:
             self.reference = None
-            self.notes.append("the reference is too slow at this size, so default stood in for it")
+            self.notes.append("the reference is too slow at this size, so default replaced it")
             self._add_first_input(arguments)
         except (oracle.Rejected, oracle.Malformed) as error:
             if self.reference:
@@ -184,8 +184,8 @@ class Runner:
         taken = self.now() - start
         self._verdicts[index].require_right(reply["digest"], reply["results"])
         if not self._limit_is_measured:
-            patience = min(_HANG_FACTOR * taken, max(self._budget / 4, 4 * taken))
-            self._limit, self._limit_is_measured = max(patience, self._least_limit), True
+            limit = min(_HANG_FACTOR * taken, max(self._budget / 4, 4 * taken))
+            self._limit, self._limit_is_measured = max(limit, self._least_limit), True
 
     def _send_inputs(self) -> None:
         if not self._child_has_inputs:

@@ -58,7 +58,7 @@ def verify(index: int, run: Run, cpu_seconds: float, seconds: float, op: Op) -> 
     """One run on fresh, poisoned memory. Gives the results' digest, and them too if it is new."""
     arguments = _inputs[index]
     request = Request(Code(""), op.__name__, arguments, [run], cpu_seconds)
-    # The checker's own clock is far more patient with a kernel that sleeps.
+    # The checker's own clock allows a sleeping kernel far more time.
     alarm = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGALRM))
     alarm.start()
     try:

@@ -23,10 +23,10 @@ _MANY = 10
 
 
 class RunnerProtocol(Protocol):
-    """See `runner.Runner`. Tests of the statistics stand a simulated machine in for it."""
+    """See `runner.Runner`. Tests of the statistics replace it with a simulated machine."""
 
     def now(self) -> float: ...
-    def is_crowded(self, threads: int) -> bool: ...
+    def is_busy(self, threads: int) -> bool: ...
     def verify(self, candidate: Candidate) -> None: ...
     def vet(self, candidate: Candidate) -> None: ...
     def sample(self, candidate: Candidate, hopeless: float = ...) -> float: ...
@@ -44,7 +44,7 @@ class SampleLog:
         self.samples: dict[Candidate, list[float]] = {}
         """Of every candidate that was tried, in that order."""
         self.failures: dict[Candidate, Failed] = {}
-        self.is_crowded = False
+        self.is_busy = False
         """Whether other programs use the cores. Threads then get one each only by rare luck."""
         self._rounds: list[Round] = []
         self._runner = runner
@@ -58,13 +58,13 @@ class SampleLog:
         except Failed as failure:
             self.failures[candidate] = failure
 
-    def sound(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+    def passing(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """Those that have not failed."""
         return [x for x in candidates if x not in self.failures]
 
     def time_round(self, candidates: Iterable[Candidate]) -> Round:
         """A sample of each, in a new order, so that no slow spell keeps hitting the same one."""
-        times, order = {}, self.sound(candidates)
+        times, order = {}, self.passing(candidates)
         for candidate in self._rng.sample(order, len(order)):
             with self.trying(candidate) as samples:
                 times[candidate] = self._runner.sample(candidate)
@@ -75,7 +75,7 @@ class SampleLog:
     def seconds(self, candidate: Candidate) -> float:
         """The fastest sample, since noise only adds time; of many, the next, since one is luck.
 
-        For threads on a crowded machine it is the median, since any number may be luck.
+        For threads on a busy machine it is the median, since any number may be luck.
         """
         samples = self.samples[candidate]
         if self._may_be_lucky(candidate):
@@ -83,7 +83,7 @@ class SampleLog:
         return sorted(samples)[len(samples) >= _MANY]
 
     def _may_be_lucky(self, candidate: Candidate) -> bool:
-        return self.is_crowded and candidate.threads > 1
+        return self.is_busy and candidate.threads > 1
 
     def ahead_of(self, leader: Candidate, least_wins: int = 5) -> list[Candidate]:
         """Those that seem faster, by their times or in most shared rounds. The fastest first."""
@@ -94,7 +94,7 @@ class SampleLog:
         seconds, fastest = self.seconds(leader), min(self.samples[leader])
         ahead = [
             x
-            for x in self.sound(self.samples)
+            for x in self.passing(self.samples)
             if TIE * self.seconds(x) < seconds
             or (_BEYOND_LUCK * min(self.samples[x]) < fastest and not self._may_be_lucky(x))
             or sum(wins[x]) >= max(0.75 * len(wins[x]), least_wins)
@@ -107,7 +107,7 @@ class SampleLog:
         The noise is how far all repeated samples were from their candidate's fastest. `prior` adds
         that many quiet samples, and as many that were hit as hard as can be.
         """
-        fastest = {x: min(self.samples[x]) for x in self.sound(self.samples)}
+        fastest = {x: min(self.samples[x]) for x in self.passing(self.samples)}
         slowdowns = sorted(s / fastest[x] for x in fastest for s in sorted(self.samples[x])[1:])
         to_win = self.seconds(leader) / TIE
 

@@ -1,11 +1,11 @@
-"""Picks the fastest right candidate by a deadline, in four steps.
+"""Selects the fastest correct candidate by a deadline, in four steps.
 
 1. Screening verifies and times candidates once each, the most promising first.
-2. Successive halving times the faster ones in turns, and drops half of them at each stage.
+2. Successive halving times the faster ones alternately, and drops half of them at each stage.
 3. A review times again each loser that noise may have slowed, and each that seems faster than the
    leader. The race's choice is reviewed too, and is not settled while another seems faster.
-4. A final race, on fresh samples, holds the winner against the default and its other plainer
-   relatives. A plainer candidate is kept unless it loses by more than the noise.
+4. A final race, on fresh samples, compares the winner with the default and its other simpler
+   relatives. A simpler candidate is kept unless it loses by more than the noise.
 """
 
 from __future__ import annotations
@@ -42,8 +42,8 @@ _LOST, _LONG_SECONDS = 10.0, 0.03
 _MOST_RACES = 3
 # The final race and its review may each take this long, so that a tiny budget decides a clear case.
 _GRACE_SECONDS = 0.1
-# A caller does the chunks of helpers that get no core, so crowding alone stays under this gap.
-_CROWDED_GAP, _CROWDED_ROUNDS = 1.5, 5
+# A caller does the chunks of helpers that get no core, so load alone stays under this gap.
+_BUSY_GAP, _BUSY_ROUNDS = 1.5, 5
 
 
 class Proof(NamedTuple):
@@ -98,9 +98,9 @@ class Search:
         self._screen()
         ranking = self._halve()
         if self._default.threads > 1:
-            self.log.is_crowded = self._runner.is_crowded(self._default.threads)
+            self.log.is_busy = self._runner.is_busy(self._default.threads)
         races = 0
-        while ranking := self.log.sound(ranking):
+        while ranking := self.log.passing(ranking):
             leader = self._review(ranking[0], 1 if races else _REVIEWED)
             if not self._is_vetted(leader, at_any_time=leader != ranking[0]):
                 # Out of time, unless it has failed.
@@ -117,13 +117,13 @@ class Search:
                 ranking = [leader, *ranking]
                 continue
             choice = self._with_all_threads(
-                best, Choice(best, settled and self._stands(best), gain)
+                best, Choice(best, settled and self._is_settled(best), gain)
             )
             if choice.best not in self.log.failures:
                 return choice
         return Choice(None, True)
 
-    def _stands(self, best: Candidate) -> bool:
+    def _is_settled(self, best: Candidate) -> bool:
         """Whether none seems faster. The default has won no race, so none may be in doubt."""
         doubts = self.log.doubts(best, prior=0) if best == self._default else {}
         few = (doubts[x] for x in doubts if len(self.log.samples[x]) < _MOST_SAMPLES)
@@ -150,17 +150,17 @@ class Search:
         return leader
 
     def _with_all_threads(self, best: Candidate, choice: Choice) -> Choice:
-        """Fewer threads win on a crowded machine, which says nothing about the idle one."""
+        """Fewer threads win on a busy machine, which says nothing about the idle one."""
         twin = best._replace(threads=self._default.threads)
-        if twin == best or twin in self.log.failures or not self._runner.is_crowded(twin.threads):
+        if twin == best or twin in self.log.failures or not self._runner.is_busy(twin.threads):
             return choice
         with self.log.trying(twin):
             self._runner.verify(twin)
-        for _ in range(_CROWDED_ROUNDS):
+        for _ in range(_BUSY_ROUNDS):
             self.log.time_round([best, twin])
         if not self._is_vetted(twin, at_any_time=True):
             return choice
-        if min(self.log.samples[twin]) > _CROWDED_GAP * min(self.log.samples[best]):
+        if min(self.log.samples[twin]) > _BUSY_GAP * min(self.log.samples[best]):
             return choice
         self.notes.append("the machine is busy, so fewer threads were not taken to be faster")
         return Choice(twin, choice.settled, 1.0 if twin == self._default else choice.gain)
@@ -205,8 +205,8 @@ class Search:
             model.learn(candidate, None if failure else samples[0], hung)
 
     def _halve(self) -> list[Candidate]:
-        """Every sound candidate, best first."""
-        ranking = sorted(self.log.sound(self.log.samples), key=lambda x: self.log.samples[x][0])
+        """Every candidate that has not failed, best first."""
+        ranking = sorted(self.log.passing(self.log.samples), key=lambda x: self.log.samples[x][0])
         times = [self.log.samples[x][0] for x in ranking]
         count = min(sum(seconds <= _HOPELESS * times[0] for seconds in times), _MOST_HALVED)
         # A sample is a warm-up and a millisecond of calls or more; two of each must fit a stage.
@@ -218,7 +218,7 @@ class Search:
             end = spent + (_HALVED - spent) / math.ceil(math.log2(len(pool)))
             for _ in range(min(_STAGE_SAMPLES // len(pool), _STAGE_ROUNDS)):
                 rounds.append(self.log.time_round(pool))
-                pool = self.log.sound(pool)
+                pool = self.log.passing(pool)
                 if self._spent() > end:
                     break
             pool = _ranked(pool, rounds)
@@ -235,18 +235,18 @@ class Search:
             plain = default._replace(knobs=own_knobs[x.variant])
             return tuple(None if a == b else a for a, b in zip(x, plain, strict=True))
 
-        def is_plainer(x: Candidate) -> bool:
+        def is_simpler(x: Candidate) -> bool:
             pairs = list(zip(departures(x), departures(winner), strict=True))
             return all(a in (None, b) for a, b in pairs) and any(a != b for a, b in pairs)
 
         bar = 2 * typical(self.log.samples[winner])
         close = [
             x
-            for x in self.log.sound(self.log.samples)
+            for x in self.log.passing(self.log.samples)
             if x == default or min(self.log.samples[x]) < bar
         ]
         return sorted(
-            filter(is_plainer, close), key=lambda x: [d is not None for d in departures(x)]
+            filter(is_simpler, close), key=lambda x: [d is not None for d in departures(x)]
         )
 
     def _race(self, winner: Candidate) -> Choice:
@@ -274,7 +274,7 @@ class Search:
             rounds.append(self.log.time_round([winner, *rivals]))
             if winner in self.log.failures:
                 return Choice(None, False)
-            rivals = [x for x in self.log.sound(rivals) if not beats(winner, x)]
+            rivals = [x for x in self.log.passing(rivals) if not beats(winner, x)]
             if default in rivals and winner not in self.log.ahead_of(default):
                 losses = sum(each[default] <= least_gain * each[winner] for each in rounds)
                 if losses > _PROOFS[-1].rounds - _PROOFS[-1].wins:
@@ -284,10 +284,10 @@ class Search:
         if default in rivals and not in_time and beats(winner, default, _HASTY_PROOFS):
             rivals.remove(default)
 
-        def holds_its_own(x: Candidate) -> bool:
+        def is_as_fast(x: Candidate) -> bool:
             return not (_clearly_slower(x, winner, rounds) or winner in self.log.ahead_of(x))
 
-        best = next((x for x in rivals if x == default or holds_its_own(x)), winner)
+        best = next((x for x in rivals if x == default or is_as_fast(x)), winner)
         if best == default:
             tried = len(self.log.samples) >= min(len(self._candidates), 2)
             return Choice(default, tried and (in_time or not rivals))

@@ -199,7 +199,7 @@ def test_the_budget_is_kept(repo):
 
 def test_a_crowded_machine_is_noticed(staged):
     with Runner(staged.plain, {"x": X}, None, 1) as runner:
-        assert runner.is_crowded(4 * os.cpu_count())
+        assert runner.is_busy(4 * os.cpu_count())
 
 
 def test_built_libraries_inline_ones_built_ins_and_python_ops_can_be_tuned(staged_source, tmp_path):

@@ -38,7 +38,7 @@ class Machine:
     def now(self):
         return self.clock
 
-    def is_crowded(self, threads):
+    def is_busy(self, threads):
         return self.crowded
 
     def _step(self, candidate, step):
@@ -189,7 +189,7 @@ def test_fewer_threads_do_not_win_on_a_crowded_machine():
 
 def test_a_winner_that_crashes_in_its_very_last_samples_is_not_chosen():
     class Late(Machine):
-        def is_crowded(self, threads):
+        def is_busy(self, threads):
             self.fault = lambda candidate, step: "crash" if candidate.threads == 1 else None
             return True
 
