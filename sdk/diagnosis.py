@@ -95,6 +95,11 @@ def _gpu() -> Finding:
     lines += [f"the driver supports CUDA {_dotted(driver)}" if driver else str(cuda.missing())]
     lines += [f"nvcc: {path}, CUDA {_dotted(toolkit)}" if toolkit else "nvcc: not found"]
     lines += [f"{x}={os.environ[x]}" for x in ("OARLOCK_CUDA_ARCHS", "CUDACXX") if os.getenv(x)]
+    lines += [
+        f"the {card.model} gets only PTX, which its driver must compile: add {card.arch}"
+        for card in cards
+        if nvcc.code_for(_stated_archs(), card.arch) == "PTX"
+    ]
     lines += [] if cards else ["CUDA sources run only in the simulator here"]
     facts = {
         "cards": [card._asdict() for card in cards],
@@ -103,6 +108,10 @@ def _gpu() -> Finding:
         "toolkit": toolkit and _dotted(toolkit),
     }
     return Finding(lines, facts, _gpu_problem(cards, driver, toolkit) if driver else None)
+
+
+def _stated_archs() -> tuple[str, ...]:
+    return nvcc.read_archs("OARLOCK_CUDA_ARCHS", os.environ.get("OARLOCK_CUDA_ARCHS", ""))
 
 
 def _dotted(version: tuple[int, int]) -> str:
@@ -125,10 +134,22 @@ def _gpu_problem(
             f"{_dotted(driver)}: update the driver, or name a CUDA {driver[0]} nvcc in CUDACXX"
         )
     known = nvcc.supported_archs()
-    stated = nvcc.read_archs("OARLOCK_CUDA_ARCHS", os.environ.get("OARLOCK_CUDA_ARCHS", ""))
+    stated = _stated_archs()
+    for arch in stated:
+        if arch.rstrip("af") not in known:
+            return (
+                f"this nvcc cannot build for {arch} in OARLOCK_CUDA_ARCHS, only for {known[0]} to "
+                f"{known[-1]}: take it out, or name another nvcc in CUDACXX"
+            )
     for card in cards:
-        if stated and not any(nvcc.runs_on(arch, card.arch) for arch in stated):
+        code = nvcc.code_for(stated or [card.arch], card.arch)
+        if code is None:
             return f"no code for OARLOCK_CUDA_ARCHS runs on the {card.model}: add {card.arch}"
+        if code == "PTX" and toolkit > driver:
+            return (
+                f"OARLOCK_CUDA_ARCHS gives the {card.model} only PTX of CUDA {_dotted(toolkit)}, "
+                f"which a driver for CUDA {_dotted(driver)} cannot compile: add {card.arch}"
+            )
         if not stated and card.arch not in known:
             return (
                 f"this nvcc cannot build for the {card.model}'s {card.arch}, only for {known[0]} "

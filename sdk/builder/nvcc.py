@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from oarlock.builder import hashing, portable
 from oarlock.builder.recipe import Recipe, parse_flags, read_archs, split_words
@@ -85,12 +86,18 @@ def identity() -> list[str]:
     return [part for word in command() for part in identify(word)]
 
 
-def runs_on(arch: str, card: str) -> bool:
-    """Whether what is built for an architecture runs on a card: as it is, or through its PTX."""
-    wanted, has = (int(name.removeprefix("sm_").rstrip("af")) for name in (arch, card))
-    if arch.endswith("a"):
-        return wanted == has
-    return wanted <= has and (not arch.endswith("f") or wanted // 10 == has // 10)
+def code_for(archs: Sequence[str], card: str) -> Literal["machine code", "PTX"] | None:
+    """What a card runs of a library that is built for these architectures, if anything."""
+    has = _number(card)
+    for arch in archs:
+        last = _number(arch) if arch.endswith("a") else _number(arch) // 10 * 10 + 9
+        if _number(arch) <= has <= last:
+            return "machine code"
+    return "PTX" if any(arch <= has for arch in _ptx_archs(archs)) else None
+
+
+def _number(arch: str) -> int:
+    return int(arch.removeprefix("sm_").rstrip("af"))
 
 
 def known_archs(recipe: Recipe) -> tuple[str, ...]:
@@ -110,9 +117,18 @@ def _code_flags(recipe: Recipe) -> list[str]:
             "State one in OARLOCK_CUDA_ARCHS or with cuda_archs=, as in sm_90"
         )
     flags = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
-    # A later card's driver compiles the PTX. That of sm_90a and its like suits no later card.
-    portable = [arch for arch in archs if arch.isdigit()]
-    return flags + [f"-gencode=arch=compute_{arch},code=compute_{arch}" for arch in portable[-1:]]
+    return flags + [f"-gencode=arch=compute_{x},code=compute_{x}" for x in _ptx_archs(archs)]
+
+
+def _ptx_archs(archs: Sequence[str]) -> list[int]:
+    """The fewest whose PTX leaves no card without code, from the oldest architecture on.
+
+    Machine code runs within its major version, and a later card's driver compiles the PTX. That of
+    sm_90a and its like suits no later card.
+    """
+    plain = [_number(arch) for arch in archs if arch[-1].isdigit()]
+    followed = {x for x, later in itertools.pairwise(plain) if later <= (x // 10 + 1) * 10}
+    return [arch for arch in plain if arch not in followed]
 
 
 def compile_words(toolchain: Toolchain, recipe: Recipe) -> list[str]:

@@ -110,3 +110,21 @@ def test_architectures_are_read_in_any_usual_spelling_and_the_argument_wins(shop
     assert nvcc.known_archs(builder.make_recipe(source, cuda_archs=["8.6"])) == ("sm_86",)
     with pytest.raises(ValueError, match="cuda_archs: 'hopper' is no CUDA architecture"):
         ol.load(source, cuda_archs="hopper")
+
+
+@pytest.mark.parametrize(
+    ("archs", "ptx", "on_an_h100"),
+    [
+        ("sm_80 sm_100", ["80", "100"], "PTX"),
+        ("sm_80 sm_86 sm_90", ["90"], "machine code"),
+        ("sm_75 sm_86", ["75", "86"], "PTX"),
+        ("sm_80 sm_90a sm_100", ["80", "100"], "machine code"),
+        ("sm_100f sm_120", ["120"], None),
+    ],
+)
+def test_ptx_fills_each_gap_between_architectures(shop, monkeypatch, archs, ptx, on_an_h100):
+    monkeypatch.setenv("CUDACXX", "true")
+    recipe = builder.make_recipe(shop.write("op.cu", OWN), cuda_archs=archs)
+    words = nvcc.compile_words(toolchain.current_toolchain(), recipe)
+    assert [word.rpartition("_")[2] for word in words if "code=compute_" in word] == ptx
+    assert nvcc.code_for(recipe.cuda_archs, "sm_90") == on_an_h100
