@@ -1,5 +1,6 @@
 """Tensors of other frameworks, which come and go by DLPack. The native call path asks here."""
 
+import contextlib
 import importlib
 import math
 import sys
@@ -27,6 +28,10 @@ class Framework(NamedTuple):
     """The current stream of a tensor's card, on which its memory is also allocated and freed."""
     empty: Callable[[Any, Shape, np.dtype[Any]], Any] | None = None
     """A new tensor on the card of the first argument."""
+    on_card_of: Callable[[Any], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """Makes a tensor's card the current one, for a framework that works only on that one."""
+    knows_graphs: bool = False
+    """Whether its allocator sets aside, for a CUDA graph, the memory that a capture has freed."""
 
 
 def _torch_stream(tensor: Any) -> int:
@@ -37,8 +42,14 @@ def _torch_empty(model: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
     return model.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
 
 
+def _on_torch_card(tensor: Any) -> Any:
+    return sys.modules["torch"].cuda.device(tensor.device)
+
+
 def _paddle_stream(tensor: Any) -> int:
-    return int(sys.modules["paddle"].device.current_stream(tensor.place).stream_base.raw_stream)
+    paddle = sys.modules["paddle"]
+    place = paddle.CUDAPlace(tensor.place.gpu_device_id())  # It refuses a tensor's own `Place`.
+    return int(paddle.device.current_stream(place).stream_base.raw_stream)
 
 
 def _paddle_empty(model: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
@@ -58,9 +69,17 @@ def _cupy_empty(model: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
 _JAX = Framework("jax.dlpack", immutable=True)
 # By top-level package.
 _FRAMEWORKS = {
-    "torch": Framework("torch", stream=_torch_stream, empty=_torch_empty),
-    "paddle": Framework("paddle", stream=_paddle_stream, empty=_paddle_empty),
-    "cupy": Framework("cupy", stream=_cupy_stream, empty=_cupy_empty),
+    "torch": Framework(
+        "torch",
+        stream=_torch_stream,
+        empty=_torch_empty,
+        on_card_of=_on_torch_card,
+        knows_graphs=True,
+    ),
+    "paddle": Framework("paddle", stream=_paddle_stream, empty=_paddle_empty, knows_graphs=True),
+    "cupy": Framework(
+        "cupy", stream=_cupy_stream, empty=_cupy_empty, on_card_of=lambda x: x.device
+    ),
     "jax": _JAX,
     "jaxlib": _JAX,
 }
@@ -109,22 +128,32 @@ def export(tensor: Any, label: str, stream: int = 0) -> tuple[Any, bool, int | N
         )
     if hasattr(tensor, "is_neg") and tensor.is_neg():  # PyTorch exports these without their sign.
         raise TypeError(f"{label} is lazily negated: pass tensor.resolve_neg()")
-    framework, options, current = _framework(tensor), {}, None
-    if cuda.is_device_tensor(tensor):
-        if framework.stream:
-            current = framework.stream(tensor)
-        elif isinstance(tensor, DeviceArray) and not tensor.is_borrowed:
-            current = 0
-        # -1 asks the producer to order nothing.
-        options["stream"] = (stream or cuda.DEFAULT_STREAM) if current is None else -1
+    framework, current = _framework(tensor), None
+    if not cuda.is_device_tensor(tensor):
+        return _capsule(tensor, label), not framework.immutable, None
+    if framework.stream:
+        current = framework.stream(tensor)
+    elif isinstance(tensor, DeviceArray) and not tensor.is_borrowed:
+        current = 0
+    elif _native.cuda_is_captured(tensor.__dlpack_device__()[1], stream):
+        raise ValueError(
+            f"{label} cannot be used in a CUDA graph, because a {type(tensor).__name__} has no "
+            "current stream: convert it with from_dlpack before the capture"
+        )
+    # -1 asks the producer to order nothing.
+    waiting = (stream or cuda.DEFAULT_STREAM) if current is None else -1
+    with framework.on_card_of(tensor):
+        return _capsule(tensor, label, stream=waiting), not framework.immutable, current
+
+
+def _capsule(tensor: Any, label: str, **options: int) -> Any:
     try:
         try:
-            capsule = tensor.__dlpack__(max_version=(1, 0), **options)
+            return tensor.__dlpack__(max_version=(1, 0), **options)
         except TypeError:  # The protocol's way to tell a producer from before 1.0.
-            capsule = tensor.__dlpack__(**options)
+            return tensor.__dlpack__(**options)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{label} cannot be passed by DLPack: {error}") from error
-    return capsule, not framework.immutable, current
 
 
 def _importer(model: Any) -> Any:
@@ -178,6 +207,11 @@ def as_device_array(tensor: Any, label: str = "the tensor") -> DeviceArray:
     address, shape, dtype, card, owner, dense, stream = _native.describe_device_tensor(
         tensor, label
     )
+    if _native.cuda_is_captured(card, stream):
+        raise ValueError(
+            f"{label} is on a stream that is being captured in a CUDA graph, "
+            "and only an op's direct call can be captured"
+        )
     if not dense:
         if not _framework(tensor).empty:
             raise TypeError(f"{label} is a strided {type(tensor).__name__}: pass a dense copy")
@@ -215,12 +249,21 @@ def dense_copy(tensor: Any, dtype: np.dtype[Any], op: str) -> Any:
 
 def assign(destination: Any, source: Any, rows: int, op: str) -> None:
     """Copies between tensors of one kind: all of them, unless `rows` is a count."""
-    if _framework(destination).empty:
+    if (framework := _framework(destination)).empty:
+        if not destination.shape:  # Paddle cannot assign to a scalar.
+            destination, source = destination.reshape((1,)), source.reshape((1,))
         part = ... if rows < 0 else slice(rows)
-        destination[part] = source[part]
+        with framework.on_card_of(destination):
+            destination[part] = source[part]
     else:
         to, source = (as_device_array(x, f"{op}: an argument") for x in (destination, source))
         to.assign(source) if rows < 0 else to.first_rows(rows).assign(source.first_rows(rows))
+
+
+def keep_for_replays(card: int, stream: int, tensors: list[Any]) -> None:
+    """Keeps a captured call's tensors for the life of the graph, where their framework won't."""
+    if kept := [x for x in tensors if not _framework(x).knows_graphs]:
+        _native.cuda_keep_for_replays(card, stream, kept)
 
 
 def reshape(tensor: Any, shape: Shape) -> Any:

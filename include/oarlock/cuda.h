@@ -69,6 +69,13 @@ inline void launch_on_card(const void* kernel, dim3 grid, dim3 block, size_t sha
   }
   if (!error) return;
   cudaGetLastError();  // or the next call would fail with it
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion) {
+    int major = 0, minor = 0;
+    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, context()->device_id);
+    cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, context()->device_id);
+    fail("its library has no code that runs on this GPU (", cudaGetErrorName(error),
+         "): build it with sm_", major, minor, " in cuda_archs or OARLOCK_CUDA_ARCHS");
+  }
   fail("cannot launch a grid of (", grid.x, ", ", grid.y, ", ", grid.z, ") blocks of (", block.x,
        ", ", block.y, ", ", block.z, ") threads with ", shared_bytes,
        " bytes of dynamic shared memory: ", cudaGetErrorString(error), " (",
@@ -98,6 +105,17 @@ inline constexpr bool kPointsToHost<List<T>> = true;
 
 // The caller's stream, on which all of a call's work belongs.
 inline cudaStream_t stream() { return static_cast<cudaStream_t>(detail::context()->stream); }
+
+// Whether the call's work is being recorded in a CUDA graph. If so, nothing may wait for it.
+inline bool is_captured() {
+#ifdef __CUDACC__
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (stream()) cudaStreamIsCapturing(stream(), &status);
+  return status != cudaStreamCaptureStatusNone;
+#else
+  return false;
+#endif
+}
 
 // Queues a kernel on the caller's stream, unless the grid is empty, and fails the call if it cannot
 // start. The grid and the block are each an integer, {x, y}, {x, y, z} or a dim3.

@@ -100,8 +100,10 @@ class EagerCall {
   PyArrayObject* accept(Loan loan);
   void give_card_memory(Tensor& tensor, py::handle contents, py::handle model);
   void view_on_card(Tensor& output, const Tensor& input);
+  void require_capturable() const;
   void await_other_streams();
   void hand_back_to_other_streams();
+  void finish_capture();
   void write_back_on_card(const Destination& destination);
   py::object result_on_card(const Tensor& tensor, const Destination* directed);
 
@@ -119,6 +121,7 @@ class EagerCall {
   std::optional<Pin> card_pin_;       // the handle's, moved to the card
   std::vector<void*> other_streams_;  // the current ones of other frameworks among the tensors
   PyObject* strangers_ = nullptr;     // a list of what must outlive the kernel
+  bool is_captured_ = false;          // whether the call's stream is being captured in a CUDA graph
 };
 
 }  // namespace oarlock::binding

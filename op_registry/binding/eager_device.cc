@@ -107,6 +107,7 @@ void EagerCall::move_to_card(int card, void* stream) {
                  name_of(card), ", but ", problem...);
   };
   call_.device = {DeviceKind::kCuda, card, stream};
+  is_captured_ = cuda::capture_of(call_.device) != cuda::Capture::kNone;
   call_.form = on_device(handle_.op, DeviceKind::kCuda);
   if (!call_.form) {
     refuse("the op has no CUDA kernel: move the tensors to the CPU, or give it one with OL_CUDA");
@@ -133,11 +134,13 @@ void EagerCall::follow_pin() {
 
 PyArrayObject* EagerCall::accept(Loan loan) {
   PyObject* array = hold(std::move(loan.array));
-  if (!loan.card || loan.stream == call_.device.stream) return as_array(array);
-  // Whoever owns this memory doesn't know of the call's stream, and may reuse it too soon.
+  const bool is_on_stream = loan.stream == call_.device.stream;
+  if (!loan.card || (is_on_stream && !is_captured_)) return as_array(array);
+  // Whoever owns this memory may reuse it too soon, not knowing of the call's stream or its graph.
   if (!strangers_) strangers_ = hold(py::list());
   py::reinterpret_borrow<py::list>(strangers_).append(py::handle(array).attr("base"));
-  if (loan.stream && !std::count(other_streams_.begin(), other_streams_.end(), *loan.stream)) {
+  if (!is_on_stream && loan.stream &&
+      !std::count(other_streams_.begin(), other_streams_.end(), *loan.stream)) {
     other_streams_.push_back(*loan.stream);
   }
   return as_array(array);
@@ -154,6 +157,10 @@ void EagerCall::give_card_memory(Tensor& tensor, py::handle contents, py::handle
                     PyArray_NBYTES(as_array(loan.array.ptr())) == tensor.bytes();
   if (!fits)
     call_.refuse(Fault::kType, "the framework did not allocate the tensor that was asked for");
+  if (is_captured_ && loan.stream != call_.device.stream) {
+    call_.refuse(Fault::kValue, "cannot be captured in a CUDA graph, because Oarlock cannot ",
+                 "allocate tensors of this kind in one: pass dense tensors, and out=");
+  }
   PyArrayObject* array = accept(std::move(loan));
   tensor.owner = array;
   tensor.data = PyArray_DATA(array);
@@ -166,6 +173,41 @@ void EagerCall::view_on_card(Tensor& output, const Tensor& input) {
                               py::make_tuple(view, py::none())));
 }
 
+// It refuses before anything is queued, so the capture can go on.
+void EagerCall::require_capturable() const {
+  for (void* stream : other_streams_) {
+    if (is_captured_ ||
+        cuda::capture_of({DeviceKind::kCuda, call_.device.id, stream}) != cuda::Capture::kNone) {
+      call_.refuse(Fault::kValue, "cannot be captured in a CUDA graph, because its tensors have ",
+                   "different current streams: make the captured one current for them all");
+    }
+  }
+  if (!is_captured_) return;
+  for (const Param& param : call_.schema.params) {
+    if (!param.bounded) continue;
+    call_.refuse(Fault::kValue, "cannot be captured in a CUDA graph, because the length of ",
+                 param.name, " depends on the data: call it outside the capture");
+  }
+}
+
+void EagerCall::finish_capture() {
+  if (cuda::capture_of(call_.device) != cuda::Capture::kActive) {
+    call_.refuse(Fault::kKernel, "the capture of a CUDA graph has failed, in this call or before ",
+                 "it: captured code must not wait for the GPU, call cudaMalloc or use the default ",
+                 "stream");
+  }
+  py::list lenders;
+  for (const py::handle base : py::handle(strangers_)) lenders.append(base[py::int_(0)]);
+  // A captured copy from host memory reads it in every replay.
+  for (size_t i = 0; i < call_.schema.input_count; ++i) {
+    if (!call_.schema.params[i].host) continue;
+    for (const Tensor* input : call_.tensors(i))
+      lenders.append(py::handle(static_cast<PyObject*>(input->owner)));
+  }
+  foreign("keep_for_replays")(call_.device.id, reinterpret_cast<uintptr_t>(call_.device.stream),
+                              lenders);
+}
+
 void EagerCall::await_other_streams() {
   for (void* stream : other_streams_) {
     cuda::Event({DeviceKind::kCuda, call_.device.id, stream}).hold_back(call_.device);
@@ -173,7 +215,7 @@ void EagerCall::await_other_streams() {
 }
 
 void EagerCall::hand_back_to_other_streams() {
-  if (!strangers_) return;
+  if (!strangers_ || is_captured_) return;
   auto done = std::make_unique<cuda::Event>(call_.device);
   for (void* stream : other_streams_) done->hold_back({DeviceKind::kCuda, call_.device.id, stream});
   helper("cuda", "keep_until")(py::cast(std::move(done)), py::handle(strangers_));
@@ -208,6 +250,7 @@ py::object EagerCall::host_copy(size_t param, Tensor& tensor) {
 
 double EagerCall::time_on_card(const Choice& choice, int repeats) {
   if (!on_card()) call_.refuse(Fault::kValue, "events time only calls on CUDA tensors");
+  if (is_captured_) call_.refuse(Fault::kValue, "cannot be timed while a CUDA graph is captured");
   place_tensors();
   await_other_streams();
   const py::gil_scoped_release released;

@@ -166,6 +166,7 @@ void EagerCall::write_back() {
 }
 
 void EagerCall::run(const Choice& choice, Services& services) {
+  if (on_card()) require_capturable();
   place_tensors();
   if (on_card()) await_other_streams();
   const bool is_staged = choice.device.kind == DeviceKind::kCuda && choice.kernel && !on_card();
@@ -181,6 +182,7 @@ void EagerCall::run(const Choice& choice, Services& services) {
   take_gil(state);
   if (on_card()) hand_back_to_other_streams();  // a failed call may have queued work too
   if (failure) std::rethrow_exception(failure);
+  if (is_captured_) finish_capture();
   write_back();
 }
 

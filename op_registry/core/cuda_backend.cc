@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <utility>
+#include <vector>
 
 #include "core/cuda_driver.h"
 #include "core/error.h"
@@ -20,6 +22,20 @@ Address address_of(const void* data) { return reinterpret_cast<uintptr_t>(data);
 struct Opened {
   std::once_flag once;
   Handle context = nullptr, pool = nullptr;
+  Mutex mutex;
+  std::vector<Address> postponed;  // to be freed on the default stream, once a capture allows it
+};
+
+// While any thread captures a graph, the driver refuses calls that a replay would miss, and fails
+// that capture. While this lives, it trusts that no graph depends on this thread's calls.
+class BesideCaptures {
+ public:
+  BesideCaptures() { driver().exchange_capture_mode(&mode_); }
+  BesideCaptures(const BesideCaptures&) = delete;
+  ~BesideCaptures() { driver().exchange_capture_mode(&mode_); }
+
+ private:
+  int mode_ = kRelaxedCapture;
 };
 
 class CudaBackend final : public Backend {
@@ -32,9 +48,18 @@ class CudaBackend final : public Backend {
     api_.pop_context(&popped);
   }
 
+  // On a captured stream, a pool's allocation and its release become nodes of the graph, which
+  // then owns the address.
   void* allocate(const Device& device, size_t bytes) override {
     const Entered entered(*this, device.id);
-    const Handle pool = opened(device.id).pool;
+    const BesideCaptures beside;
+    Opened& card = opened(device.id);
+    const Handle pool = card.pool;
+    if (!pool && capture_of(device) != Capture::kNone) {
+      fail(Fault::kValue, "cannot be captured in a CUDA graph on cuda:", device.id,
+           ", which has no memory pools for its scratch memory or prepared data");
+    }
+    free_postponed(card);
     const size_t size = std::max<size_t>(bytes, 1);
     Address data = 0;
     const Result result =
@@ -48,17 +73,22 @@ class CudaBackend final : public Backend {
   }
 
   void release(const Device& device, void* data) noexcept override {
-    quietly(device.id, [&](const Opened& card) {
-      if (card.pool) return api_.free_async(address_of(data), device.stream);
-      api_.synchronize_stream(device.stream);
-      return api_.free(address_of(data));
+    quietly(device.id, [&](Opened& card) {
+      if (device.stream || can_use_default_stream()) {
+        free(card, address_of(data), device.stream);
+        return free_postponed(card);
+      }
+      const std::lock_guard lock(card.mutex);
+      card.postponed.push_back(address_of(data));
     });
   }
 
   void copy(const Device& device, void* to, const void* from, size_t bytes, Copy way) override {
     if (!bytes) return;
     const Entered entered(*this, device.id);
+    const BesideCaptures beside;
     const Handle stream = device.stream;
+    if (way != Copy::kWithin) require_running(device);
     api_.check(way == Copy::kToDevice ? api_.copy_to_device(address_of(to), from, bytes, stream)
                : way == Copy::kToHost
                    ? api_.copy_to_host(to, address_of(from), bytes, stream)
@@ -69,6 +99,8 @@ class CudaBackend final : public Backend {
 
   void synchronize(const Device& device) override {
     const Entered entered(*this, device.id);
+    const BesideCaptures beside;
+    require_running(device);
     api_.check(api_.synchronize_stream(device.stream), "a CUDA kernel has failed");
   }
 
@@ -88,11 +120,36 @@ class CudaBackend final : public Backend {
   template <class Work>
   void quietly(int id, Work work) noexcept {
     if (api_.push_context(opened_[id].context)) return;
+    const BesideCaptures beside;
     work(opened_[id]);
     leave();
   }
 
  private:
+  static void require_running(const Device& device) {
+    if (capture_of(device) == Capture::kNone) return;
+    fail(Fault::kValue, "cannot wait for a stream that is being captured in a CUDA graph");
+  }
+
+  // Using it while a blocking stream is captured would fail that capture.
+  bool can_use_default_stream() const {
+    int status;
+    return api_.capture_status(nullptr, &status) != kWouldJoinCapture;
+  }
+
+  void free(const Opened& card, Address data, Handle stream) const {
+    if (!card.pool) api_.synchronize_stream(stream);
+    card.pool ? api_.free_async(data, stream) : api_.free(data);
+  }
+
+  void free_postponed(Opened& card) const {
+    std::unique_lock lock(card.mutex);
+    if (card.postponed.empty() || !can_use_default_stream()) return;
+    const std::vector<Address> blocks = std::exchange(card.postponed, {});
+    lock.unlock();
+    for (const Address data : blocks) free(card, data, nullptr);
+  }
+
   const Card& card(int id) const {
     if (id < 0 || static_cast<size_t>(id) >= api_.cards.size()) {
       fail(Fault::kValue, "there is no cuda:", id,
@@ -102,10 +159,11 @@ class CudaBackend final : public Backend {
   }
 
   // A context takes hundreds of MiB of its card, so only those that are used get one.
-  const Opened& opened(int id) {
+  Opened& opened(int id) {
     const Card& info = card(id);
     Opened& state = opened_[id];
     std::call_once(state.once, [&] {
+      const BesideCaptures beside;
       api_.check(api_.retain_context(&state.context, info.handle), "cannot open the CUDA device");
       if (!info.has_pools) return;
       // A pool of our own: the default pool's settings belong to whoever else uses it.
@@ -131,6 +189,26 @@ CudaBackend& instance() {
 }  // namespace
 
 Backend& backend() { return instance(); }
+
+Capture capture_of(const Device& device) {
+  if (!device.stream) return Capture::kNone;  // The default stream cannot be captured.
+  const Entered entered(backend(), device.id);
+  int status = 0;
+  // Whatever next uses a stream that cannot answer reports why.
+  if (driver().capture_status(device.stream, &status) || !status) return Capture::kNone;
+  return status == kCaptureActive ? Capture::kActive : Capture::kInvalidated;
+}
+
+void call_after_last_replay(const Device& device, Callback callback, void* state) {
+  constexpr const char* kAction = "cannot tie memory to a CUDA graph";
+  const Entered entered(backend(), device.id);
+  const Driver& api = driver();
+  int status = 0;
+  Handle graph = nullptr, object = nullptr;
+  api.check(api.capture_info(device.stream, &status, nullptr, &graph, nullptr, nullptr), kAction);
+  api.check(api.create_user_object(&object, state, callback, 1, kUnawaitedDestructor), kAction);
+  api.check(api.give_to_graph(graph, object, 1, kMoveReferences), kAction);
+}
 
 Event::Event(const Device& device, bool timed) : id_(device.id) {
   const Entered entered(backend(), id_);
@@ -160,6 +238,7 @@ void Event::hold_back(const Device& other) const {
 double Event::seconds_since(const Event& start) const {
   const Entered entered(backend(), id_);
   const Driver& api = driver();
+  const BesideCaptures beside;
   float milliseconds = 0;
   api.check(api.synchronize_event(handle_), "a CUDA kernel has failed");
   api.check(api.elapsed_milliseconds(&milliseconds, start.handle_, handle_),

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -13,7 +14,8 @@ namespace oarlock::core::cuda {
 
 using Result = int;                  // CUresult
 using Address = unsigned long long;  // CUdeviceptr
-using Handle = void*;                // CUcontext, CUstream, CUevent or CUmemoryPool
+using Handle = void*;                // CUcontext, CUstream, CUevent and the like
+using Callback = void (*)(void*);    // CUhostFn
 
 // CUmemPoolProps
 struct PoolProperties {
@@ -27,6 +29,7 @@ struct PoolProperties {
   X(kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY, 2)                      \
   X(kNoDevice, CUDA_ERROR_NO_DEVICE, 100)                           \
   X(kNotReady, CUDA_ERROR_NOT_READY, 600)                           \
+  X(kWouldJoinCapture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, 906)     \
   X(kMultiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16) \
   X(kMemoryKilohertz, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 36)    \
   X(kBusBits, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 37)      \
@@ -37,42 +40,52 @@ struct PoolProperties {
   X(kDeviceLocation, CU_MEM_LOCATION_TYPE_DEVICE, 1)                \
   X(kReleaseThreshold, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 4)        \
   X(kNonBlockingStream, CU_STREAM_NON_BLOCKING, 1)                  \
-  X(kUntimedEvent, CU_EVENT_DISABLE_TIMING, 2)
+  X(kUntimedEvent, CU_EVENT_DISABLE_TIMING, 2)                      \
+  X(kCaptureActive, CU_STREAM_CAPTURE_STATUS_ACTIVE, 1)             \
+  X(kRelaxedCapture, CU_STREAM_CAPTURE_MODE_RELAXED, 2)             \
+  X(kUnawaitedDestructor, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC, 1)     \
+  X(kMoveReferences, CU_GRAPH_USER_OBJECT_MOVE, 1)
 
 // X(our name, the driver's symbol, parameters). Each returns a Result.
-#define OARLOCK_CUDA_FUNCTIONS(X)                                               \
-  X(init, cuInit, unsigned)                                                     \
-  X(version, cuDriverGetVersion, int*)                                          \
-  X(error_name, cuGetErrorName, Result, const char**)                           \
-  X(error_text, cuGetErrorString, Result, const char**)                         \
-  X(device_count, cuDeviceGetCount, int*)                                       \
-  X(device, cuDeviceGet, int*, int)                                             \
-  X(device_name, cuDeviceGetName, char*, int, int)                              \
-  X(device_attribute, cuDeviceGetAttribute, int*, int, int)                     \
-  X(device_memory, cuDeviceTotalMem_v2, size_t*, int)                           \
-  X(retain_context, cuDevicePrimaryCtxRetain, Handle*, int)                     \
-  X(push_context, cuCtxPushCurrent_v2, Handle)                                  \
-  X(pop_context, cuCtxPopCurrent_v2, Handle*)                                   \
-  X(memory_left, cuMemGetInfo_v2, size_t*, size_t*)                             \
-  X(allocate, cuMemAlloc_v2, Address*, size_t)                                  \
-  X(free, cuMemFree_v2, Address)                                                \
-  X(create_pool, cuMemPoolCreate, Handle*, const PoolProperties*)               \
-  X(set_pool_attribute, cuMemPoolSetAttribute, Handle, int, void*)              \
-  X(allocate_async, cuMemAllocFromPoolAsync, Address*, size_t, Handle, Handle)  \
-  X(free_async, cuMemFreeAsync, Address, Handle)                                \
-  X(copy_to_device, cuMemcpyHtoDAsync_v2, Address, const void*, size_t, Handle) \
-  X(copy_to_host, cuMemcpyDtoHAsync_v2, void*, Address, size_t, Handle)         \
-  X(copy_within, cuMemcpyDtoDAsync_v2, Address, Address, size_t, Handle)        \
-  X(create_stream, cuStreamCreate, Handle*, unsigned)                           \
-  X(destroy_stream, cuStreamDestroy_v2, Handle)                                 \
-  X(synchronize_stream, cuStreamSynchronize, Handle)                            \
-  X(wait_for_event, cuStreamWaitEvent, Handle, Handle, unsigned)                \
-  X(create_event, cuEventCreate, Handle*, unsigned)                             \
-  X(destroy_event, cuEventDestroy_v2, Handle)                                   \
-  X(record_event, cuEventRecord, Handle, Handle)                                \
-  X(query_event, cuEventQuery, Handle)                                          \
-  X(synchronize_event, cuEventSynchronize, Handle)                              \
-  X(elapsed_milliseconds, cuEventElapsedTime, float*, Handle, Handle)
+#define OARLOCK_CUDA_FUNCTIONS(X)                                                              \
+  X(init, cuInit, unsigned)                                                                    \
+  X(version, cuDriverGetVersion, int*)                                                         \
+  X(error_name, cuGetErrorName, Result, const char**)                                          \
+  X(error_text, cuGetErrorString, Result, const char**)                                        \
+  X(device_count, cuDeviceGetCount, int*)                                                      \
+  X(device, cuDeviceGet, int*, int)                                                            \
+  X(device_name, cuDeviceGetName, char*, int, int)                                             \
+  X(device_attribute, cuDeviceGetAttribute, int*, int, int)                                    \
+  X(device_memory, cuDeviceTotalMem_v2, size_t*, int)                                          \
+  X(retain_context, cuDevicePrimaryCtxRetain, Handle*, int)                                    \
+  X(push_context, cuCtxPushCurrent_v2, Handle)                                                 \
+  X(pop_context, cuCtxPopCurrent_v2, Handle*)                                                  \
+  X(memory_left, cuMemGetInfo_v2, size_t*, size_t*)                                            \
+  X(allocate, cuMemAlloc_v2, Address*, size_t)                                                 \
+  X(free, cuMemFree_v2, Address)                                                               \
+  X(create_pool, cuMemPoolCreate, Handle*, const PoolProperties*)                              \
+  X(set_pool_attribute, cuMemPoolSetAttribute, Handle, int, void*)                             \
+  X(allocate_async, cuMemAllocFromPoolAsync, Address*, size_t, Handle, Handle)                 \
+  X(free_async, cuMemFreeAsync, Address, Handle)                                               \
+  X(copy_to_device, cuMemcpyHtoDAsync_v2, Address, const void*, size_t, Handle)                \
+  X(copy_to_host, cuMemcpyDtoHAsync_v2, void*, Address, size_t, Handle)                        \
+  X(copy_within, cuMemcpyDtoDAsync_v2, Address, Address, size_t, Handle)                       \
+  X(create_stream, cuStreamCreate, Handle*, unsigned)                                          \
+  X(destroy_stream, cuStreamDestroy_v2, Handle)                                                \
+  X(synchronize_stream, cuStreamSynchronize, Handle)                                           \
+  X(wait_for_event, cuStreamWaitEvent, Handle, Handle, unsigned)                               \
+  X(create_event, cuEventCreate, Handle*, unsigned)                                            \
+  X(destroy_event, cuEventDestroy_v2, Handle)                                                  \
+  X(record_event, cuEventRecord, Handle, Handle)                                               \
+  X(query_event, cuEventQuery, Handle)                                                         \
+  X(synchronize_event, cuEventSynchronize, Handle)                                             \
+  X(elapsed_milliseconds, cuEventElapsedTime, float*, Handle, Handle)                          \
+  X(capture_status, cuStreamIsCapturing, Handle, int*)                                         \
+  X(capture_info, cuStreamGetCaptureInfo_v2, Handle, int*, uint64_t*, Handle*, const Handle**, \
+    size_t*)                                                                                   \
+  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)                            \
+  X(create_user_object, cuUserObjectCreate, Handle*, void*, Callback, unsigned, unsigned)      \
+  X(give_to_graph, cuGraphRetainUserObject, Handle, Handle, unsigned, unsigned)
 
 #define OARLOCK_DECLARE(name, theirs, value) inline constexpr int name = value;
 OARLOCK_CUDA_CONSTANTS(OARLOCK_DECLARE)
@@ -105,6 +118,14 @@ const Driver& driver();
 
 // Works in each card's primary context, which the frameworks and the CUDA runtime use too.
 Backend& backend();
+
+// Whether a stream's work is being recorded in a CUDA graph, in place of running.
+enum class Capture { kNone, kActive, kInvalidated };
+Capture capture_of(const Device& device);
+
+// Calls `callback(state)` once the graph that the stream is capturing can never run again. That
+// happens on a thread of the driver's, which must neither block nor use CUDA.
+void call_after_last_replay(const Device& device, Callback callback, void* state);
 
 // A point in a stream's work.
 class Event {

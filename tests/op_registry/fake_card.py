@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from oarlock import builder
+from oarlock import builder, get_include
 from oarlock.builder import cudasim
 
 _NVCC = """\
@@ -17,7 +17,8 @@ import os, sys
 
 words = sys.argv[1:]
 if "--dryrun" in words:
-    sys.exit(print("#$ TOP={folder}\\n#$ -D__CUDACC_VER_MAJOR__=13 -D__CUDACC_VER_MINOR__=0"))
+    minor = "-D__CUDACC_VER_MINOR__=" + os.environ.get("FAKE_NVCC_MINOR", "0")
+    sys.exit(print("#$ TOP={folder}\\n#$ -D__CUDACC_VER_MAJOR__=13", minor))
 if "--list-gpu-code" in words:
     sys.exit(print(os.environ.get("FAKE_NVCC_ARCHS", "sm_80 sm_90")))
 with open("{folder}/nvcc.log", "a") as log:
@@ -39,7 +40,9 @@ def environment(folder):
     subprocess.run([*compiler, *flags, driver, "-o", folder / "libcuda.so.1"], check=True)
     (folder / "lib").mkdir()
     (folder / "lib" / "libcudart_static.a").write_text("!<arch>\n")
-    command = [*compiler, *cudasim.COMPILE_FLAGS, "-O1"]
+    runtime = str(driver.with_name("fake_runtime.h"))
+    headers = f"-I{get_include()}/oarlock/detail/cudasim/include"
+    command = [*compiler, *cudasim.COMPILE_FLAGS, headers, "-O1", "-include", runtime]
     script = _NVCC.format(python=sys.executable, folder=folder, command=command)
     (folder / "nvcc").write_text(script)
     (folder / "nvcc").chmod(0o755)

@@ -1,6 +1,7 @@
 """The host's side of the device path, on a fake driver, with the simulator's kernels."""
 
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -54,6 +55,12 @@ def test_the_tests_that_need_a_card_pass_on_the_fake_one(machine):
         ({"CUDACXX": "no-such-nvcc"}, "nvcc was not found: CUDACXX is 'no-such-nvcc'"),
         ({"FAKE_NVCC_ARCHS": "sm_75 sm_80"}, "cannot build for the Fake H100's sm_90"),
         ({"OARLOCK_CUDA_ARCHS": "sm_90"}, "runs on the Fake A100: add sm_80"),
+        ({"OARLOCK_CUDA_ARCHS": "sm_80 sm_90a"}, None),
+        ({"OARLOCK_CUDA_ARCHS": "sm_70 sm_80"}, "cannot build for sm_70 in OARLOCK_CUDA_ARCHS"),
+        (
+            {"OARLOCK_CUDA_ARCHS": "sm_80", "FAKE_NVCC_MINOR": "2"},
+            "gives the Fake H100 only PTX of CUDA 13.2, which a driver for CUDA 13.0 cannot",
+        ),
     ],
 )
 def test_doctor_says_what_keeps_a_card_from_working(machine, settings, problem):
@@ -61,6 +68,19 @@ def test_doctor_says_what_keeps_a_card_from_working(machine, settings, problem):
     assert problem in finding["problem"] if problem else finding["problem"] is None
     first = "finds no card" if "FAKE_CUDA_CARDS" in settings else "cuda:0: Fake H100, sm_90"
     assert first in finding["lines"][0]
+
+
+def test_a_card_between_two_architectures_gets_ptx_and_doctor_says_so(machine):
+    settings = {"OARLOCK_CUDA_ARCHS": "sm_80 sm_100", "FAKE_NVCC_ARCHS": "sm_80 sm_90 sm_100"}
+    finding = json.loads(machine("-c", DOCTOR, **settings))
+    assert finding["problem"] is None
+    [remark] = [line for line in finding["lines"] if "PTX" in line]
+    assert "Fake H100" in remark and "add sm_90" in remark
+
+
+def test_a_process_may_make_its_first_call_in_a_capture(machine):
+    test = f"{HERE}/card/test_capture.py::test_a_replay_runs_every_step_on_the_inputs_of_its_time"
+    assert "1 passed" in machine("-m", "pytest", "-q", "-p", "no:cacheprovider", f"{test}[torch]")
 
 
 def test_nothing_opens_the_driver_until_it_is_needed(machine, repo):
@@ -79,9 +99,11 @@ DECLARATIONS = """
 #include <type_traits>
 #include "core/cuda_driver.h"
 using namespace oarlock::core::cuda;
+extern "C" { OLDER_FORM }
 
 template <class T> constexpr size_t kPointee = 0;
 template <class T> constexpr size_t kPointee<T*> = sizeof(T);
+template <> constexpr size_t kPointee<Callback> = 0;
 template <> constexpr size_t kPointee<void*> = 0;
 template <> constexpr size_t kPointee<const void*> = 0;
 template <class Ours, class Theirs> constexpr bool same_type() {
@@ -110,7 +132,10 @@ static_assert(offsetof(PoolProperties, location_id) == offsetof(CUmemPoolProps, 
 
 @pytest.mark.skipif(not nvcc.find_nvcc(), reason="there is no nvcc, and so no cuda.h")
 def test_our_declarations_of_the_driver_match_nvidias_header(tmp_path, repo):
-    (tmp_path / "held.cc").write_text(DECLARATIONS)
+    # Every driver since 11.3 has this form, but CUDA 13 declares it only for the driver's build.
+    header = (Path(nvcc.probe().folders[0]) / "include/cuda.h").read_text()
+    [older] = re.findall(r"CUresult CUDAAPI cuStreamGetCaptureInfo_v2\(.*;", header) or [""]
+    (tmp_path / "held.cc").write_text(DECLARATIONS.replace("OLDER_FORM", older))
     command = [*nvcc.command(), "-std=c++17", f"-I{repo}/op_registry", "-c", "held.cc"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -28,7 +28,7 @@ class Cublas {
     cudaGetDevice(&card);
     const std::lock_guard lock(mutex_);
     cublasHandle_t& handle = handles_[card];
-    if (!handle) check(create_(&handle), "start");
+    if (!handle) handle = start();
     check(set_stream_(handle, ol::stream()), "take the stream");
     check(gemm_(handle, b.along_depth ? CUBLAS_OP_T : CUBLAS_OP_N,
                 a.along_depth ? CUBLAS_OP_N : CUBLAS_OP_T, int(b.outer), int(a.outer), int(a.depth),
@@ -50,6 +50,17 @@ class Cublas {
     find(create_, "cublasCreate_v2");
     find(set_stream_, "cublasSetStream_v2");
     find(gemm_, "cublasSgemmStridedBatched");
+  }
+
+  // It allocates memory for good, which a capture of a CUDA graph allows only in the relaxed mode.
+  cublasHandle_t start() const {
+    cublasHandle_t handle = nullptr;
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    const cublasStatus_t status = create_(&handle);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    check(status, "start");
+    return handle;
   }
 
   static void check(cublasStatus_t status, const char* action) {

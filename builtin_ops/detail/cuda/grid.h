@@ -125,6 +125,16 @@ struct FindFirst {
   }
 };
 
+template <class T, class Test>
+struct TrapIf {
+  const T* values;
+  Test test;
+
+  __device__ void operator()(int64_t i) const {
+    if (test(values[i])) __trap();
+  }
+};
+
 template <class T>
 T read_back(const T* data) {
   T value;
@@ -136,8 +146,13 @@ T read_back(const T* data) {
 }
 
 // The first value that passes a test, for an op that has to refuse it. It waits for the stream.
+// A CUDA graph cannot wait, so there such a value fails the replay, before any kernel uses it.
 template <class T, class Test>
 ol::Optional<T> find_first(ol::In<T> values, Test test) {
+  if (ol::is_captured()) {
+    launch_each(values.size(), TrapIf<T, Test>{values.data(), test});
+    return {};
+  }
   constexpr unsigned long long kNone = ~0ull;
   const ol::DeviceScratch<unsigned long long> first(1);
   const cudaError_t status = cudaMemsetAsync(first.data(), 0xff, sizeof kNone, ol::stream());

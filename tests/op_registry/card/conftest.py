@@ -46,6 +46,15 @@ def driver(fakes, monkeypatch):
     assert library.fake_depth() == 0, "a context was left current"
 
 
+def _graph(launch, synchronize, on_stream):
+    def replay():
+        synchronize()
+        launch()
+        synchronize()
+
+    return types.SimpleNamespace(replay=replay, on_stream=on_stream)
+
+
 def _torch():
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
@@ -56,9 +65,36 @@ def _torch():
         with torch.cuda.stream(stream := torch.cuda.Stream()):
             yield stream.cuda_stream
 
+    @contextlib.contextmanager
+    def capture():
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        # A capture that fails leaves its stream current.
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
+            yield _graph(graph.replay, torch.cuda.synchronize, lambda: torch.cuda.stream(stream))
+
     return types.SimpleNamespace(
         put=lambda x: torch.tensor(x, device="cuda"),
         get=lambda x: x.cpu().numpy(),
+        write=lambda tensor, x: tensor.copy_(torch.tensor(x)),
+        address=lambda x: x.data_ptr(),
+        side_stream=side_stream,
+        capture=capture,
+    )
+
+
+def _paddle():
+    paddle = pytest.importorskip("paddle")
+    if not paddle.is_compiled_with_cuda():
+        pytest.skip("this Paddle has no CUDA")
+
+    @contextlib.contextmanager
+    def side_stream():
+        with paddle.device.stream_guard(stream := paddle.device.Stream()):
+            yield stream.stream_base.raw_stream
+
+    return types.SimpleNamespace(
+        put=lambda x: paddle.to_tensor(x, place=paddle.CUDAPlace(0)),
+        get=lambda x: x.numpy(),
         address=lambda x: x.data_ptr(),
         side_stream=side_stream,
     )
@@ -72,8 +108,23 @@ def _cupy():
         with cupy.cuda.Stream(non_blocking=True) as stream:
             yield stream.ptr
 
+    @contextlib.contextmanager
+    def capture():
+        graph, synchronize = None, cupy.cuda.Device().synchronize
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                yield _graph(lambda: graph.launch(stream), synchronize, lambda: stream)
+            finally:
+                graph = stream.end_capture()
+
     return types.SimpleNamespace(
-        put=cupy.asarray, get=cupy.asnumpy, address=lambda x: x.data.ptr, side_stream=side_stream
+        put=cupy.asarray,
+        get=cupy.asnumpy,
+        write=lambda array, x: cupy.copyto(array, cupy.asarray(x)),
+        address=lambda x: x.data.ptr,
+        side_stream=side_stream,
+        capture=capture,
     )
 
 
@@ -93,13 +144,17 @@ def _own():
 
 
 def _framework(request):
-    """`put` and `get` move arrays, and `side_stream` makes a new stream current."""
+    """`put` and `get` move arrays, and `side_stream` makes a new stream current.
+
+    `capture` records a graph, which has `replay`, and `on_stream` to make its stream current.
+    """
     name, is_fake = request.param, cuda.cards()[0].model.startswith("Fake")
     if is_fake and name != "own":
         request.getfixturevalue("driver")
         return request.getfixturevalue("fakes").KINDS[name]
-    return {"torch": _torch, "cupy": _cupy, "jax": _jax, "own": _own}[name]()
+    return {"torch": _torch, "paddle": _paddle, "cupy": _cupy, "jax": _jax, "own": _own}[name]()
 
 
-kind = pytest.fixture(_framework, name="kind", params=["torch", "cupy", "jax", "own"])
-strided = pytest.fixture(_framework, name="strided", params=["torch", "cupy"])
+kind = pytest.fixture(_framework, name="kind", params=["torch", "paddle", "cupy", "jax", "own"])
+strided = pytest.fixture(_framework, name="strided", params=["torch", "paddle", "cupy"])
+capturing = pytest.fixture(_framework, name="capturing", params=["torch", "cupy"])

@@ -110,6 +110,11 @@ void demand_after_loading(int64_t blocks, int64_t threads, int64_t shared_bytes,
   demand(blocks, threads, shared_bytes, scratch_bytes, y);
 }
 
+void upload(ol::In<float>, ol::In<float> values, bool waits, ol::Out<float> y) {
+  cudaMemcpyAsync(y.data(), values.data(), values.size() * 4, cudaMemcpyHostToDevice, ol::stream());
+  if (waits) cudaStreamSynchronize(ol::stream());
+}
+
 }  // namespace
 
 OL_VARIANT(scale, hasty, scale<float, 1>);
@@ -123,6 +128,7 @@ OL_OP(report, "(x: f32[...]) -> (seen: i64[2])", report);
 OL_OP(outline, "(x: f32[...], absent: f32[] | None = None) -> (facts: i64[8])", outline);
 OL_OP(add_reversed, "(y: mut f32[...], x: f32[...], factor: host i64[]) -> ()", add_reversed);
 OL_OP(positive, "(x: f32[n]) -> (kept: f32[<=n])", positive);
+OL_OP(upload, "(x: f32[...], values: host f32[n], waits: bool = False) -> (y: f32[n])", upload);
 OL_OP(demand,
       "(blocks: int = 1, threads: int = 1, shared_bytes: int = 1, scratch_bytes: int = 0)"
       " -> (y: f32[1])",

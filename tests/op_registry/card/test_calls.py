@@ -87,6 +87,12 @@ def test_a_mut_argument_may_be_strided_or_overlap_an_input(ops, strided):
     assert_array_equal(strided.get(y), X + X[::-1, ::-1])
 
 
+def test_a_mut_scalar_may_be_an_input_too(ops, strided):
+    y = strided.put(np.array(3, np.float32))
+    ops.add_reversed(y, y, 2)
+    assert strided.get(y) == 9
+
+
 def test_an_array_of_our_own_may_overlap_an_input(ops):
     y = cuda.to_device(X)
     ops.add_reversed(y, y, 1)
@@ -171,6 +177,13 @@ def test_each_card_runs_its_own_tensors(ops, kind, driver):
     assert_array_equal(kind.get(y), X * W)
     with pytest.raises(ValueError, match="weight is on cuda:0, expected cuda:1 from x"):
         ops.scale(x, kind.put(W, 0))
+
+
+def test_strided_tensors_need_not_be_on_the_current_card(ops, strided, driver):
+    out = strided.put(np.zeros((4, 3), np.float32), 1).T
+    ops.scale(strided.put(X.T.copy(), 1).T, strided.put(W, 1), out=out)
+    assert_array_equal(strided.get(out), X * W)
+    assert strided.current_card == 0
 
 
 def test_the_streams_of_two_frameworks_are_ordered_both_ways(ops, fakes, driver):

@@ -56,6 +56,12 @@ def test_a_strided_feed_on_a_side_stream_is_awaited(graph, strided):
         assert_right(map(strided.get, outputs.values()))
 
 
+def test_a_predictors_card_need_not_be_the_current_one(graph, strided, driver):
+    feeds = {"x": strided.put(X.T.copy(), 1).T, "weight": strided.put(W, 1)}
+    assert_right(map(strided.get, rt.Predictor(graph, device="cuda:1").run(feeds).values()))
+    assert strided.current_card == 0
+
+
 def test_a_feed_on_another_device_is_refused(graph, driver):
     feeds = {"x": cuda.to_device(X, 1), "weight": W}
     with pytest.raises(ValueError, match="the input x is on cuda:1, expected cuda:0"):
