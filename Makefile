@@ -28,15 +28,8 @@ test-all: $(VENV)/.oarlock $(VENV)/.extra-test  ## All the tests, the exhaustive
 
 # Downloads nothing, and installs nothing into this Python: see docs/hardware.md for what it needs.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
-test-gpu: export PYTHONPATH := $(CURDIR)/build/gpu$(if $(PYTHONPATH),:$(PYTHONPATH))
-test-gpu: export HF_HUB_OFFLINE := 1
-test-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE := false
 test-gpu:  ## The tests and benchmarks that need a CUDA card
-	rm -rf build/gpu
-	$(GPU_PYTHON) -c 'import oarlock.op_registry._native' 2>/dev/null || $(GPU_PYTHON) -m pip install \
-		--quiet --no-index --no-deps --no-build-isolation --target build/gpu .
-	$(GPU_PYTHON) -m pytest -n auto --maxprocesses 6 -m 'gpu and not exhaustive' tests; \
-		status=$$?; $(GPU_PYTHON) -m pytest benchmarks/test_gpu.py && exit $$status
+	$(GPU_PYTHON) tools/gpu_tests $(GPU_OPTIONS)
 
 bench: $(VENV)/.oarlock $(VENV)/.extra-test peers  ## Speed, beside the peers; needs an idle machine
 	$(BIN)/pytest benchmarks

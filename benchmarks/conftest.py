@@ -21,9 +21,14 @@ _SPEEDS = {}
 class Race:
     """Times contenders in turns, so that a slow spell of the machine hits all of them alike."""
 
-    def __init__(self, benchmark, title):
+    def __init__(self, benchmark, test):
         self._benchmark = benchmark
-        self._title = title
+        self._test = test
+
+    def _note(self, line):
+        """For the summary, and for the report of `make test-gpu`."""
+        _RATIOS.append(line)
+        self._test.user_properties.append(("figure", line))
 
     def __call__(self, contenders, *, rounds=15, calls=1, pause=0.0, self_timed=False):
         """Gives each contender's median seconds for a call. The first contender is ours.
@@ -49,7 +54,7 @@ class Race:
         medians = {name: statistics.median(seconds) for name, seconds in samples.items()}
         self._benchmark.extra_info["seconds"] = medians
         times = ", ".join(f"{name} {_duration(seconds)}" for name, seconds in medians.items())
-        _RATIOS.append(f"{self._title}: {times}")
+        self._note(f"{self._test.name}: {times}")
         return medians
 
     def report(self, what, value, *, at_most=None, at_least=None):
@@ -60,7 +65,7 @@ class Race:
             line += f" (target at most {at_most}: {'met' if value <= at_most else 'MISSED'})"
         if at_least is not None:
             line += f" (target at least {at_least}: {'met' if value >= at_least else 'MISSED'})"
-        _RATIOS.append(line)
+        self._note(line)
 
 
 def _duration(seconds):
@@ -72,7 +77,7 @@ def _duration(seconds):
 
 @pytest.fixture
 def race(benchmark, request):
-    return Race(benchmark, request.node.name)
+    return Race(benchmark, request.node)
 
 
 def _steady(function):
