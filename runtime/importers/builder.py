@@ -18,8 +18,8 @@ from oarlock.op_registry import dtypes
 from oarlock.runtime.ir.builder import Builder
 from oarlock.runtime.ir.dtype_inference import variable_dtype
 from oarlock.runtime.ir.graph import Graph, Spec
-from oarlock.runtime.ir.schemas import bind, builtin_name, schema_of
-from oarlock.runtime.ir.values import Operation, Value, is_half, listed
+from oarlock.runtime.ir.schemas import bind, builtin_name, by_output, schema_of
+from oarlock.runtime.ir.values import Operation, Value, as_returned, is_half, listed
 
 _CAST = f"{catalog.LIBRARY}.cast"
 # These families take any dtype, so a lookup in a table of weights need not widen the table.
@@ -48,16 +48,15 @@ class ModelBuilder(Builder):
 
         names = [param.name for param in schema.inputs if param.kind in ("tensor", "shape")]
         wide = {param: self.widened(given[param]) for param in names if param in given}
-        returned = super().call(op, list_size=list_size, **given | wide)
-        outputs = [param for param in schema.outputs if not param.saved]
-        # A rule's own arrays have no say in what dtype the model gives a result.
+        results = by_output(schema, super().call(op, list_size=list_size, **given | wide))
+        # A rule's own arrays don't decide what dtype the model gives a result.
         models = {param: x for param, x in given.items() if not isinstance(x, np.ndarray)}
-        results = []
-        for param, y in zip(outputs, returned if len(outputs) > 1 else [returned], strict=True):
+        for param in schema.outputs:
             dtype = None if param.dtype else variable_dtype(schema, param.variable, models or given)
-            parts = [self.converted(x, dtype) if is_half(dtype) else x for x in listed(y)]
-            results.append(parts if param.is_list else parts[0])
-        return tuple(results) if len(outputs) > 1 else results[0]
+            if is_half(dtype) and param.name in results:
+                parts = [self.converted(y, dtype) for y in listed(results[param.name])]
+                results[param.name] = parts if param.is_list else parts[0]
+        return as_returned(results.values())
 
     def is_rounded(self, x: Any) -> bool:
         """Whether it is a 16-bit float with no float32 behind it: a weight, a feed or a cast."""

@@ -17,9 +17,9 @@ from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Param, Schema
 from oarlock.runtime.ir.dtype_inference import param_dtype
 from oarlock.runtime.ir.graph import Array, Graph, ModelError, Node, Spec
-from oarlock.runtime.ir.schemas import bind, builtin_name, plain_attribute, schema_of
+from oarlock.runtime.ir.schemas import bind, builtin_name, by_output, plain_attribute, schema_of
 from oarlock.runtime.ir.shape_inference import infer
-from oarlock.runtime.ir.values import Operands, Operation, Value, listed, mapped
+from oarlock.runtime.ir.values import Operands, Operation, Value, as_returned, listed, mapped
 
 _RULE_ERRORS = (Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
@@ -67,7 +67,8 @@ class Builder:
             for param in schema.outputs
             if not param.saved
         }
-        return self.append(op, schema, inputs, attributes, outputs).results()
+        self.append(op, schema, inputs, attributes, outputs)
+        return as_returned(outputs.values())
 
     def intercept(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Records a direct call of an op on this builder's values."""
@@ -129,16 +130,16 @@ class Builder:
     def contents(self, value: Value, what: str) -> Array:
         """The array of a constant value. The ops that lead to it run now, if they haven't yet."""
         pending = [value] if value.is_constant else []
-        evaluated: set[Operation] = set()
+        expanded: set[Operation] = set()
         while pending:
             call = pending[-1].writer
             if call is None or pending[-1].array is not None:
                 pending.pop()
-            elif call in evaluated:
+            elif call in expanded:
                 _evaluate(call)
                 pending.pop()
             else:
-                evaluated.add(call)
+                expanded.add(call)
                 pending += call.reads
         if value.array is None:
             raise ModelError(f"{what} must be a constant, but is computed from the model's inputs")
@@ -209,7 +210,7 @@ class Builder:
         names, unclaimed = Names(taken | self._inlined_names), self._inlined_names - taken
         for call in operations:
             for param, part in (*call.inputs.items(), *call.outputs.items()):
-                for x in part if isinstance(part, list) else (part,):
+                for x in listed(part):
                     if x in named:
                         continue
                     named.add(x)
@@ -264,8 +265,7 @@ def _holds(constant: Value, numbers: Any) -> bool:
 def _evaluate(call: Operation) -> None:
     """Runs an operation whose inputs have their arrays, and gives the outputs theirs."""
     results = registry[call.op](**mapped(call.inputs, attrgetter("array")), **call.attributes)
-    returned = [param.name for param in call.schema.outputs if not param.saved]
-    for param, part in zip(returned, results if len(returned) > 1 else [results], strict=True):
+    for param, part in by_output(call.schema, results).items():
         if part is not None and param in call.outputs:
             arrays = part if isinstance(call.outputs[param], list) else [part]
             for y, array in zip(listed(call.outputs[param]), arrays, strict=True):

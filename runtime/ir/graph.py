@@ -83,6 +83,13 @@ class Node:
             for name in [names] if isinstance(names, str) else names:
                 yield param, name
 
+    def arguments(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The keywords for a direct call of its op, given the values by their names."""
+        return self.attributes | {
+            param: values[names] if isinstance(names, str) else [values[name] for name in names]
+            for param, names in self.inputs.items()
+        }
+
     def writes(self) -> Iterator[str]:
         """The names of the values that it gives."""
         return _flatten(self.outputs)

@@ -49,6 +49,12 @@ def bind(op: str, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any])
     return {name: argument for name, argument in given.items() if argument is not None}
 
 
+def by_output(schema: Schema, results: Any) -> dict[str, Any]:
+    """What a call returned, by the outputs' names. An optional one may be None."""
+    names = [param.name for param in schema.outputs if not param.saved]
+    return dict(zip(names, [results] if len(names) == 1 else results or (), strict=True))
+
+
 def plain_attribute(param: Param, value: Any) -> Any:
     """The value as plain data of the parameter's type. Raises TypeError if it has another."""
     if value is None and param.optional:

@@ -45,20 +45,6 @@ class Value:
     None stands for what is not known.
     """
 
-    __slots__ = (
-        "array",
-        "builder",
-        "dtype",
-        "is_constant",
-        "items",
-        "name",
-        "readers",
-        "sizes",
-        "stored_as",
-        "successor",
-        "writer",
-    )
-
     def __init__(
         self, builder: Recorder, dtype: np.dtype[Any] | None = None, name: str | None = None
     ) -> None:
@@ -190,20 +176,21 @@ class Operation:
         self.outputs[param], y.writer = y, self
         self.writes.append(y)
 
-    def results(self) -> Any:
-        """The outputs as a call returns them: one alone, several as a tuple."""
-        parts = [y[:] if isinstance(y, list) else y for y in self.outputs.values()]
-        return parts[0] if len(parts) == 1 else tuple(parts)
-
 
 def is_half(dtype: np.dtype[Any] | None) -> bool:
     """Whether it is float16 or bfloat16."""
     return dtype is not None and dtype.itemsize == 2 and dtype.kind not in "iu"
 
 
-def listed(operand: Value | list[Value] | None) -> list[Value]:
+def listed(operand: Any) -> list[Any]:
     """The values of a tensor parameter, be it absent, single or a list."""
     return operand if isinstance(operand, list) else [] if operand is None else [operand]
+
+
+def as_returned(outputs: Iterable[Any]) -> Any:
+    """One output alone, and several as a tuple. A list is copied, as the caller may change it."""
+    parts = [y[:] if isinstance(y, list) else y for y in outputs]
+    return parts[0] if len(parts) == 1 else tuple(parts)
 
 
 def flat(operands: Mapping[str, Value | list[Value]]) -> list[Value]:

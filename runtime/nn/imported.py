@@ -18,7 +18,7 @@ from oarlock.runtime.execution.lowering import build_families
 from oarlock.runtime.importers.loading import load
 from oarlock.runtime.ir.constants import sealed
 from oarlock.runtime.ir.graph import Graph, Node
-from oarlock.runtime.ir.schemas import schema_of
+from oarlock.runtime.ir.schemas import by_output, schema_of
 from oarlock.runtime.ir.validation import validate
 from oarlock.runtime.nn.module import Module
 from oarlock.runtime.nn.weights import differentiable_constants, weights_among
@@ -122,13 +122,8 @@ class _Program(Fixed):
 
 
 def _call(node: Node, values: dict[str, Any]) -> None:
-    tensors = {
-        param: values[names] if isinstance(names, str) else [values[name] for name in names]
-        for param, names in node.inputs.items()
-    }
-    results = registry[node.op](**tensors, **node.attributes)
-    returned = [param.name for param in schema_of(node.op).outputs if not param.saved]
-    for param, result in zip(returned, [results] if len(returned) == 1 else results, strict=True):
+    results = registry[node.op](**node.arguments(values))
+    for param, result in by_output(schema_of(node.op), results).items():
         names = node.outputs.get(param)
         if isinstance(names, str):
             values[names] = result

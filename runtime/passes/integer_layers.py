@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.runtime.ir.graph import Array
-from oarlock.runtime.ir.values import Operation, Value
+from oarlock.runtime.ir.values import Operation, Value, listed
 from oarlock.runtime.passes.editing import Editor, Rules
 from oarlock.runtime.passes.qdq import (
     ONE,
@@ -106,7 +106,7 @@ def _before_dequantizing(g: Editor, call: Operation) -> Any:
     made = g.again(call, x=source["x"])
     if call.builtin == "shape":
         return made
-    return [g.again(source, x=y) for y in (made if isinstance(made, list) else [made])]
+    return [g.again(source, x=y) for y in listed(made)]
 
 
 def _table_rows(g: Editor, call: Operation) -> Any:

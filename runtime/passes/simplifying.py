@@ -11,7 +11,8 @@ import numpy as np
 from oarlock.op_registry.errors import Error
 from oarlock.op_registry.registry import registry
 from oarlock.runtime.ir.operands import FLOATS, permutation
-from oarlock.runtime.ir.values import Operation, Value, is_half
+from oarlock.runtime.ir.schemas import by_output
+from oarlock.runtime.ir.values import Operation, Value, is_half, mapped
 from oarlock.runtime.passes.editing import ANY_OP, Editor, Rule, Rules
 from oarlock.runtime.passes.reshaping import RESHAPES, product_of_rows, shorter_reshape
 
@@ -30,14 +31,11 @@ def folding(constant_bytes: int) -> Rule:
         reads = call.reads
         if not call.builtin or [x for x in reads if x.array is None]:
             return None
-        arguments = call.attributes | {
-            param: [part.array for part in x] if isinstance(x, list) else x.array
-            for param, x in call.inputs.items()
-        }
+        arguments = call.attributes | mapped(call.inputs, lambda x: x.array)
         op = registry[call.op]
         freed = sum(x.array.nbytes for x in reads if x.array is not None and x.readers == 1)
         try:
-            planned = _by_output(call, op._handle.infer(arguments))
+            planned = _of_writes(call, op._handle.infer(arguments))
             growth = sum(math.prod(shape) * dtype.itemsize for shape, dtype in planned) - freed
             if growth > allowance or len(planned) != len(call.writes):
                 return None
@@ -45,9 +43,7 @@ def folding(constant_bytes: int) -> Rule:
         except (Error, TypeError, ValueError, MemoryError):
             return None  # The executor reports it, with the node's name.
         allowance -= growth
-        names = [output.name for output in call.schema.outputs]
-        by_name = dict(zip(names, results if len(names) > 1 else [results], strict=True))
-        made = [g.constant(array) for array in _by_output(call, by_name)]
+        made = [*map(g.constant, _of_writes(call, by_output(call.schema, results)))]
         if call.builtin == "cast" and is_half(reads[0].dtype):
             made[0].stored_as = reads[0].dtype
         return made
@@ -55,7 +51,7 @@ def folding(constant_bytes: int) -> Rule:
     return fold
 
 
-def _by_output(call: Operation, results: dict[str, Any]) -> list[Any]:
+def _of_writes(call: Operation, results: dict[str, Any]) -> list[Any]:
     parts = [(results[param], isinstance(y, list)) for param, y in call.outputs.items()]
     return [item for part, is_list in parts for item in (part if is_list else [part])]
 

@@ -76,17 +76,9 @@ def node_calls(graph: Graph, feeds: Feeds) -> Iterator[tuple[Op, dict[str, Any],
     computed = (name for node in nodes for name in node.reads() if name not in graph.constants)
     values = graph.constants | values_of(graph, feeds, computed)
     for node, row in zip(nodes, rows, strict=True):
-        tensors = {
-            param: values[names] if isinstance(names, str) else [values[name] for name in names]
-            for param, names in node.inputs.items()
-        }
-        varying = frozenset(
-            param
-            for param, names in node.inputs.items()
-            if not graph.constants.keys() >= ({names} if isinstance(names, str) else {*names})
-        )
+        varying = frozenset(param for param, x in node.operands() if x not in graph.constants)
         use = NodeUse(varying, row.variant.partition("@")[0])
-        yield registry[node.op], tensors | node.attributes, use
+        yield registry[node.op], node.arguments(values), use
 
 
 def _only_views(op: Op) -> bool:

@@ -50,7 +50,7 @@ def mark_dynamic_dims(graph: Graph, read_axes: dict[str, set[int]]) -> Graph:
         dynamic |= next((trials.changed(x) for x in choices if trials.is_free(x)), set())
     if len(alone) < len(example):
         # Changes of several dims can cancel in a read size, so these trials keep clear of those.
-        sources = _sources(graph, {name for name, _ in trials.computed_read})
+        sources = _ancestors(graph, {name for name, _ in trials.computed_read})
         for dims in (example, *kinds[:_MOST_DIMS_ALONE]):
             group = tuple(x for x in dims if x[0] not in sources and x not in trials.read)
             if not dynamic.issuperset(group) and trials.is_free(group):
@@ -156,7 +156,7 @@ def _kinds(graph: Graph) -> list[list[Dim]]:
     return sorted(kinds.values(), key=len)
 
 
-def _sources(graph: Graph, values: set[str]) -> set[str]:
+def _ancestors(graph: Graph, values: set[str]) -> set[str]:
     """These values, and all that they are computed from."""
     found = set(values)
     for node in reversed(graph.nodes):

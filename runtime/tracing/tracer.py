@@ -15,8 +15,8 @@ from oarlock.op_registry.schema import Param
 from oarlock.runtime.ir.builder import Builder
 from oarlock.runtime.ir.constants import same_bits
 from oarlock.runtime.ir.graph import Array, Graph, Spec
-from oarlock.runtime.ir.schemas import plain_attribute
-from oarlock.runtime.ir.values import Operands, Operation
+from oarlock.runtime.ir.schemas import by_output, plain_attribute
+from oarlock.runtime.ir.values import Operands, Operation, as_returned
 from oarlock.runtime.tracing import trees
 from oarlock.runtime.tracing.dynamic_dims import mark_dynamic_dims
 from oarlock.runtime.tracing.traced import Traced
@@ -104,18 +104,14 @@ class Recording(Builder):
             elif argument is not None:
                 inputs[name] = _each(argument, params[name], self._value)
         self._name = self._numbered(op.name.rpartition(".")[2])
-        returned = [param for param in schema.outputs if not param.saved]
-        parts = [results] if len(returned) == 1 else results or ()
+        returned = by_output(schema, results)
         outputs = {
-            param.name: _each(part, param, self._result)
-            for param, part in zip(returned, parts, strict=True)
-            if part is not None
+            param.name: _each(returned[param.name], param, self._result)
+            for param in schema.outputs
+            if returned.get(param.name) is not None
         }
         self.append(op.name, schema, inputs, attributes, outputs)
-        values = tuple(outputs.get(param.name) for param in returned)
-        # A copy of each list: the function may change what it is given.
-        values = tuple([*value] if isinstance(value, list) else value for value in values)
-        return values[0] if len(values) == 1 else values or None
+        return as_returned([outputs.get(name) for name in returned]) if returned else None
 
     def has_constant(self, array: Array) -> bool:
         """Whether an op was given this very array."""

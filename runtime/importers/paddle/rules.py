@@ -17,7 +17,7 @@ import numpy as np
 from oarlock.runtime.importers.paddle.program import dtype_of
 from oarlock.runtime.ir.builder import Builder
 from oarlock.runtime.ir.graph import ModelError
-from oarlock.runtime.ir.values import Value, is_half
+from oarlock.runtime.ir.values import Value, is_half, listed
 
 Rule: TypeAlias = Callable[..., Any]
 Ints: TypeAlias = Value | list[Value] | list[int] | int | None
@@ -36,19 +36,15 @@ def one_of(choices: Mapping[str, _T], key: str, what: str) -> _T:
     return choices[key]
 
 
-def _parts(x: Any) -> list[Any]:
-    return x if isinstance(x, list) else [] if x is None else [x]
-
-
 def known(g: Builder, x: Ints, what: str) -> list[int]:
     """Integers that must not depend on the model's inputs."""
-    arrays = [g.contents(part, what) if isinstance(part, Value) else part for part in _parts(x)]
+    arrays = [g.contents(part, what) if isinstance(part, Value) else part for part in listed(x)]
     return [int(number) for array in arrays for number in np.ravel(array)]
 
 
 def vector(g: Builder, x: Ints) -> Any:
     """Integers as one int64 vector. Paddle gives a list, a tensor, or a list of tensors."""
-    parts = _parts(x)
+    parts = listed(x)
     if not any(isinstance(part, Value) and part.array is None for part in parts):
         return g.constant(known(g, x, "a size"), np.int64)
     pieces = [vector(g, y) if y.array is not None else _int64_vector(g, y) for y in parts]
@@ -265,7 +261,7 @@ RULES: dict[str, Rule] = {
     "assign_value": _assign_value,
     "cast": lambda g, x, *, dtype: g.cast(x, dtype_of(dtype)),
     "clip": _clip,
-    "concat": lambda g, xs, axis=0: g.concat(_parts(xs), *known(g, axis, "axis")),
+    "concat": lambda g, xs, axis=0: g.concat(listed(xs), *known(g, axis, "axis")),
     "dropout": _dropout,
     "expand": _expand,
     "flatten": _flatten,
@@ -287,7 +283,7 @@ RULES: dict[str, Rule] = {
     "split_with_num": lambda g, x, axis, *, num: _split(g, x, None, axis, num=num),
     "squeeze": _squeeze,
     "stack": lambda g, xs, *, axis=0: g.concat(
-        [g.expand_dims(x, [axis]) for x in _parts(xs)], axis
+        [g.expand_dims(x, [axis]) for x in listed(xs)], axis
     ),
     "strided_slice": _slice,
     "swish": _swish,
