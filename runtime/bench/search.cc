@@ -144,7 +144,7 @@ class Timings {
 std::optional<Winner> find_fastest(const std::vector<double>& first_samples,
                                    const std::function<double(size_t)>& sample,
                                    const std::function<bool()>& has_time) {
-  Timings contest(first_samples, sample);
+  Timings timings(first_samples, sample);
   timings.review(has_time);
   for (int races = 0; races < kMostRaces && (!races || has_time()); ++races) {
     const size_t leader = timings.leader();
