@@ -18,7 +18,7 @@ import numpy as np
 from rich import filesize
 
 from oarlock import builder, plugins
-from oarlock.builder import cache, cache_writer, compilation, nvcc, toolchain
+from oarlock.builder import cache, cache_writer, compilation, nvcc, recipe, toolchain
 from oarlock.op_registry import _native, cuda
 from oarlock.op_registry.errors import Error
 
@@ -111,7 +111,7 @@ def _gpu() -> Finding:
 
 
 def _stated_archs() -> tuple[str, ...]:
-    return nvcc.read_archs("OARLOCK_CUDA_ARCHS", os.environ.get("OARLOCK_CUDA_ARCHS", ""))
+    return recipe.read_archs("OARLOCK_CUDA_ARCHS", os.environ.get("OARLOCK_CUDA_ARCHS", ""))
 
 
 def _dotted(version: tuple[int, int]) -> str:
