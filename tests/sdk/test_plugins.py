@@ -115,6 +115,8 @@ def test_a_graph_that_needs_a_broken_plugin_says_why(use, tmp_path):
 
 def test_without_oarlock_the_import_and_the_build_say_what_is_missing(use, project, tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
+    config = tmp_path / "bare/pyvenv.cfg"  # It names the Python that made it, which has Oarlock.
+    config.write_text(config.read_text().partition("command = ")[0])
     python = tmp_path / "bare/bin/python"
     done = run(python, "-c", "import squash", cwd=tmp_path / "site", status=1)
     assert "squash needs Oarlock" in done.stderr
