@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from torch.autograd.forward_ad import unpack_dual
 from oarlock.adapters.pytorch import private
 from oarlock.adapters.pytorch.kernels import DTYPES, Request
 from oarlock.adapters.pytorch.overloads import Overloads, library
-from oarlock.adapters.shapes import Slot, Values, leaves, refill, split
+from oarlock.adapters.shapes import Slot, leaves, refill
 
 _Key, _KeySet = torch.DispatchKey, torch.DispatchKeySet
+_SLOT = Slot()
+_IN_TRANSFORM = _Key.FuncTorchDynamicLayerBackMode
 # The keys of a call with no mode, transform or tensor subclass.
 _PLAIN = {
     (_KeySet(device) | _KeySet(autograd)).raw_repr()
@@ -42,51 +45,82 @@ class _Kernel:
         self.overloads, self.overload, self.general, self._run = overloads, overload, self, run
         # What an operator has until it gets a kernel here. It passes on a call that needs no grad.
         self._fallback = torch.library.get_kernel(overload, "AutogradCPU")
+        self._tensors = [
+            (index, param.name, param.is_list)
+            for index, param in enumerate(overloads.schema.inputs)
+            if param.kind == "tensor" and param.name not in overloads.as_ints
+        ]
+        picks = overloads.backward.schema.inputs if overloads.backward else ()
+        self.saves = [
+            param.name
+            for param in picks
+            if param.kind == "tensor" and param.source and param.source[0] != "grad_output"
+        ]
+        """The gradient's parameters that are tensors of the forward call."""
+        outputs = overloads.schema.outputs
+        is_single = len(outputs) == 1 and not (
+            outputs[0].is_list or outputs[0].optional or overloads.saves or overloads.may_be_void
+        )
+        self.needs_no_zeros = is_single and overloads.gradient.is_complete
+        """Zeros are needed only beside another output's gradient, or in place of a missing one."""
 
     def call(self, keyset: Any, *args: Any) -> Any:
-        overloads = self.overloads
-        if not (_requires_grad(overloads, args) and torch.is_grad_enabled()):
-            return self._pass_on(keyset, args)
+        overloads, names, tensors, requires_grad = self.overloads, [], [], False
+        for index, name, is_list in self._tensors:
+            if index < len(args) and (arg := args[index]) is not None:
+                for tensor in arg if is_list else (arg,):
+                    if unpack_dual(tensor).tangent is not None:
+                        _refuse_forward_mode(overloads)
+                    requires_grad |= tensor.requires_grad
+                    names.append(name)
+                    tensors.append(tensor)
+        if not (requires_grad and torch.is_grad_enabled()):
+            return self.pass_on(keyset, args)
 
         request, target = overloads.request(self.overload, args), self
         if overloads.saves:
             pairs = zip(overloads.schema.outputs, request.wanted, strict=True)
             request = request._replace(wanted=[output.saved or on for output, on in pairs])
             target, (_, args) = self.general, overloads.route(request)
-        inputs, outputs = request.tensors(), {}
         if overloads.mutated:
-            _refuse_lost_gradients(overloads, inputs)
-        tensors = [tensor for _, tensor in inputs]
-        if keyset.has(_Key.FuncTorchDynamicLayerBackMode):
+            _refuse_lost_gradients(overloads, request.tensors())
+        call = _Call(target, keyset, args, request, names)
+        if keyset.has(_IN_TRANSFORM):
             # Outside the node, whose `forward` would turn autograd off for the other levels too.
-            returned = private.call_below_autograd(target.overload, keyset, args)
-            call = overloads, target.overload, request, inputs, outputs, lambda: returned
+            call.returned = private.call_below_autograd(target.overload, keyset, args)
             private.apply_at_this_level(OarlockOp, call, *tensors)
         else:
-            run = lambda: target._pass_on(keyset, args)  # noqa: E731
-            OarlockOp.apply((overloads, target.overload, request, inputs, outputs, run), *tensors)
+            OarlockOp.apply(call, *tensors)
+        if target is self:
+            return call.returned
+        outputs = overloads.unpack(target.overload, call.returned, request)
         return overloads.pack(self.overload, outputs)
 
-    def _pass_on(self, keyset: Any, args: Sequence[Any]) -> Any:
+    def pass_on(self, keyset: Any, args: Sequence[Any]) -> Any:
+        """Only with grad mode off, or where nothing requires grad."""
         if keyset.raw_repr() in _PLAIN:  # The dispatcher would only come back to Python.
             return self._run(*args)
         return self._fallback.call_boxed(keyset, *args)
 
 
-def _requires_grad(overloads: Overloads, args: Sequence[Any]) -> bool:
-    """Whether any tensor does. One with a forward-mode tangent is an error."""
-    found = False
-    for arg in args:
-        if isinstance(arg, torch.Tensor):
-            if unpack_dual(arg).tangent is not None:
-                raise NotImplementedError(
-                    f"{overloads.op.__name__} has no forward-mode derivative, since OL_GRAD gives "
-                    "the reverse one: use backward, torch.func.grad, vjp or jacrev"
-                )
-            found |= arg.requires_grad
-        elif isinstance(arg, list):
-            found |= _requires_grad(overloads, arg)
-    return found
+@dataclass(slots=True)
+class _Call:
+    """A call to record. The node makes it, unless it has returned already."""
+
+    kernel: _Kernel
+    keyset: Any
+    args: Sequence[Any]
+    request: Request
+    names: list[str]
+    """The parameter of each input tensor."""
+    returned: Any = ...
+
+
+def _refuse_forward_mode(overloads: Overloads) -> None:
+    raise NotImplementedError(
+        f"{overloads.op.__name__} has no forward-mode derivative, since OL_GRAD gives the "
+        "reverse one: use backward, torch.func.grad, vjp or jacrev"
+    )
 
 
 def _refuse_lost_gradients(overloads: Overloads, inputs: list[tuple[str, Any]]) -> None:
@@ -100,32 +134,43 @@ def _refuse_lost_gradients(overloads: Overloads, inputs: list[tuple[str, Any]]) 
 
 
 class OarlockOp(torch.autograd.Function):  # type: ignore[misc]
-    """Records a call, by marking the very tensors that `forward` puts in `outputs`."""
+    """Records a call, by marking the very tensors that it has returned."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Overloads, Any, Request, Any, Values, Any], *_: Any) -> Any:
-        overloads, overload, request, inputs, outputs, run = call
-        outputs |= overloads.unpack(overload, run(), request)
+    def forward(ctx: Any, call: _Call, *tensors: Any) -> Any:
+        kernel, request = call.kernel, call.request
+        if call.returned is ...:
+            call.returned = kernel.pass_on(call.keyset, call.args)
+        overloads = kernel.overloads
+        outputs = overloads.unpack(kernel.overload, call.returned, request)
         values = request.arguments | outputs
         for name in overloads.as_ints:  # The gradient op takes a tensor.
             if values[name] is not None:
                 values[name] = torch.tensor(values[name], dtype=torch.int64)[
                     (None,) * request.levels
                 ]
-        kept, saved = split(overloads.gradient.keep(values, request.describe), torch.Tensor)
+        kept, saved = overloads.gradient.keep(values, request.describe), []
+        for name in kernel.saves:
+            if isinstance(value := kept[name], list):
+                kept[name] = [_SLOT] * len(value)
+                saved += value
+            elif value is not None:
+                kept[name] = _SLOT
+                saved.append(value)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
+        ctx.call = overloads, request.levels, kept, call.names
+        if kernel.needs_no_zeros:
+            ctx.layouts = None, [(overloads.schema.outputs[0].name, None)]
+            return call.returned
         results = leaves(outputs, torch.Tensor)
-        # Zeros are needed only beside another output's gradient, or in place of a missing one.
-        summarise = _names if len(results) == 1 and overloads.gradient.is_complete else _layouts
-        ctx.call = overloads, request.levels, kept, summarise(inputs), summarise(results)
+        ctx.layouts = [*map(_layout, tensors)], [(name, _layout(y)) for name, y in results]
         return tuple([tensor for _, tensor in results])
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        overloads, levels, kept, inputs, results = ctx.call
-        gradient, backward = overloads.gradient, overloads.backward
-        names, needs = [name for name, _ in inputs], ctx.needs_input_grad[1:]
+        (overloads, levels, kept, names), (inputs, results) = ctx.call, ctx.layouts
+        gradient, backward, needs = overloads.gradient, overloads.backward, ctx.needs_input_grad[1:]
         needed = list(itertools.compress(names, needs))
         upstream, checks, reached = [], [], False
         for (name, layout), grad in zip(results, grads, strict=True):
@@ -150,17 +195,13 @@ class OarlockOp(torch.autograd.Function):  # type: ignore[misc]
         for zero in checks:  # A compiler would drop a check on which no result depends.
             found = [
                 _add(grad, zero, layout) if on else None
-                for grad, on, (_, layout) in zip(found, needs, inputs, strict=True)
+                for grad, on, layout in zip(found, needs, inputs, strict=True)
             ]
         return None, *found
 
 
-def _names(tensors: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    return [(name, None) for name, _ in tensors]
-
-
-def _layouts(tensors: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    return [(name, {"size": x.shape, "dtype": x.dtype, "device": x.device}) for name, x in tensors]
+def _layout(tensor: Any) -> dict[str, Any]:
+    return {"size": tensor.shape, "dtype": tensor.dtype, "device": tensor.device}
 
 
 def _add(grad: Any, zero: Any, layout: dict[str, Any]) -> Any:

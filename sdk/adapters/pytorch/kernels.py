@@ -50,7 +50,7 @@ class Request(NamedTuple):
 def lend(value: Any) -> Any:
     """An argument as a direct call takes it. Autograd has had its turn."""
     if isinstance(value, torch.Tensor):
-        return value.detach() if value.requires_grad else value
+        return value.data if value.requires_grad else value  # Quicker than `detach`.
     return [lend(item) for item in value] if isinstance(value, list) else value
 
 

@@ -34,7 +34,7 @@ class Operator(_OpOverload):  # type: ignore[misc]
         if torch.compiler.is_dynamo_compiling():
             _hide_from_dynamo()
             return self(*args, **kwargs)
-        dispatch = super().__call__
+        dispatch = self.op
         if torch.jit.is_tracing():
             dispatch = tracer.following_sizes(dispatch, self.name(), self._oarlock_schema)
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
