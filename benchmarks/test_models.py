@@ -106,7 +106,7 @@ def test_avx2_alone():
     subprocess.run(command, check=True, env=os.environ | {"OARLOCK_MAX_ISA": "avx2"})
 
 
-# Paddle's import fails once a convolution has loaded another oneDNN, and shrinks a later pool.
+# Paddle's import shrinks a later pool.
 PADDLE_FIRST = """
 import sys, oarlock, pytest
 oarlock.get_num_threads()

@@ -7,17 +7,20 @@ copy of the right one. Otherwise the loader is left alone, so that a process has
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from oarlock.builder import hashing
+from oarlock.builder import cache, hashing
 from oarlock.builder.linking import dynamic_section, elf, installed, mappings
 from oarlock.builder.linking.dynamic_section import Needs
 from oarlock.builder.recipe import is_runtime_library
 from oarlock.op_registry import files
 
 _ORIGIN = re.compile(r"\$ORIGIN\b|\$\{ORIGIN\}")
+# Paddle ships a later oneDNN under this name, and fails to import if the loader has an earlier one.
+_CONTESTED = ("libdnnl.so.3",)
 
 
 class SharedLibraries:
@@ -75,6 +78,9 @@ class SharedLibraries:
     def _copy_of(self, name: str, path: str | None, user: str) -> str | None:
         """None if the loader will give the right code by itself."""
         loaded = mappings.loaded_as(name) or (mappings.loaded_as(path) if path else None)
+        is_for_here = self._store is mappings.executable_copy
+        if path and name in _CONTESTED and is_for_here and (copy := _nameless_copy(path)):
+            return copy
         is_beside = path and os.path.dirname(path) == os.path.dirname(user)
         if path is None or (installed.is_library(path) and not is_beside):
             # Packages share one instance, whoever brought it, for as long as its file is there.
@@ -92,6 +98,29 @@ class SharedLibraries:
         elf.targets_in(path, data)  # It may be half written.
         names = origins_in(path, needs) | copies | {needs.soname: hashing.digest(data)}
         return self._store(os.path.basename(path), dynamic_section.renamed(data, names))
+
+
+def _nameless_copy(path: str) -> str | None:
+    """A copy in the cache that leaves the library's name free, unless the process has the original.
+
+    It goes by the file's size and time, since reading so large a file would slow every load.
+    """
+    key = hashing.digest_of(path, hashing.size_and_time(path))
+    copy = os.path.join(cache.builds_folder(), "files", key, os.path.basename(path))
+    if mappings.loaded_as(path) and not mappings.loaded_as(copy):
+        return None
+    with contextlib.suppress(OSError):
+        cache.mark_used(os.path.dirname(copy))
+        if not os.path.exists(copy):
+            os.makedirs(os.path.dirname(copy), exist_ok=True)
+            data = files.read(path) or b""
+            elf.targets_in(path, data)  # It may be half written.
+            needs = dynamic_section.needs_of(data)
+            names = origins_in(path, needs) | {needs.soname: key}
+            files.write_file(copy, dynamic_section.renamed(data, names))
+        if not os.statvfs(copy).f_flag & os.ST_NOEXEC:
+            return copy
+    return None
 
 
 def origins_in(path: str, needs: Needs) -> dict[str, str]:

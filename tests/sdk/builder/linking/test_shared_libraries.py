@@ -42,6 +42,18 @@ def test_a_rebuilt_library_runs_and_old_handles_keep_the_old(shop, soname):
             ol.check(loads[0], lambda x: x, sanitizers=False)
 
 
+def test_onednn_leaves_its_name_to_paddles(shop):
+    ours, theirs = (
+        shop.shared(f"{folder}/libdnnl.so.3", giving(value), "-Wl,-soname,libdnnl.so.3")
+        for value, folder in enumerate(["site-packages/onednn", "paddle"], 1)
+    )
+    text = USES + 'extern "C" int later() { return dep(); }'
+    user = shop.shared("paddle/libpaddle.so", text, theirs, "-Wl,-rpath,$ORIGIN")
+    code = "show(ol.load(sys.argv[1], libraries=sys.argv[2]))\n"
+    code += "import ctypes; print(ctypes.CDLL(sys.argv[3]).later())"
+    assert shop.run(code, shop.op("dep()", USES), ours, user).split() == ["1.0", "2"]
+
+
 def test_libraries_of_one_name_in_two_folders_stay_apart_at_any_depth(shop):
     source, loads = shop.op("outer()", "double outer();"), []
     for value, folder in enumerate("ab", 1):
@@ -102,6 +114,12 @@ def test_a_file_that_the_assembler_embeds_is_followed(shop):
     for value in (1, 2):
         data.write_bytes(bytes([value]))
         assert shop.value(ol.load(source)) == value
+
+
+def test_a_missing_response_file_is_named(shop, monkeypatch):
+    monkeypatch.chdir(shop.folder)
+    with pytest.raises(ValueError, match=r"response file /.*/absent\.txt does not exist"):
+        ol.load(shop.op(), flags="-O1 @absent.txt")
 
 
 def test_an_edited_response_file_rebuilds(shop, monkeypatch):
