@@ -75,7 +75,7 @@ with ParallelCompile():
         packages=[*packages, "oarlock.include"],
         package_dir={**FLOORS, "oarlock.include": "include"},
         package_data={
-            "oarlock": ["py.typed", "templates/*.in"],
+            "oarlock": ["py.typed", "templates/**/*.in"],
             "oarlock.builtin_ops": ["*.cc", "*.cu", "detail/**/*.h", "gradients/*.h"],
             "oarlock.checker": ["watcher/*.cc", "watcher/*.h"],
             "oarlock.checker.sandbox": ["emulator/*.*"],

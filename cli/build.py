@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 
-from oarlock import builder
+from oarlock import builder, compile_database
 from oarlock.builder import prebuilt
 from oarlock.builtin_ops import catalog, families
 from oarlock.cli.common import add_load_options, load_options, print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sources", metavar="FILE", nargs="*", help="the library's C++ sources")
+    parser.add_argument("sources", metavar="FILE", nargs="*", help="the library's sources")
     parser.add_argument(
         "--builtins",
         action="store_true",
@@ -27,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write a built library here, which ol.load opens without a compiler "
         "(default: only fill the cache)",
     )
+    parser.add_argument(
+        "--no-compile-commands",
+        action="store_true",
+        help="don't add the sources to compile_commands.json, which editors read",
+    )
     add_load_options(parser)
 
 
@@ -36,6 +42,9 @@ def run(args: argparse.Namespace) -> int:
     if not args.sources:
         raise ValueError("nothing to build: give a FILE, or --builtins")
     recipe = builder.make_recipe(args.sources, **load_options(args))
+    if not args.no_compile_commands:  # First, since an editor helps most when the build fails.
+        for problem in compile_database.update(recipe):
+            print(f"oarlock build: {problem}", file=sys.stderr)
     wanted = prebuilt.targets_for(recipe)
     paths = builder.build([(recipe, target) for target in wanted], notice=True)
     library = builder.open_recipe(recipe)  # A bad schema shows only at load.

@@ -29,14 +29,16 @@ def add_load_options(parser: argparse.ArgumentParser) -> None:
     """The options that stand for the keywords of `ol.load`."""
     group = parser.add_argument_group("building")
     group.add_argument("--name", help="the library's name (default: the first source's stem)")
-    for option, dest, metavar, text in (
+    for options, dest, metavar, text in (
         ("--flags", "flags", "FLAGS", "compiler flags, written as --flags='-g -Wall'"),
         ("-D", "defines", "NAME[=VALUE]", "define a macro"),
-        ("-I", "include_dirs", "DIR", "look for headers here too"),
-        ("-l", "libraries", "LIBRARY", "link a library, by its name or path"),
+        ("-I --include-dirs", "include_dirs", "DIR", "look for headers here too"),
+        ("-l --libraries", "libraries", "LIBRARY", "link a library, by its name or path"),
+        ("--cuda-flags", "cuda_flags", "FLAGS", "flags for nvcc, as --cuda-flags='-lineinfo'"),
+        ("--cuda-archs", "cuda_archs", "ARCHS", "GPU architectures to build for, as sm_80,sm_90"),
     ):
         group.add_argument(
-            option, dest=dest, metavar=metavar, help=text, action="append", default=[]
+            *options.split(), dest=dest, metavar=metavar, help=text, action="append", default=[]
         )
 
 
@@ -48,6 +50,8 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
         "flags": [*flags, *(f"-D{macro}" for macro in args.defines)],
         "include_dirs": args.include_dirs,
         "libraries": args.libraries,
+        "cuda_flags": [x for text in args.cuda_flags for x in split_words("--cuda-flags", text)],
+        "cuda_archs": " ".join(args.cuda_archs),
     }
 
 

@@ -7,10 +7,13 @@ import os
 import re
 import shutil
 import sys
+from collections import defaultdict
 from pathlib import Path
 from string import Template
 
-from oarlock.op_registry.files import scratch_folder
+from oarlock import compile_database
+from oarlock.builder.recipe import SOURCE_SUFFIXES, Recipe
+from oarlock.op_registry.files import absolute, scratch_folder
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -22,7 +25,7 @@ _TAKEN = {
 }
 
 
-def create_project(folder: Path) -> list[Path]:
+def create_project(folder: Path, *, cuda: bool = False) -> list[Path]:
     """Writes all of the project's files or none. The folder's name is the op's."""
     name = folder.name
     if not re.fullmatch(r"[A-Za-z](\w{0,62}[A-Za-z0-9])?", name, re.ASCII):
@@ -35,12 +38,21 @@ def create_project(folder: Path) -> list[Path]:
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"{folder} already exists; remove it or pick another name")
 
-    names = {path: path.stem.replace("NAME", name) for path in sorted(_TEMPLATES.glob("*.in"))}
+    texts: dict[str, str] = defaultdict(str)
+    # A template in cuda/ continues the plain one of its name.
+    templates = sorted(_TEMPLATES.glob("*.in")) + sorted(_TEMPLATES.glob("cuda/*.in")) * cuda
+    for template in templates:
+        text = Template(template.read_text()).substitute(name=name)
+        texts[template.stem.replace("NAME", name)] += text
     folder.parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(folder.parent) as aside:
-        for template, file_name in names.items():
-            (aside / file_name).write_text(Template(template.read_text()).substitute(name=name))
+        for file_name, text in texts.items():
+            (aside / file_name).write_text(text)
+        sources = [absolute(str(folder / x)) for x in texts if x.endswith(SOURCE_SUFFIXES)]
+        recipe = Recipe(name, tuple(sources))
+        entries = [compile_database.entry_for(recipe, source) for source in sources]
+        (aside / compile_database.FILE_NAME).write_bytes(compile_database.encode(entries))
         if folder.is_dir():
             shutil.copymode(folder, aside)
         aside.rename(folder)  # Fails unless the folder is absent or empty.
-    return [folder / file_name for file_name in names.values()]
+    return [folder / file_name for file_name in (*texts, compile_database.FILE_NAME)]

@@ -1,14 +1,19 @@
 """`oarlock new`, `build`, `ops` and `doctor`, and what all commands share."""
 
+import argparse
+import inspect
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import oarlock as ol
+from oarlock.builder import make_recipe
+from oarlock.cli.common import add_load_options, load_options
 from oarlock.cli.main import main
 
 
@@ -40,6 +45,33 @@ def test_a_new_op_builds_lists_and_runs(oarlock, tmp_path):
     assert (tmp_path / "exp/exp.cc").read_text() == "mine"
     status, failed = oarlock("build", "exp/exp.cc", "--out", "never")
     assert status == 2 and "exp.cc:1:" in failed["error"] and not os.path.exists("never")
+
+
+def test_a_new_cuda_op_passes_its_own_tests(oarlock):
+    assert "tanh.cu" in oarlock("new", "tanh", "--cuda")[1]["files"]
+    command = [sys.executable, "-m", "pytest", "-k", "known_values"]
+    done = subprocess.run(command, cwd="tanh", capture_output=True, text=True)
+    assert "2 passed" in done.stdout, done.stdout
+
+
+@pytest.mark.exhaustive
+def test_a_new_cuda_op_passes_the_check(oarlock):
+    oarlock("new", "squash", "--cuda")
+    assert oarlock("check", "squash/squash.cu")[1]["passed"]
+    source = Path("squash/squash.cu")
+    source.write_text(source.read_text().replace("sech * sech", "sech"))
+    failures = oarlock("check", "squash/squash.cu")[1]["failures"]
+    assert "default@cudasim" in {failure["variant"] for failure in failures}
+
+
+def test_every_keyword_of_load_has_its_option(tmp_path):
+    given = {"name": "a", "flags": "-g -Wall", "include_dirs": "a b", "libraries": "m"}
+    given |= {"cuda_flags": "-G -DA='1 2'", "cuda_archs": "sm_90,80"}
+    assert ["source", *given] == list(inspect.signature(ol.load).parameters)
+    add_load_options(parser := argparse.ArgumentParser())
+    args = parser.parse_args([f"--{name.replace('_', '-')}={x}" for name, x in given.items()])
+    (tmp_path / "op.cu").touch()
+    assert make_recipe("op.cu", **load_options(args)) == make_recipe("op.cu", **given)
 
 
 @pytest.mark.parametrize("name", ["my-op", "1st", "class", "json", "numpy", "_op", "算子", ""])
