@@ -43,15 +43,17 @@ xla::Error* report(const xla::Api& api, int code, const char* message) {
 
 template <DeviceKind kKind>
 xla::Error* handle(xla::CallFrame* frame) noexcept {
-  const xla::Api& api = *frame->api;
   if (frame->extension_start && frame->extension_start->type == xla::kMetadataExtension) {
     xla::Metadata& metadata =
         *static_cast<xla::MetadataExtension*>(frame->extension_start)->metadata;
-    const int minor = std::min(xla::kMinorVersion, api.api_version.minor_version);
+    // Version 0.1 asks without giving its API.
+    const int theirs = frame->api ? frame->api->api_version.minor_version : 1;
+    const int minor = std::min(xla::kMinorVersion, theirs);
     metadata.api_version = {{sizeof(xla::Version), nullptr}, xla::kMajorVersion, minor};
     metadata.traits = 0;
     return nullptr;
   }
+  const xla::Api& api = *frame->api;
   Device device{kKind};
   if constexpr (kKind == DeviceKind::kCuda) {
     xla::Query<void*> stream{{sizeof stream, nullptr}, frame->ctx, nullptr};

@@ -173,7 +173,7 @@ def _apply(call: _Call, *arrays: Any) -> list[Any]:
 
     inputs = with_params(call.arguments, arrays)
     for param, array in inputs:
-        if jax.typeof(array).manual_axis_type.unreduced:
+        if jax_sharding.manual_axes(array).unreduced:
             raise TypeError(
                 f"{adapter.op.__name__}: {param.name} is a partial sum: reduce it with jax.lax.psum"
             )

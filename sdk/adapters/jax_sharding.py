@@ -7,7 +7,7 @@ call on trust, and works out from them where a gradient must be summed over devi
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -18,12 +18,34 @@ Named = tuple[Param, Any]
 """An array, with the parameter or output that it is."""
 
 
+class ManualAxes(NamedTuple):
+    """How an array differs between the devices of a `shard_map`."""
+
+    varying: frozenset[Hashable]
+    reduced: frozenset[Hashable]
+    unreduced: frozenset[Hashable]
+
+
+# Before 0.10, a type has the varying axes as `vma`, and the others in its sharding.
+_HAS_MANUAL_AXIS_TYPE = jax.__version_info__ >= (0, 10)
+
+
+def manual_axes(array: Any) -> ManualAxes:
+    """Those of the array's type."""
+    given = jax.typeof(array)
+    if _HAS_MANUAL_AXIS_TYPE:
+        axes = given.manual_axis_type
+        return ManualAxes(axes.varying, axes.reduced, axes.unreduced)
+    spec, manual = given.sharding.spec, frozenset(given.sharding.mesh.manual_axes)
+    return ManualAxes(given.vma, manual & spec.reduced, manual & spec.unreduced)
+
+
 def unify(inputs: Sequence[Any]) -> list[Any]:
     """The inputs with one type: whole along explicit axes, and varying along the same manual ones.
 
     The transposes of these casts give each gradient its input's type.
     """
-    types = [jax.typeof(array).manual_axis_type for array in inputs]
+    types = [manual_axes(array) for array in inputs]
     manual = {axis for each in types for axis in each.varying | each.reduced}
     arrays = []
     for array, given in zip(inputs, types, strict=True):
@@ -42,11 +64,10 @@ def result_type(shape: Sequence[int], dtype: Any, unified: Sequence[Any]) -> Any
         return jax.ShapeDtypeStruct(shape, dtype)
     types = [jax.typeof(array) for array in unified]
     mesh = next((x.sharding.mesh for x in types if not x.sharding.mesh.empty), None)
+    sharding = mesh and NamedSharding(mesh, PartitionSpec())
+    field = "manual_axis_type" if _HAS_MANUAL_AXIS_TYPE else "vma"
     return jax.ShapeDtypeStruct(
-        shape,
-        dtype,
-        sharding=mesh and NamedSharding(mesh, PartitionSpec()),
-        manual_axis_type=types[0].manual_axis_type,
+        shape, dtype, sharding=sharding, **{field: getattr(types[0], field)}
     )
 
 
@@ -61,7 +82,7 @@ def shard(param: Param, result: Any, inputs: Sequence[Named]) -> Any:
         for names, size, axes in zip(
             _dim_names(source, array.shape),
             array.shape,
-            jax.typeof(array).sharding.spec.partitions,
+            _partitions(jax.typeof(array).sharding.spec),
             strict=False,
         )
         if axes
@@ -72,6 +93,11 @@ def shard(param: Param, result: Any, inputs: Sequence[Named]) -> Any:
         spec.append(next(fitting, None))
         free -= {*(spec[-1] or ())}
     return jax.sharding.reshard(result, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def _partitions(spec: PartitionSpec) -> Sequence[Any]:
+    """The axes that split each dim. Before 0.10, a spec was itself that sequence."""
+    return tuple(getattr(spec, "partitions", spec))
 
 
 def _dim_names(param: Param, shape: Sequence[int]) -> list[set[Hashable]]:

@@ -1,3 +1,4 @@
+import pickle
 import re
 import subprocess
 import sys
@@ -164,8 +165,13 @@ def test_the_kernel_runs_while_another_thread_holds_the_gil(ops):
         sys.setswitchinterval(interval)
 
 
+def test_the_function_can_be_pickled(ops):
+    cube = pickle.loads(pickle.dumps(ol.to_jax(ops.cube)))
+    assert jax.jit(jax.grad(cube))(2.0) == 12
+
+
 FIELDS = {
-    ("Extension", "Extension_Base"): "type next",
+    ("Extension", "ExtensionStart"): "type next",
     ("Version", "Api_Version"): "major_version minor_version",
     ("Metadata", "Metadata"): "api_version traits",
     ("MetadataExtension", "Metadata_Extension"): "metadata",
@@ -206,6 +212,9 @@ def test_our_declarations_match_jaxlibs_header(repo):
                 f"offsetof({ours}, {names[0]}) == offsetof(XLA_FFI_{theirs}, {names[-1]})"
             )
     source = '#include "xla/ffi/api/c_api.h"\n#include "binding/xla_abi.h"\n'
+    # The name of this struct differs between releases.
+    source += "#include <type_traits>\nusing XLA_FFI_ExtensionStart = "
+    source += "std::remove_pointer_t<decltype(XLA_FFI_CallFrame::extension_start)>;\n"
     source += "using namespace oarlock::xla;\n" + "".join(f"static_assert({x});\n" for x in checks)
     folders = [f"-I{jax.ffi.include_dir()}", f"-I{repo / 'op_registry'}"]
     command = [*compiler_command(), "-std=c++17", "-fsyntax-only", "-w", *folders, "-xc++", "-"]

@@ -183,13 +183,15 @@ def test_shapes_are_inferred_as_far_as_they_are_certain(ops, nodes, options):
         shape = session.get_outputs()[0].shape
         return [None if str(dim).startswith(op.name) else dim for dim in shape]
 
-    assert inferred(ops.affine, [X, ROW, None], {"x0": ["batch", None]}) == ["batch", 3]
+    # Before 1.24, an op with an optional input gets no shapes.
+    is_recent = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 24)
+    assert inferred(ops.affine, [X, ROW, None], {"x0": ["batch", None]}) == ["batch", 3] * is_recent
     assert inferred(ops.windows, [X.ravel()], k=2, stride=2) == [3, 2]
     assert inferred(ops.windows, [ROW], {"x0": ["length"]}, k=2) == [None, 2]
     assert inferred(ops.zeros, [X, X], {"x0": ["b", 1], "x1": ["c", 3]}) == ["b", "c", 6]
     assert inferred(ops.zeros, [X, X], {"x0": ["b"], "x1": ["c", "n"]}) == [None, None]
     assert inferred(ops.positive, [ROW], outputs=2) == [None]
-    assert inferred(nodes.pad, [None, ROW], pads=[1, 2], side="both") == [6]
+    assert inferred(nodes.pad, [None, ROW], pads=[1, 2], side="both") == [6] * is_recent
 
 
 def test_an_unknown_rank_is_not_taken_for_a_scalar(ops, options):

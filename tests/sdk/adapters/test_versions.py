@@ -27,7 +27,11 @@ class Release(NamedTuple):
 
 
 TORCH = ["pytorch", "test_cuda_ops.py::test_in_torch"]
+JAX = ["test_jax_ops.py", "test_jax_sharding.py"]
 VERSIONS = [
+    Release("jax", "0.8.2", JAX),
+    Release("jax", "0.11.2", JAX),  # It needs Python 3.12.
+    Release("onnxruntime", "1.19.2", ["test_onnx_runtime.py"]),
     Release("torch", "2.9.1", TORCH, conda="pytorch-cpu"),
     Release("torch", "2.14.1", TORCH),  # 5.5 GB, with CUDA.
 ]
