@@ -18,7 +18,7 @@ from oarlock.op_registry import files, introspection
 from oarlock.op_registry.errors import SchemaError
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Schema
-from oarlock.sizes import UNKNOWN, Sizes, Symbol, Undecided
+from oarlock.sizes import UNKNOWN, Size, Sizes, Symbol, Undecided
 
 ShapeRule = Callable[..., Any]
 
@@ -95,11 +95,13 @@ def as_sizes(shape: Iterable[Any] | None) -> Sizes | None:
     """A shape from a rule, with a new symbol for each size that it doesn't know."""
     if shape is None or shape is UNKNOWN:
         return None
-    sizes: list[int | Symbol] = []
-    for n in shape:
-        if n is None or n is UNKNOWN:
-            n = Symbol()
-        elif type(n) is not Symbol and (n := operator.index(n)) < 0:
-            raise ValueError(f"a size is {n}")
-        sizes.append(n)
+    sizes = [n if type(n) is Symbol or (type(n) is int and n >= 0) else _size(n) for n in shape]
     return tuple(sizes) if len(sizes) <= _MOST_DIMS else None
+
+
+def _size(n: Any) -> Size:
+    if n is None or n is UNKNOWN:
+        return Symbol()
+    if (size := operator.index(n)) < 0:
+        raise ValueError(f"a size is {size}")
+    return size

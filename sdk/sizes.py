@@ -136,17 +136,20 @@ def minimum(a: Any, b: Any) -> Any:
 
 def broadcast(*shapes: Sequence[Any]) -> Sizes:
     """numpy's rule, for shapes that obey it."""
-    columns = zip_longest(*[shape[::-1] for shape in shapes], fillvalue=1)
-    return tuple(map(_widest, columns))[::-1]
+    backwards = [shape[::-1] for shape in shapes if len(shape)]
+    if len(backwards) == 1:
+        return tuple(backwards[0][::-1])
+    return tuple(map(_widest, zip_longest(*backwards, fillvalue=1)))[::-1]
 
 
 def _widest(column: Sequence[Any]) -> Size:
-    symbols = []
+    symbols: list[Symbol] = []
     for size in column:
-        if isinstance(size, _Opaque):
-            symbols.append(size if isinstance(size, Symbol) else Symbol())
-        elif size != 1:
-            return int(size)
+        if not isinstance(size, _Opaque):
+            if size != 1:
+                return int(size)
+        elif (symbol := size if isinstance(size, Symbol) else Symbol()) not in symbols:
+            symbols.append(symbol)
     if len(symbols) <= 1:
         return symbols[0] if symbols else 1
     parts = frozenset().union(*(size.parts for size in symbols))

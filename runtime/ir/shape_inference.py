@@ -6,7 +6,7 @@ arithmetic that exporters do on shapes.
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,7 +17,7 @@ from oarlock.op_registry.expressions import UNDEFINED, Algebra, Bindings
 from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Param
 from oarlock.runtime.ir.dtype_inference import param_dtype
-from oarlock.runtime.ir.values import MAX_RANK, Operation, Value, listed
+from oarlock.runtime.ir.values import MAX_RANK, Operation, Value, listed, mapped
 from oarlock.sizes import UNKNOWN, Size, Sizes, Undecided, broadcast, is_known, minimum
 
 # The rule has given up, or the node is wrong, which the executor reports.
@@ -32,62 +32,67 @@ _MOST_HOST_VALUES = 1 << 16
 def infer(call: Operation) -> None:
     """Fills in the dtype, the sizes and the items of each output."""
     given = {**call.attributes, **call.inputs}
-    ruled = None
     for param in call.schema.outputs:
-        ys = listed(call.outputs.get(param.name))
-        dtype = param_dtype(call.schema, param, given)
-        for y in ys:
-            y.dtype, y.sizes, y.items = dtype, None, None
-        try:
-            if param.dims is not None:
-                shapes: Iterable[Any] = itertools.repeat(_by_schema(call, param))
-            else:
-                ruled = _by_rule(call) if ruled is None else ruled
-                shapes = (
-                    ruled.get(param.name, UNKNOWN) if param.is_list else [ruled.get(param.name)]
-                )
-            for y, shape in zip(ys, shapes, strict=False):
-                y.sizes = shape_rules.as_sizes(shape)
-            if call.builtin in _ITEMS and ys and ys[0].ndim in (0, 1):
-                items = _ITEMS[call.builtin](call)
-                ys[0].items = items if len(items) <= _MOST_ITEMS else None
-        except _NO_ANSWER:
-            continue
+        for y in listed(call.outputs.get(param.name)):
+            y.dtype, y.sizes, y.items = param_dtype(call.schema, param, given), None, None
+    try:
+        _infer_sizes(call)
+        if call.builtin in _ITEMS and call.writes and call.writes[0].ndim in (0, 1):
+            items = _ITEMS[call.builtin](call)
+            call.writes[0].items = items if len(items) <= _MOST_ITEMS else None
+    except _NO_ANSWER:
+        return
+
+
+def _infer_sizes(call: Operation) -> None:
+    schema, is_open = call.schema, False
+    for param in schema.outputs:
+        if param.dims is None:
+            is_open = True
+        elif param.name in call.outputs:
+            sizes = _by_schema(call, param)
+            for y in listed(call.outputs[param.name]):
+                y.sizes = sizes
+    if is_open:
+        for name, returned in _by_rule(call).items():
+            if isinstance(ys := call.outputs.get(name), list):
+                for y, shape in zip(ys, returned, strict=False):
+                    y.sizes = shape_rules.as_sizes(shape)
+            elif ys is not None:
+                ys.sizes = shape_rules.as_sizes(returned)
 
 
 def bindings_of(call: Operation) -> Bindings:
     """What the schema's expressions read."""
-    return expressions.bind_call(call.schema, _with_shapes(call))
-
-
-def _with_shapes(call: Operation) -> dict[str, Any]:
-    arguments = {**call.attributes}
-    for name, x in call.inputs.items():
-        arguments[name] = [*map(_shape, x)] if isinstance(x, list) else _shape(x)
-    return arguments
+    return expressions.bind_call(call.schema, call.attributes | mapped(call.inputs, _shape))
 
 
 def _shape(x: Value) -> Any:
     return UNKNOWN if x.sizes is None else x.sizes
 
 
-def _by_schema(call: Operation, output: Param) -> Any:
+def _by_schema(call: Operation, output: Param) -> Sizes | None:
+    schema = call.schema
+    if schema.traits and schema.traits[0].name == "elementwise" and output.dims:
+        # A shortcut, for the most common nodes.
+        shapes = [x.sizes for x in call.reads if x.sizes is not None]
+        if len(shapes) == len(call.reads) and (len(shapes) == 1 or output.dims[0].args):
+            return broadcast(*shapes)
     try:
-        shape = expressions.shape_of(output, bindings_of(call), call.schema.params, _SYMBOLS, None)
+        shape = expressions.shape_of(output, bindings_of(call), schema.params, _SYMBOLS, None)
     except KeyError:  # a group of a tensor whose rank is unknown
         return None
-    return (None, *shape[1:]) if output.bounded else shape
+    return shape_rules.as_sizes((None, *shape[1:]) if output.bounded else shape)
 
 
 def _by_rule(call: Operation) -> dict[str, Any]:
     rule = catalog.shape_rule(call.builtin) if call.builtin else _users_rule(call.op)
     if rule is None:
         return {}
-    arguments, params = _with_shapes(call), call.schema.params
+    arguments, params = {**call.attributes}, call.schema.params
     for name, x in call.inputs.items():
-        if params[name].host:
-            values = [_host_values(params[name], part) for part in listed(x)]
-            arguments[name] = values if isinstance(x, list) else values[0]
+        known = functools.partial(_host_values, params[name]) if params[name].host else _shape
+        arguments[name] = [*map(known, x)] if isinstance(x, list) else known(x)
     return shape_rules.apply(rule, call.schema, arguments)
 
 

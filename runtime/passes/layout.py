@@ -38,7 +38,8 @@ def _undone(g: Editor, x: Value, perm: list[int]) -> Any:
 
 def _moved_past(g: Editor, call: Operation, trait: Trait, perm: list[int]) -> list[Value] | None:
     """The same op on operands that are not transposed, and a transpose of each of its outputs."""
-    schema, bindings = call.schema, bindings_of(call)
+    schema = call.schema
+    bindings = bindings_of(call) if trait.condition or trait.args else {}
     operands = {x: call.inputs[x] for x in traits.operands(trait, schema) if x in call.inputs}
     ranks = range(0 if trait.name == "elementwise" else len(perm), len(perm) + 1)
     if not traits.holds(trait, schema, bindings) or any(

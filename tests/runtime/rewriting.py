@@ -31,7 +31,7 @@ def run(graph, feeds):
 
 def sizes_for(shape):
     """Dynamic dims differ from each other. Inputs agree on each axis, so that they broadcast."""
-    return [n or (2, 10, 6, 8, 12)[axis] for axis, n in enumerate(shape)]
+    return [n or (2, 6, 10, 8, 12)[axis] for axis, n in enumerate(shape)]
 
 
 def optimized(function, *shapes, dtype=np.float32, without=("oarlock.elementwise",), **options):

@@ -9,9 +9,11 @@ import pytest
 from odd_graphs import WORLDS, OddGraph
 from random_graphs import Maker
 
+import oarlock as ol
 from oarlock import runtime as rt
 from oarlock import sizes
 from oarlock.builtin_ops import catalog
+from oarlock.cli.main import main
 from oarlock.runtime.ir.schemas import schema_of
 from oarlock.runtime.passes import optimize
 from oarlock.runtime.passes.editing import Editor
@@ -76,7 +78,11 @@ def test_the_random_graphs_have_every_op_whose_schema_leaves_a_shape_open():
 def test_a_false_proof_is_caught(monkeypatch):
     """The planted one takes two unknown sizes that broadcast to be equal."""
     widest = sizes._widest
-    monkeypatch.setattr(sizes, "_widest", lambda column: widest([n for n in column if n != 1][:1]))
+    monkeypatch.setattr(
+        sizes,
+        "_widest",
+        lambda column: widest([n for n in column if n is sizes.UNKNOWN or n != 1][:1]),
+    )
     with pytest.raises(AssertionError, match="inferred to be"):
         test_random_graphs_with_odd_attributes()
 
@@ -107,3 +113,52 @@ def test_a_real_model_before_and_after_the_passes(folder, file, shape):
     feeds = {spec.name: np.ones(shape, spec.dtype) for spec in graph.inputs}
     assert_true_of_a_run(graph, feeds)
     assert_true_of_a_run(optimize(graph), feeds)
+
+
+TWICE = "twice(x: T[?], reps: host i64[] | None = None) -> (y: T[?])"
+
+
+def traced(op):
+    graph = rt.Graph([rt.Spec("x", np.dtype("f"), (None, 3))], [rt.Spec("y")])
+    graph.nodes.append(rt.Node(op.name, {"x": "x"}, {}, {"y": "y"}))
+    return graph
+
+
+def define_twice(shape_rule):
+    return ol.define(TWICE, lambda x, _: np.tile(x, 2), shape_rule=shape_rule, library="inference")
+
+
+def test_a_python_op_has_one_rule_for_calls_and_graphs():
+    op = define_twice(lambda x: (*x[:-1], 2 * x[-1]))
+    x, y = inferred(traced(op))
+    assert y.sizes == (x.sizes[0], 6) and op(np.ones((4, 3), "f")).shape == (4, 6)
+
+
+def test_a_rule_gives_up_by_asking_what_only_a_run_knows_but_its_own_errors_are_raised():
+    assert inferred(traced(define_twice(lambda x: x if x[0] > 1 else ())))[1].sizes is None
+    with pytest.raises(TypeError, match="has no len"):
+        inferred(traced(define_twice(lambda x: [1] * len(x[1]))))
+
+
+def test_a_comparison_of_symbols_in_a_dim_proves_nothing():
+    op = ol.define(
+        "pick(x: T[m, n]) -> (y: T[1 + (m == 4), m + 1, n])", np.copy, library="inference"
+    )
+    x, y = inferred(traced(op))
+    assert y.shape == (None, None, 3) and y.sizes[1] is x.sizes[0] + 1
+
+
+def test_a_compiled_op_has_its_rule_beside_its_source_and_in_its_built_library(tmp_path):
+    (tmp_path / "ruled.cc").write_text("""#include <oarlock/op.h>
+    void shape(ol::Shape x, ol::OutShape y) { y.set({{x.size()}}); }
+    OL_OP(ravel, "(x: T[?]) -> (y: view(x) T[?])");
+    OL_SHAPE(ravel, shape);""")
+    op = ol.load(tmp_path / "ruled.cc").ravel
+    assert inferred(traced(op))[1].sizes is None
+    (rules := tmp_path / "ruled_shapes.py").write_text("ravel = lambda x: [x[0] * x[1]]")
+    x, y = inferred(traced(op))
+    assert y.sizes == (3 * x.sizes[0],)
+    assert main(["build", str(tmp_path / "ruled.cc"), "--out", str(tmp_path / "out")]) == 0
+    rules.unlink()
+    x, y = inferred(traced(ol.load(tmp_path / "out").ravel))
+    assert y.sizes == (3 * x.sizes[0],)

@@ -1,0 +1,92 @@
+"""The checker fails an op whose trait or shape rule is false, and passes one whose is true."""
+
+import numpy as np
+import pytest
+
+import oarlock as ol
+from oarlock.sizes import UNKNOWN, broadcast
+
+UNARY = "(x: f64[...]) -> (y: f64[...]) elementwise"
+BINARY = "(a: f64[...a], b: f64[...b]) -> (y: f64[broadcast(...a, ...b)]) elementwise"
+ALONG = "(x: f64[...], axis: int = 0) -> (y: f64[...]) along(x, axis) where 0 <= axis < rank(x)"
+
+
+def failures(schema, function, **options):
+    op = ol.define(f"declared{schema}", function, library="declarations", **options)
+    return ol.check(op, function, budget=0.3).failures
+
+
+def cyclic(a, b):
+    shape = np.broadcast_shapes(a.shape, b.shape)
+    return np.resize(a, shape) + np.resize(b, shape)
+
+
+@pytest.mark.parametrize(
+    ("schema", "function"),
+    [
+        (UNARY, lambda x: np.cumsum(x).reshape(x.shape)),
+        (UNARY, lambda x: x - x.max(initial=0)),
+        (UNARY, lambda x: x * (1, *x.shape)[-1]),
+        (BINARY, cyclic),
+        (ALONG, lambda x, axis: np.flip(x, -1)),
+        (ALONG, lambda x, axis: np.flip(x, axis) * (1 + axis)),
+    ],
+    ids=["cumsum", "all-elements", "shape", "broadcast", "other-axis", "axis-as-number"],
+)
+def test_a_false_trait_fails(schema, function):
+    [failure] = failures(schema, function)
+    assert failure.kind == "trait" and "the schema declares" in failure.message
+
+
+@pytest.mark.parametrize(
+    ("schema", "function"),
+    [
+        (BINARY, lambda a, b: np.maximum(a, 2 * b)),
+        (ALONG, lambda x, axis: np.flip(x, axis)),
+        (
+            "(x: f64[...], flat: bool = False) -> (y: f64[...]) elementwise if not flat",
+            lambda x, flat: np.flip(x) if flat else -x,
+        ),
+    ],
+    ids=["broadcast", "along", "conditional"],
+)
+def test_a_true_trait_passes(schema, function):
+    assert failures(schema, function) == []
+
+
+def doubled(x):
+    return np.concatenate([x, x])
+
+
+def doubling(shape_rule):
+    schema = "(x: f64[?]) -> (y: f64[?]) where rank(x) >= 1"
+    return failures(schema, doubled, shape=lambda x: (2 * x[0], *x[1:]), shape_rule=shape_rule)
+
+
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        (lambda x: x, "the shape rule gives"),
+        (lambda x: (2 * x[0], *x[1:], 1), "the shape rule gives"),
+        (lambda x: (2 * x[0], *(n if isinstance(n, int) else 3 for n in x[1:])), "?"),
+        (lambda x: x.shape, "raised AttributeError"),
+        (lambda tensor: tensor, "takes tensor, which is not in"),
+    ],
+    ids=["size", "rank", "only-symbolic", "raises", "misnamed"],
+)
+def test_a_false_shape_rule_fails(rule, words):
+    [failure] = doubling(rule)
+    assert failure.kind == "shape-rule" and words in failure.message
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda x: (2 * x[0], *broadcast(x[1:], ())),
+        lambda x: [UNKNOWN] * len(x),
+        lambda x: (2 * max(x[0], 0), *x[1:]),
+    ],
+    ids=["whole", "rank", "gives-up"],
+)
+def test_a_true_shape_rule_passes(rule):
+    assert doubling(rule) == []
