@@ -1,13 +1,14 @@
-"""The checker: holds every variant of an op, and its gradient, against a numpy reference.
+"""The checker: compares every variant of an op, and its gradient, with a numpy reference.
 
-| step | modules |
+| job | modules |
 |---|---|
-| what to try | `space`, `sweep`, `values`, `draws`, `cases` |
-| running kernels, in a child process | `child`, `worker`, `builds`, `diagnosis` |
-| CUDA: its builds, and the device that watches them | `devices`; `simulation`, `watcher/` |
-| what is right | `references`, `oracle`, `tolerance`, `allowances`, `differences` |
-| one input; all inputs; the smallest | `trial`; `campaign`; `shrinking` |
-| telling the user | `checking`, `parts`, `report`, `wording`, `replay` |
+| `ol.check`, split by op and device | `checking`, `shards`; on a cluster, `dask_shards` |
+| generating inputs | `inputs/` |
+| running kernels in a child process | `sandbox/`; the CUDA simulator's device is `watcher/` |
+| deciding whether a result is right | `judging/` |
+| running all inputs, and shrinking a failure | `trials/` |
+| finding and importing a reference | `references`, `fresh_imports` |
+| the report, and repro scripts | `report`; `saved_failures`, `serialization`, `replay` |
 
 The child process imports this package, so this file imports nothing.
 """

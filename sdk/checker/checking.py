@@ -23,12 +23,12 @@ def check(
     devices: str | Iterable[str] | None = None,
     client: Any = None,
 ) -> Report:
-    """Holds every variant of an op, or of a library's ops, and their gradients against numpy.
+    """Compares every variant of an op, or of a library's ops, and their gradients with numpy.
 
-    `reference` stands in for the function in `NAME_ref.py`; for a library it is a dict by op name.
-    One `seed` gives one result. `budget` is about how many seconds the trials take, builds aside;
+    `reference` replaces the function in `NAME_ref.py`; for a library it is a dict by op name.
+    One `seed` gives one result. `budget` is about how many seconds the trials take, without builds;
     the essential ones run whatever it is. `sanitizers=False` saves their two builds.
-    `devices` picks among "cpu", "cudasim" and "cuda"; by default, all that the library has.
+    `devices` chooses among "cpu", "cudasim" and "cuda"; by default, all that the library has.
     With a Dask `client`, the check runs on its cluster.
     """
     shards = split(

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from oarlock import shape_rules
 from oarlock.checker import saved_failures, serialization
 from oarlock.checker.references import find_reference, reference_files
 from oarlock.checker.report import Findings
@@ -24,7 +25,7 @@ from oarlock.op_registry.errors import Error
 from oarlock.progress import Progress
 
 # One shard, without its op: the op's name, its reference if one was given, and its effort.
-Order = tuple[str, bytes, Effort]
+Request = tuple[str, bytes, Effort]
 # Its findings, and for each failure what its repro script holds.
 Reply = tuple[Findings, list[dict[str, Any]]]
 
@@ -37,15 +38,16 @@ def run_on_fleet(
     for shard in shards:
         if shard.reference is None:
             find_reference(shard.op)  # Imports what it needs, so that this is packed too.
-    packed = shipment.pack(library, {x for shard in shards for x in reference_files(shard.op)})
+    beside = {x for shard in shards for x in reference_files(shard.op)}
+    packed = shipment.pack(library, {*beside, *filter(None, [shape_rules.file_of(shards[0].op)])})
     references = [shipment.pickle_function(shard.reference) for shard in shards]
 
     def job(device: cluster.Device, share: tuple[int, int]) -> cluster.Job:
-        orders = [
+        requests = [
             (shard.op.__name__, reference, replace(shard.effort, share=share))
             for shard, reference in zip(shards, references, strict=True)
         ]
-        return cluster.Job(device, functools.partial(_check_there, packed, orders), False)
+        return cluster.Job(device, functools.partial(_check_on_worker, packed, requests), False)
 
     replies: dict[cluster.Job, list[Reply] | None] = {}
     with cluster.connected(client) as connection:
@@ -61,7 +63,7 @@ def run_on_fleet(
         raise Error(f"{packed.name} was not checked: the workers have died")
     # In the jobs' order, so that one seed gives one report.
     pairs = [
-        (shard, _brought_home(shard, *reply))
+        (shard, _with_local_scripts(shard, *reply))
         for each in jobs
         for shard, reply in zip(shards, replies[each] or (), strict=False)
     ]
@@ -75,9 +77,9 @@ def run_on_fleet(
     return [shard for shard, _ in pairs], findings
 
 
-def _check_there(packed: shipment.Shipment, orders: Sequence[Order]) -> list[Reply]:
+def _check_on_worker(packed: shipment.Shipment, requests: Sequence[Request]) -> list[Reply]:
     library = shipment.unpack(packed)
-    shards = [Shard(library[name], pickle.loads(given), effort) for name, given, effort in orders]
+    shards = [Shard(library[name], pickle.loads(given), effort) for name, given, effort in requests]
     replies = []
     for findings in run_shards(shards):
         scripts = [runpy.run_path(failure.repro)["FAILURE"] for failure in findings.failures]
@@ -88,7 +90,9 @@ def _check_there(packed: shipment.Shipment, orders: Sequence[Order]) -> list[Rep
     return replies
 
 
-def _brought_home(shard: Shard, findings: Findings, scripts: Sequence[dict[str, Any]]) -> Findings:
+def _with_local_scripts(
+    shard: Shard, findings: Findings, scripts: Sequence[dict[str, Any]]
+) -> Findings:
     """Repro scripts must be on this machine, and load the user's own files."""
     source = serialization.describe(shard.op, shard.reference)
     findings.failures = [

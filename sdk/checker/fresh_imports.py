@@ -74,7 +74,7 @@ def _on_the_path(folder: str) -> Iterator[None]:
 
 
 def _delete_old_bytecode(folder: str) -> None:
-    """That of an imported module stays: `_is_outdated` tells by it what the process has."""
+    """That of an imported module stays: it shows `_is_outdated` what the process has."""
     for compiled in Path(folder).glob("__pycache__/*.pyc"):
         with contextlib.suppress(OSError, ValueError):
             source = Path(importlib.util.source_from_cache(compiled))

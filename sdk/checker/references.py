@@ -50,7 +50,7 @@ def reference(
 
     `name=` narrows an argument to `ol.indices(...)` or to a Hypothesis strategy; a tensor's gives
     elements or whole arrays. `inputs=` is a strategy for whole dicts of arguments, in which a tuple
-    may stand for a tensor of that shape. `compare(got, expected, ...)` says whether a result is
+    means a tensor of that shape. `compare(got, expected, ...)` says whether a result is
     right, where several are; further parameters receive the op's arguments of those names.
     """
 

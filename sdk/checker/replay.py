@@ -20,7 +20,7 @@ from oarlock.op_registry.errors import Error
 
 
 def replay(failure: dict[str, Any]) -> int:
-    """Prints the failure as it is now. Gives 1 if it is there, 0 if not, 2 for no telling."""
+    """Prints the failure as it is now. Gives 1 if it is there, 0 if not, 2 if it cannot run."""
     for name, value in failure["environment"].items():
         os.environ.setdefault(name, value)
     try:
@@ -32,6 +32,11 @@ def replay(failure: dict[str, Any]) -> int:
     return 1 if message else 0
 
 
+def _check_again(shard: Shard) -> str | None:
+    report = conclude([shard], list(run_shards([shard])))
+    return str(report) if report.failures else None
+
+
 def _still_fails(failure: dict[str, Any]) -> str | None:
     op, given = serialization.restore(failure["source"])
     if op is None:
@@ -39,18 +44,21 @@ def _still_fails(failure: dict[str, Any]) -> str | None:
     reference = given or find_reference(op)
     # Some failures belong to no one input, and only the whole check shows them.
     if "effort" in failure or reference is None:
-        shards = [Shard(op, given, Effort(**failure.get("effort", {})))]
-        report = conclude(shards, list(run_shards(shards)))
-        return str(report) if report.failures else None
+        return _check_again(Shard(op, given, Effort(**failure.get("effort", {}))))
 
     evidence = saved_failures.decode(failure)
     device = evidence.call.run.device
     with Builds(introspection.library_of(op), device=device, eager=False) as builds:
         subject = make_subject(op, reference, device)
-        variants = subject.levels[0].variants
-        calibration.calibrate(subject, Sweep(subject.space, variants, variants, 0), builds.plain)
-        found = Triage(subject, builds).retry(evidence, patient=True)
+        space, variants = subject.space, subject.levels[0].variants
+        uses_strategies = space.pools or space.domain.inputs is not None
+        is_inexact = uses_strategies and not saved_failures.has_valid_buffers(failure)
+        for name in space.pools.keys() & evidence.plan.choices.keys() if is_inexact else ():
+            space.options[name].append(evidence.plan.choices[name])
+        calibration.calibrate(subject, Sweep(space, variants, variants, 0), builds.plain)
+        found = Triage(subject, builds).retry(evidence, full_timeout=True)
     if found is None:
-        return None
+        # If the very input cannot be made any more, that another one passes proves nothing.
+        return _check_again(Shard(op, given, Effort(device=device))) if is_inexact else None
     name = subject.levels[found.call.level].name
     return f"{name} ({found.call.run.variant}): {found.kind}\n{found.message}"

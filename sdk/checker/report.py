@@ -19,7 +19,7 @@ class Failure:
 
     op: str
     variant: str
-    """`name@target`; empty if the fault is no one variant's."""
+    """`name@target`; empty if the fault is not specific to a variant."""
     kind: str
     message: str
     repro: str
@@ -28,7 +28,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Coverage:
-    """How many inputs one variant passed, and on how many there was no telling."""
+    """How many inputs one variant passed, and how many gave no verdict."""
 
     op: str
     variant: str
@@ -38,7 +38,7 @@ class Coverage:
 
 @dataclass
 class Findings:
-    """What one part of a check saw of one op and its gradients. Parts add up."""
+    """What one shard of a check saw of one op and its gradients. Shards add up."""
 
     op: str
     failures: list[Failure] = field(default_factory=list)
@@ -65,7 +65,7 @@ class Findings:
         self.rejection = self.rejection or f"{reason}\ninput: {arguments}"
 
     def add(self, other: Findings) -> None:
-        """Takes in another part of the same op's check."""
+        """Takes in another shard of the same op's check."""
         known = {(failure.op, failure.variant) for failure in self.failures}
         self.failures += [x for x in other.failures if (x.op, x.variant) not in known]
         for key, tally in other.tallies.items():

@@ -19,6 +19,7 @@ from dataclasses import asdict
 from typing import Any
 
 from oarlock.builder import cache_root, cache_writer, hashing
+from oarlock.checker.inputs import strategies
 from oarlock.checker.inputs.space import Plan, frozen
 from oarlock.checker.sandbox.worker import Run
 from oarlock.checker.serialization import Source
@@ -47,15 +48,22 @@ if __name__ == "__main__":
 def encode(evidence: Evidence) -> dict[str, Any]:
     """Evidence as plain data, without its message."""
     plan, call, sanitizer, kind, *_ = evidence
+    shrunk = {name: buffer.hex() for name, buffer in plan.shrunk.items()}
     return {
         "version": FORMAT_VERSION,
         "kind": kind,
-        "plan": asdict(plan),
+        "plan": asdict(plan) | {"drawn": plan.drawn and plan.drawn.hex(), "shrunk": shrunk},
+        "hypothesis": strategies.VERSION,
         "level": call.level,
         "run": asdict(call.run),
         "after": call.after,
         "sanitizer": sanitizer,
     }
+
+
+def has_valid_buffers(record: dict[str, Any]) -> bool:
+    """Whether strategies still give the examples that they gave when the record was written."""
+    return bool(record.get("hypothesis") == strategies.VERSION)
 
 
 def decode(record: dict[str, Any]) -> Evidence:
@@ -64,8 +72,12 @@ def decode(record: dict[str, Any]) -> Evidence:
         raise ValueError(f"this failure was saved in format {record['version']}; check again")
     plan, run = record["plan"], record["run"]
     choices = {name: frozen(value) for name, value in plan["choices"].items()}
+    drawn, shrunk = None, {}
+    if has_valid_buffers(record):
+        drawn = plan["drawn"] and bytes.fromhex(plan["drawn"])
+        shrunk = {name: bytes.fromhex(text) for name, text in plan["shrunk"].items()}
     return Evidence(
-        Plan(plan["dtypes"], choices, plan["regimes"], plan["seed"], frozen(plan["drawn"])),
+        Plan(plan["dtypes"], choices, plan["regimes"], plan["seed"], drawn, shrunk),
         Invocation(
             record["level"], Run(**run | {"unwanted": tuple(run["unwanted"])}), (*record["after"],)
         ),

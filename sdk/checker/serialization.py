@@ -56,7 +56,8 @@ def restore(source: Source) -> tuple[Op | None, Function | None]:
         library = open_built(source["built"], source["library"])
     else:
         assert origin is not None
-        library = origin()
+        made = origin()  # A repro script may hold a call of `ol.define`, which gives the op.
+        library = introspection.library_of(made) if isinstance(made, Op) else made
     return vars(library).get(source["op"]), reference
 
 

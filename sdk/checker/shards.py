@@ -122,7 +122,7 @@ def run_shards(shards: Sequence[Shard], progress: Progress = lambda *_: None) ->
     with contextlib.ExitStack() as stack:
         builds_of = functools.cache(lambda *args: stack.enter_context(Builds(*args)))
         background = stack.enter_context(ThreadPoolExecutor(1))
-        # Without a card, all that can be done for one is to compile, and that needn't hold us up.
+        # Without a card, all that can be done for one is to compile, which runs in the background.
         compiled = functools.cache(lambda library: background.submit(_compile_for_a_card, library))
         for shard in shards:
             if shard.effort.device == "cuda":
@@ -134,7 +134,7 @@ def run_shards(shards: Sequence[Shard], progress: Progress = lambda *_: None) ->
             if device == "cuda" and (cuda.missing() or compiled(library).exception()):
                 yield _without_running(shard, compiled(library), shards)
             elif device == "cudasim" and (error := introspection.obstacle(library, device)):
-                yield _beyond_the_simulator(shard, error, shards)
+                yield _not_simulated(shard, error, shards)
             elif not has_variants(shard.op, device):
                 yield Findings(name)
             elif problem := _unusable(
@@ -181,7 +181,7 @@ def _without_running(
     return findings
 
 
-def _beyond_the_simulator(shard: Shard, error: str, shards: Sequence[Shard]) -> Findings:
+def _not_simulated(shard: Shard, error: str, shards: Sequence[Shard]) -> Findings:
     findings = Findings(shard.op.__name__)
     origin = introspection.origin_of(introspection.library_of(shard.op))
     reason = cuda_builds.why_skipped(origin, error)
@@ -248,7 +248,9 @@ def conclude(shards: Sequence[Shard], results: Sequence[Findings]) -> Report:
     failures: dict[Failure, Failure] = {}
     coverage, notes, skipped, sanitizers = [], [], [], set()
     for shard, findings in merged.values():
-        for found in findings.failures or [_whole_failure(shard, *x) for x in _doubts(findings)]:
+        for found in findings.failures or [
+            _whole_failure(shard, *x) for x in _inconclusive(findings)
+        ]:
             failures.setdefault(replace(found, repro=""), found)
         failed = {(failure.op, failure.variant) for failure in findings.failures}
         for key, tally in findings.tallies.items():
@@ -269,7 +271,7 @@ def conclude(shards: Sequence[Shard], results: Sequence[Findings]) -> Report:
     )
 
 
-def _doubts(findings: Findings) -> Iterator[tuple[str, str, str, str]]:
+def _inconclusive(findings: Findings) -> Iterator[tuple[str, str, str, str]]:
     """Why a check in which no kernel failed may still not pass: op, variant, kind and message."""
     if not findings.tallies:
         return

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from oarlock.checker.arrays import Arguments, Array, flatten, is_float, name_of, transform
-from oarlock.checker.inputs import expressions, values
-from oarlock.op_registry import _native, cuda, dtypes, introspection
+from oarlock.checker.inputs import values
+from oarlock.op_registry import _native, cuda, dtypes, expressions, introspection
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Variant
 
@@ -100,19 +100,19 @@ def _ragged_shapes(op: Op, arguments: Arguments, accepts: Callable[[Shapes], boo
     """Moves one size at a time, and keeps each move after which the call has the same key."""
     params = {param.name: param for param in introspection.schema_of(op).inputs}
     given = {label: x.shape for label, x in flatten(arguments).items()}
-    choices: expressions.Choices = {}
+    choices: expressions.Bindings = {}
     for name, param in params.items():
         if param.kind == "tensor" and param.is_list:
             choices[f"len({name})"] = len(arguments[name] or ())
         elif param.kind not in ("tensor", "shape"):
             choices[name] = arguments[name]
-    sizes: expressions.Choices = {}
+    sizes: expressions.Bindings = {}
     for label, shape in given.items():
         if params[name_of(label)].dims is None:
             sizes[f"shape({label})"] = shape
         expressions.bind(params[name_of(label)], shape, sizes)
 
-    def shapes_at(sizes: expressions.Choices) -> Shapes:
+    def shapes_at(sizes: expressions.Bindings) -> Shapes:
         return {
             label: sizes[f"shape({label})"]
             if params[name_of(label)].dims is None
@@ -127,9 +127,9 @@ def _ragged_shapes(op: Op, arguments: Arguments, accepts: Callable[[Shapes], boo
         return key_of(op, stand_ins, 1) == key
 
     key, best = key_of(op, arguments, 1), given
-    for turn, (size, move) in enumerate(_moves(sizes)):
+    for nth, (size, move) in enumerate(_moves(sizes)):
         refusals = 0
-        for other in _near(size, turn):
+        for other in _near(size, nth):
             try:
                 if not keeps_key(shapes := shapes_at(moved := move(sizes, other))):
                     continue
@@ -147,16 +147,16 @@ def _stand_in(x: Array, shape: tuple[int, ...]) -> Array:
     return x if shape == x.shape else np.empty(shape, x.dtype)
 
 
-Move = Callable[[expressions.Choices, int], expressions.Choices]
+Move = Callable[[expressions.Bindings, int], expressions.Bindings]
 
 
-def _moves(sizes: expressions.Choices) -> Iterator[tuple[int, Move]]:
+def _moves(sizes: expressions.Bindings) -> Iterator[tuple[int, Move]]:
     """A named dim moves alone. Unnamed axes of one size move together: they may have to match."""
 
-    def set_dim(name: str, sizes: expressions.Choices, new: int) -> expressions.Choices:
+    def set_dim(name: str, sizes: expressions.Bindings, new: int) -> expressions.Bindings:
         return {**sizes, name: new}
 
-    def set_axes(old: int, sizes: expressions.Choices, new: int) -> expressions.Choices:
+    def set_axes(old: int, sizes: expressions.Bindings, new: int) -> expressions.Bindings:
         return {
             name: tuple(new if x == old else x for x in value) if type(value) is tuple else value
             for name, value in sizes.items()
@@ -170,11 +170,11 @@ def _moves(sizes: expressions.Choices) -> Iterator[tuple[int, Move]]:
         yield size, functools.partial(set_axes, size)
 
 
-def _near(size: int, turn: int) -> list[int]:
+def _near(size: int, nth: int) -> list[int]:
     """Other sizes of the bucket: odd ones first, then ever rounder ones, for `n % 8 == 0`."""
     odd = (size - 2) | 1
     steps = (sign << power for power in range(9) for sign in (-1, 1))
-    others = [odd - 2 * turn, odd, odd + 4, *(size + step for step in steps)]
+    others = [odd - 2 * nth, odd, odd + 4, *(size + step for step in steps)]
     bucket = (size - 1).bit_length()
     return [x for x in others if 0 < x != size > 0 and (x - 1).bit_length() == bucket]
 

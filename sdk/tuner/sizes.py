@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from oarlock.checker.arrays import Arguments, Array
-from oarlock.checker.inputs import cases, expressions
+from oarlock.checker.inputs import cases
 from oarlock.checker.inputs.space import Plan, Space, frozen
 from oarlock.checker.references import find_reference
-from oarlock.op_registry import dtypes, introspection
+from oarlock.op_registry import dtypes, expressions, introspection
 from oarlock.op_registry.op import Op
 from oarlock.tuner import inputs
 
@@ -64,17 +64,17 @@ def make_arguments(
 
 
 def names_of(op: Op) -> set[str]:
-    """What sizes can be given for; "" stands for any other name, as an axis of `...`."""
+    """What sizes can be given for; "" means any other name, as an axis of `...`."""
     space = Space(introspection.schema_of(op), lambda: None)
     return {*space.dims, *space.groups, *space.params, *[""] * ("..." in space.groups)}
 
 
-def _bind(space: Space, name: str, shape: tuple[int, ...], choices: expressions.Choices) -> None:
+def _bind(space: Space, name: str, shape: tuple[int, ...], choices: expressions.Bindings) -> None:
     expressions.bind(space.params[name], shape, choices)
     choices[f"shape({name})"] = shape
 
 
-def _apply_sizes(op: Op, space: Space, sizes: Sizes, choices: expressions.Choices) -> None:
+def _apply_sizes(op: Op, space: Space, sizes: Sizes, choices: expressions.Bindings) -> None:
     batch: list[int] = []
     for name, shape in sizes.items():
         param = space.params.get(name)

@@ -14,13 +14,12 @@ from hypothesis.strategies import SearchStrategy
 
 from oarlock.checker.arrays import Arguments, Array, is_float
 from oarlock.checker.inputs import strategies, values
-from oarlock.checker.inputs.expressions import Choices, bind, is_absent
 from oarlock.checker.inputs.space import Plan, Space
 from oarlock.checker.references import Indices
 from oarlock.op_registry import dtypes
+from oarlock.op_registry.expressions import Bindings, bind, is_absent
 from oarlock.op_registry.schema import Param
 
-BATCH = 100
 MOST_ELEMENTS = 1 << 21
 
 
@@ -30,12 +29,8 @@ class Unfit(Exception):
 
 def make_arguments(space: Space, plan: Plan, most_elements: int = MOST_ELEMENTS) -> Arguments:
     """The same arguments for the same plan. Raises Unfit."""
-    given = dict(_example(space, plan.drawn)) if plan.drawn else {}
-    for name, pool in space.pools.items():
-        if name not in given and (plan.drawn or np.ndim(pool[0]) > 0 or name in space.options):
-            given[name] = plan.choices.get(name, pool[plan.seed % len(pool)])
-            if space.params[name].kind == "tensor" and np.ndim(given[name]) == 0:
-                del given[name]
+    given = {k: _drawn(space.domain.narrowed[k], x) for k, x in space.buffers(plan).items()}
+    given |= _example(space, plan.drawn) if plan.drawn else {}
 
     choices, bound = dict(plan.choices), dict(plan.dtypes)
     for name, value in given.items():
@@ -66,16 +61,15 @@ def make_arguments(space: Space, plan: Plan, most_elements: int = MOST_ELEMENTS)
     return arguments
 
 
-@functools.lru_cache(maxsize=4)
-def _batch(strategy: SearchStrategy[Any], seed: int) -> list[Any]:
-    return strategies.examples(strategy, BATCH, seed)
-
-
-def _example(space: Space, drawn: tuple[int, int]) -> Mapping[str, Any]:
-    if space.domain.inputs is None:
+@functools.lru_cache(maxsize=64)
+def _drawn(strategy: SearchStrategy[Any] | None, buffer: bytes) -> Any:
+    if strategy is None or not (found := strategies.example(strategy, buffer)):
         raise Unfit
-    batch = _batch(space.domain.inputs, drawn[0])
-    example = batch[drawn[1] % len(batch)]
+    return found.value
+
+
+def _example(space: Space, buffer: bytes) -> Mapping[str, Any]:
+    example = _drawn(space.domain.inputs, buffer)
     if not isinstance(example, Mapping) or not set(example) <= set(space.params):
         found = list(example) if isinstance(example, Mapping) else type(example).__name__
         raise ValueError(
@@ -90,7 +84,7 @@ def _default(param: Param) -> Any:
     return param.default
 
 
-def _learn(param: Param, value: Any, choices: Choices, bound: dict[str, str]) -> None:
+def _learn(param: Param, value: Any, choices: Bindings, bound: dict[str, str]) -> None:
     """Lets a value from a strategy decide the choices and dtypes that it shows."""
     if param.kind == "dtype" and param.variable:
         bound[param.variable] = dtypes.parse(value) or bound[param.variable]
@@ -107,7 +101,7 @@ def _learn(param: Param, value: Any, choices: Choices, bound: dict[str, str]) ->
                     bound[param.variable] = dtypes.parse(item.dtype) or bound[param.variable]
 
 
-def _attribute(space: Space, param: Param, choices: Choices, rng: np.random.Generator) -> Any:
+def _attribute(space: Space, param: Param, choices: Bindings, rng: np.random.Generator) -> Any:
     value = choices[param.name] if param.name in choices else _default(param)
     narrowed = space.domain.narrowed.get(param.name)
     if isinstance(narrowed, Indices) and value is not None:
@@ -118,7 +112,7 @@ def _attribute(space: Space, param: Param, choices: Choices, rng: np.random.Gene
     return list(value) if isinstance(value, tuple) else value
 
 
-def _bound(indices: Indices, shape: tuple[int, ...], choices: Choices) -> int:
+def _bound(indices: Indices, shape: tuple[int, ...], choices: Bindings) -> int:
     bound = choices.get(indices.bound) if isinstance(indices.bound, str) else indices.bound
     if 0 in shape:
         return 1
@@ -127,7 +121,7 @@ def _bound(indices: Indices, shape: tuple[int, ...], choices: Choices) -> int:
     return int(bound)
 
 
-def _shapes(space: Space, param: Param, choices: Choices, rng: np.random.Generator) -> Any:
+def _shapes(space: Space, param: Param, choices: Bindings, rng: np.random.Generator) -> Any:
     if is_absent(param, choices):
         return None
     shape = space.shape(param, choices)
@@ -148,7 +142,7 @@ def _shapes(space: Space, param: Param, choices: Choices, rng: np.random.Generat
 def _tensor(
     space: Space,
     param: Param,
-    choices: Choices,
+    choices: Bindings,
     regime: str,
     dtype: np.dtype[Any],
     rng: np.random.Generator,
@@ -169,7 +163,7 @@ def _tensor(
                 bound = min(bound, np.iinfo(dtype).max + 1)
             return values.fill_indices(regime, wanted, bound, rng).astype(dtype)
         if narrowed is not None:
-            pool = np.array([x for x in space.pools[param.name] if x is not None])
+            pool = np.array([x.value for x in space.pools[param.name] if x.value is not None])
             kind = "floats" if is_float(dtype) else "integers"
             # A plain range can take the regimes' ties and scales, which its own examples lack.
             if re.fullmatch(rf"{kind}\([^()]*\)", repr(narrowed)):

@@ -7,15 +7,16 @@ import dis
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from hypothesis.strategies import SearchStrategy
 
-from oarlock.checker.inputs import expressions, strategies
-from oarlock.checker.inputs.expressions import UNDEFINED, Choices, choices_in, conjuncts, walk
+from oarlock.checker.inputs import strategies
 from oarlock.checker.references import Domain, Function, Indices, domain_of
+from oarlock.op_registry import expressions
+from oarlock.op_registry.expressions import UNDEFINED, Bindings, conjuncts, names_in, walk
 from oarlock.op_registry.schema import Expr, Param, Schema
 
 _INTS = (1, 2, 3, 0, -1, 4, 5, -2, 7, 8, -3, 16, 17, 33, 100)
@@ -29,11 +30,13 @@ class Plan:
     """A small description of one input, from which `cases` makes the arrays."""
 
     dtypes: dict[str, str]
-    choices: Choices
+    choices: Bindings
     regimes: dict[str, str]
     seed: int
-    drawn: tuple[int, int] | None = None
-    """The batch of `inputs=` examples and the place in it, which then stand for the choices."""
+    drawn: bytes | None = None
+    """The buffer of an `inputs=` example, which then replaces the choices."""
+    shrunk: dict[str, bytes] = field(default_factory=dict)
+    """By argument, the buffer to which shrinking has taken the example of its own strategy."""
 
 
 class Space:
@@ -55,7 +58,7 @@ class Space:
             group
             for group in self.groups
             if group.startswith("shape(")
-            or any(n.op == "broadcast" and group in choices_in(n, self.params) for n in nodes)
+            or any(n.op == "broadcast" and group in names_in(n, self.params) for n in nodes)
         ]
         """Groups that are made from one shape, since unrelated ones would be refused."""
 
@@ -68,7 +71,7 @@ class Space:
             if not isinstance(strategy, Indices)
         }
         self.options: dict[str, list[Any]] = {}
-        """The values of every choice but the sizes. The first is the plainest."""
+        """The values of every choice but the sizes. The first is the simplest."""
         for param in schema.inputs:
             if param.kind == "tensor":
                 if param.optional:
@@ -97,7 +100,7 @@ class Space:
 
     def _options(self, param: Param, reference: Function) -> list[Any]:
         if param.name in self.pools:
-            return _distinct(map(frozen, self.pools[param.name]))
+            return _distinct(map(frozen, (x.value for x in self.pools[param.name])))
         default = frozen(param.default) if param.has_default else None
         named = self.constants_near(param.name, self.conditions)
         values: list[Any]
@@ -133,30 +136,40 @@ class Space:
             return False
         if plan.drawn or self.domain.inputs is not None:
             return bool(plan.drawn)
-        narrowed = [name for name in self.pools if name in self.options]
+        narrowed = [name for name in self.pools if name in self.options and name not in plan.shrunk]
         return set(plan.choices) == {*self.dims, *self.groups, *self.options} and all(
             plan.choices[name] in self.options[name] for name in narrowed
         )
 
+    def buffers(self, plan: Plan) -> dict[str, bytes]:
+        """For each argument that its strategy gives as a whole, the buffer of the plan's value."""
+        found = {}
+        for name, pool in self.pools.items():
+            planned = (x for x in pool if frozen(x.value) == plan.choices[name])
+            chosen = next(planned, None) if name in plan.choices else pool[plan.seed % len(pool)]
+            if chosen and (self.params[name].kind != "tensor" or np.ndim(chosen.value) > 0):
+                found[name] = chosen.buffer
+        return found | {name: x for name, x in plan.shrunk.items() if name in self.pools}
+
     def constants_near(self, name: str, conditions: Sequence[Expr]) -> list[Any]:
         """The constants of the conditions that read a choice."""
-        reading = [c for c in conditions if name in choices_in(c, self.params)]
+        reading = [c for c in conditions if name in names_in(c, self.params)]
         negated = [n.args[0] for c in reading for n in walk(c) if n.op == "neg"]
         constants = [n.value for c in reading for n in walk(c) if n.op == "const"]
         return constants + [-n.value for n in negated if n.op == "const"]
 
-    def shape(self, param: Param, choices: Choices) -> tuple[int, ...]:
+    def shape(self, param: Param, choices: Bindings) -> tuple[int, ...]:
         """A tensor's shape, or that of each item of a list."""
         return expressions.shape_of(param, choices, self.params)
 
-    def work(self, choices: Choices) -> int:
+    def work(self, choices: Bindings) -> int:
         """The product of all sizes: the cost of an op that has one loop for each."""
         sizes = [choices[dim] for dim in self.dims]
         sizes += [math.prod(choices[g]) for g in self.groups if g not in self.broadcast]
         sizes.append(max((math.prod(choices[g]) for g in self.broadcast), default=1))
         return math.prod(max(size, 1) for size in sizes)
 
-    def broken(self, choices: Choices, goal: Expr | None = None) -> list[Expr]:
+    def broken(self, choices: Bindings, goal: Expr | None = None) -> list[Expr]:
         """The conditions that fail, and the dims that are negative or undefined."""
         failed = []
         wanted = conjuncts(goal) if goal else []
@@ -177,11 +190,11 @@ class Space:
         return failed
 
     def repair(
-        self, choices: Choices, pinned: Sequence[str], rng: random.Random, goal: Expr | None = None
-    ) -> Choices | None:
+        self, choices: Bindings, pinned: Sequence[str], rng: random.Random, goal: Expr | None = None
+    ) -> Bindings | None:
         """Nearby choices that meet the conditions and the goal, or None if none is found.
 
-        Each step changes the choice that mends most, and a pinned one only if no other does.
+        Each step changes the choice that helps most, and a pinned one only if no other helps.
         """
         choices = dict(choices)
         for _ in range(_REPAIR_STEPS):
@@ -189,7 +202,7 @@ class Space:
             if not broken:
                 return choices
             culprit = rng.choice(broken)
-            names = [name for name in choices_in(culprit, self.params) if name in choices]
+            names = [name for name in names_in(culprit, self.params) if name in choices]
             rng.shuffle(names)
             moves: list[tuple[float, int, str, Any]] = []
             for name in sorted(names, key=lambda name: name in pinned):
@@ -208,7 +221,7 @@ class Space:
                 choices[names[0]] = rng.choice(options or [choices[names[0]]])
         return None
 
-    def _moves(self, name: str, choices: Choices, expr: Expr, rng: random.Random) -> Iterator[Any]:
+    def _moves(self, name: str, choices: Bindings, expr: Expr, rng: random.Random) -> Iterator[Any]:
         """Other values for a choice, nearest first, among them those that `expr` hints at."""
         now = choices[name]
         seen = []

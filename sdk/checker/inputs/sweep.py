@@ -1,4 +1,4 @@
-"""The plans of a check: a sweep that leaves no boundary to luck, then draws from Hypothesis."""
+"""The plans of a check: a sweep over the boundary cases, then random combinations."""
 
 from __future__ import annotations
 
@@ -9,15 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hypothesis import strategies as st
-
 from oarlock.builder.recipe import DEVICE_TARGETS
 from oarlock.checker.inputs import strategies
-from oarlock.checker.inputs.cases import BATCH
-from oarlock.checker.inputs.expressions import Choices
 from oarlock.checker.inputs.space import Plan, Space
 from oarlock.checker.inputs.values import EXTREME, REGIMES
 from oarlock.op_registry.dtypes import NUMPY_NAMES
+from oarlock.op_registry.expressions import Bindings
 from oarlock.op_registry.schema import Expr, Variant
 
 # Each side of every vector width and of the usual tiles, and primes past the usual blocks.
@@ -39,6 +36,7 @@ _POSITIONAL = ("ties", "halves", "nan", "infinite", "masked", "sparse")
 _COSTLY = 300  # in a dim whose cost is not linear
 _MOST_WORK = 1 << 21
 _RANDOM_PLANS = 100
+_EXAMPLES = 200  # of `inputs=`, at scale 1
 _DTYPES_EACH = 4
 
 Dtypes = dict[str, str]
@@ -48,7 +46,7 @@ Dtypes = dict[str, str]
 class PlanSpec:
     """What a plan is for. The rest of it is small and random."""
 
-    pins: Choices = field(default_factory=dict)
+    pins: Bindings = field(default_factory=dict)
     """An int for a group is the size of one of its dims."""
     regime: str | None = None
     only: str | None = None
@@ -87,7 +85,7 @@ class Sweep:
         self.axes = [*space.dims, *(g for g in space.groups if g not in space.broadcast[1:])]
         self.plain = "normal"
         """The regime of tensors that a plan is not about."""
-        self.tame: set[str] = set()
+        self.small_ints: set[str] = set()
         """The tensors whose integers must stay small."""
         self.linear: list[str] = []
         """The axes that may be longer than LONG."""
@@ -108,7 +106,7 @@ class Sweep:
             share = min(1, scale - done)
             kinds = [self._sizes(), self._longer(), self._tiles()]
             kinds += [self._values(), self._exact_ties(), self._options()]
-            lists = [list(kind) for kind in (*kinds, self._random(share))]
+            lists = [list(kind) for kind in (*kinds, self._random())]
             everything = [spec for specs in lists for spec in specs]
             for goal in goals:
                 sample = self._rng.sample(everything, len(everything) // max(2, len(goals)))
@@ -210,46 +208,45 @@ class Sweep:
             for dtypes in self._some_dtypes(2):
                 yield PlanSpec(dict(zip(switches, setting, strict=True)), dtypes=dtypes)
 
-    def _random(self, share: float) -> Iterator[PlanSpec]:
-        sizes = st.integers(1, 9) | st.integers(0, 80)
-        choices = {name: st.sampled_from(values) for name, values in self.space.options.items()}
-        specs = st.builds(
-            PlanSpec,
-            st.fixed_dictionaries({**dict.fromkeys(self.axes, sizes), **choices}),
-            st.sampled_from([None, *REGIMES]),
-            st.sampled_from([None, *(param.name for param in self.space.tensors)]),
-        )
-        count = math.ceil(_RANDOM_PLANS * share)
-        found = strategies.examples(specs, count, self._rng.getrandbits(32))
-        # The caller keeps only `share` of each kind, and drawing is what costs.
-        return itertools.islice(itertools.cycle(found), _RANDOM_PLANS)
+    def _random(self) -> Iterator[PlanSpec]:
+        rng = random.Random(self._rng.getrandbits(32))
+        tensors = [None, *(param.name for param in self.space.tensors)]
+        for _ in range(_RANDOM_PLANS):
+            pins = {axis: rng.randint(*rng.choice(((1, 9), (0, 80)))) for axis in self.axes}
+            pins |= {name: rng.choice(values) for name, values in self.space.options.items()}
+            yield PlanSpec(pins, rng.choice([None, *REGIMES]), rng.choice(tensors))
 
     def _drawn(self, scale: float) -> Iterator[tuple[Plan, bool]]:
-        essential = max(BATCH // 2, 2 * len(self.dtypes))
-        first = self._rng.getrandbits(32)
-        for i in range(max(essential, int(4 * BATCH * scale))):
+        essential = max(_EXAMPLES // 4, 2 * len(self.dtypes))
+        count = max(essential, int(2 * _EXAMPLES * scale))
+        drawn = strategies.examples(self.space.domain.inputs, count // 2, self._rng.getrandbits(32))
+        for i in range(count):
             # Each example is used twice: with plain values, and with those of another regime.
-            batch, place = divmod(i // 2, BATCH)
             regime = self._rng.choice(list(REGIMES)) if i % 2 else None
             only = self._rng.choice([None, *(param.name for param in self.space.tensors)])
             dtypes = self.dtypes[i // 2 % len(self.dtypes)]
-            drawn = (first + batch, place * 37 % BATCH)  # a batch starts with its simplest
-            plan = Plan(dtypes, {}, self._regimes(regime, only), self._rng.getrandbits(32), drawn)
+            buffer = drawn[i // 2 % len(drawn)].buffer
+            plan = Plan(dtypes, {}, self._regimes(regime, only), self._rng.getrandbits(32), buffer)
             yield plan, i < essential
 
     def _regimes(self, regime: str | None, only: str | None) -> dict[str, str]:
         regimes = {param.name: self.plain for param in self.space.tensors}
         for name in regimes:
-            if regime and only in (None, name) and not (name in self.tame and regime in EXTREME):
+            if (
+                regime
+                and only in (None, name)
+                and not (name in self.small_ints and regime in EXTREME)
+            ):
                 regimes[name] = regime
         return regimes
 
     def plan(self, spec: PlanSpec) -> Plan | None:
-        """A plan as near to the spec as the conditions and the cost allow."""
+        """A plan as near to `spec` as the conditions and the cost allow."""
         rng, space = self._rng, self.space
         if space.domain.inputs is not None:
             regimes = self._regimes(spec.regime, spec.only)
-            return Plan(spec.dtypes or self.dtypes[0], {}, regimes, 0, (0, rng.randrange(BATCH)))
+            drawn = rng.choice(strategies.examples(space.domain.inputs, _EXAMPLES // 4, 0))
+            return Plan(spec.dtypes or self.dtypes[0], {}, regimes, 0, drawn.buffer)
         for _ in range(4):
             choices = space.repair(self._choose(spec), list(spec.pins), rng, spec.goal)
             if choices is not None and space.work(choices) <= _MOST_WORK * (64 if spec.goal else 2):
@@ -258,7 +255,7 @@ class Sweep:
                 return Plan(dtypes, choices, regimes, rng.getrandbits(32))
         return None
 
-    def _choose(self, spec: PlanSpec) -> Choices:
+    def _choose(self, spec: PlanSpec) -> Bindings:
         rng, space = self._rng, self.space
         pinned = math.prod(max(1, spec.pins.get(axis, 1)) for axis in self.axes)
         small = [2, 3, 4, 5, 6, 7] if pinned < 100 else [2, 3] if pinned < 5000 else [1, 2]
@@ -269,7 +266,7 @@ class Sweep:
             axis = max(free or sizes, key=sizes.__getitem__)
             sizes[axis] = sizes[axis] // 2 | (sizes[axis] > 3)
 
-        choices: Choices = {}
+        choices: Bindings = {}
         for name, options in space.options.items():
             varied = rng.choice(options[:8]) if rng.random() < spec.vary else options[0]
             choices[name] = spec.pins.get(name, varied)

@@ -135,7 +135,8 @@ def fill_indices(regime: str, shape: Shape, bound: int, rng: Generator) -> Array
         return np.asarray(rng.choice(rng.integers(bound, size=1 + (regime == "ties")), shape))
     if regime in ("rising", "falling"):
         return _along_rows(values)
-    if values.size and rng.random() < 0.5:
+    # Few inputs have a bound past 16 bits, so each of those gets its last index.
+    if values.size and (rng.random() < 0.5 or bound > 1 << 15):
         values.reshape(-1)[rng.integers(values.size, size=2)] = 0, bound - 1
     return values
 

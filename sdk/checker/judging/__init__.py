@@ -1,1 +1,1 @@
-"""Whether a kernel's results are right, and the words for how they are wrong."""
+"""Whether a kernel's results are right, and the messages that say how they are wrong."""

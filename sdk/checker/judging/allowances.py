@@ -30,13 +30,13 @@ from oarlock.op_registry.schema import Schema
 
 ROUNDINGS = 16
 """What a short computation may lose, in units of its dtype's rounding error."""
-# float64 is held to 42 bits and not 53. That leaves room for the reference, which has no more bits
+# float64 is checked to 42 bits, not 53. That leaves room for the reference, which has no more bits
 # than the kernel, and is still 2^18 times finer than one operation in float32.
 _UNIT = {4: 2.0**-24, 8: 2.0**-42}
 _PROBES = 12
 # A step off an exact tie that is far above float64's rounding, and far below any real difference.
 _OFF_TIE = 2.0**-30
-# A result this far from the reference vouches for nothing, even if the tolerance covers it.
+# A result this far from the reference is inconclusive, even if the tolerance covers it.
 VACUOUS = 0.05
 
 
@@ -77,7 +77,7 @@ class Allowances:
         self.floats = [x for x in flatten(self._wide).values() if is_float(x.dtype)]
         self.finite = all(np.isfinite(x).all() for x in self.floats)
         self.slack: dict[str, Array] = {}
-        """What each result may be off by. Infinite where anything goes."""
+        """What each result may be off by. Infinite where any value passes."""
         self.also_right: list[Tensors] = []
         self.undecidable = False
         self._sizes = {x.itemsize for x in self._inputs.values() if is_float(x.dtype)}
@@ -140,7 +140,7 @@ class Allowances:
                 self._allow(label, np.where(decides, 4, 1) * factor * gap)
         return True
 
-    def _anything_goes(self, label: str, where: Array) -> None:
+    def _allow_anything(self, label: str, where: Array) -> None:
         self._allow(label, np.where(where, np.inf, 0))
 
     def _probe(self) -> Iterator[bool]:
@@ -178,7 +178,7 @@ class Allowances:
             want = self.want[label]
             if is_float(dtype) and label in answer and answer[label].shape == want.shape:
                 hidden = near_overflow(answer[label], float(finfo(dtype).max))
-                self._anything_goes(label, hidden & (want == 0) & self.finite)
+                self._allow_anything(label, hidden & (want == 0) & self.finite)
         yield True
 
     def _integer_widths(self) -> Iterator[bool]:
@@ -311,7 +311,7 @@ class Allowances:
         return answer is not None and all(np.array_equal(answer[k], self.want[k]) for k in answer)
 
     def _special_inputs(self) -> Iterator[bool]:
-        """A NaN result counts only where a NaN input has a say in it.
+        """A NaN result counts only where a NaN input affects it.
 
         A reference that masks by multiplying with zero spreads NaNs that a kernel never reads, and
         inf - inf depends on the order of operations.
@@ -333,7 +333,7 @@ class Allowances:
                 and all(a.shape == want.shape for a in answers)
             ):
                 unread = (answers[1] == answers[2]) & (answers[1] == answers[3])
-                self._anything_goes(label, np.isnan(want) & (unread | ~np.isnan(answers[0])))
+                self._allow_anything(label, np.isnan(want) & (unread | ~np.isnan(answers[0])))
         yield True
 
 

@@ -1,4 +1,4 @@
-"""Holds gradients against differences of a float64 function.
+"""Compares gradients with finite differences of a float64 function.
 
 A random direction tests a whole tensor at once. When it disagrees, halving finds one element, and
 only that element's own derivative can fail a kernel.
@@ -175,7 +175,7 @@ def _add(chosen: str, change: Array, label: str, x: Array) -> Array:
 
 
 def best(slopes: list[Slope]) -> Slope | None:
-    """The surest estimate that every finer one bears out: a large step can be steadily wrong."""
+    """The surest estimate that every finer one confirms: a large step can be steadily wrong."""
     trusted: list[Slope] = []
     for slope in (slope for slope in reversed(slopes) if slope.error < np.inf):
         if any(abs(slope.value - s.value) > 4 * (slope.error + s.error) for s in trusted):

@@ -44,14 +44,14 @@ class Mismatch(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """`status` is "passed", "failed", "inconclusive", or "empty" when there was nothing to hold."""
+    """`status` is "passed", "failed", "inconclusive", or "empty" if no result has an element."""
 
     status: str
     mismatch: Mismatch | None = None
 
 
 class Judge:
-    """Holds any number of results for one set of arguments against the reference.
+    """Compares any number of results for one set of arguments with the reference.
 
     Creating it calls the reference once, in float64, and raises what `oracle.ask` raises.
     `infinities_cancel` says that the op can meet inf - inf, so that a kernel with another order of
@@ -76,8 +76,8 @@ class Judge:
         self.finite = self._allowed.finite
         """Whether every input is."""
 
-    def verdict(self, results: Arguments, patient: bool = True) -> Verdict:
-        """Judges the outputs and `mut` inputs. Unless `patient`, with the tolerance as it is."""
+    def verdict(self, results: Arguments, widen: bool = True) -> Verdict:
+        """Judges the outputs and `mut` inputs. Without `widen`, the tolerance stays as it is."""
         got = flatten(results)
         if compare := domain_of(self._reference).compare:
             return self._compare(compare, results)
@@ -94,10 +94,10 @@ class Judge:
             if array.size == self.want[label].size <= 1:
                 self.want[label] = self.want[label].reshape(array.shape)
         with np.errstate(all="ignore"):
-            while mismatch := next(filter(None, (self._hold(*x) for x in got.items())), None):
+            while mismatch := next(filter(None, (self._mismatch(*x) for x in got.items())), None):
                 if self._allowed.undecidable:
                     return Verdict("inconclusive")
-                if not (patient and self._allowed.widen()):
+                if not (widen and self._allowed.widen()):
                     return Verdict("failed", mismatch)
             for label, array in got.items():
                 if _truncates(array, self.want[label]):
@@ -106,7 +106,7 @@ class Judge:
                     return Verdict(
                         "failed", Mismatch(label, array, self.want[label], wrong, None, remark)
                     )
-            return Verdict(self._strength(got))
+            return Verdict(self._status(got))
 
     def _compare(self, compare: Function, results: Arguments) -> Verdict:
         names = [p.name for p in (*self._schema.outputs, *self._schema.inputs) if p.name in results]
@@ -136,7 +136,7 @@ class Judge:
         label, first = next(iter(flatten(results).items()))
         return Verdict("failed", Mismatch(label, first, self.want.get(label, first), remark=remark))
 
-    def _hold(self, label: str, got: Array) -> Mismatch | None:
+    def _mismatch(self, label: str, got: Array) -> Mismatch | None:
         want = self.want[label]
         if got.shape != want.shape:
             return Mismatch(label, got, want)
@@ -175,12 +175,12 @@ class Judge:
         return np.asarray(right | self._excused(got, want))
 
     def _excused(self, got: Array, want: Array) -> Array:
-        """Where the reference itself has left the numbers, and so proves nothing."""
+        """Where the reference itself has overflowed or given NaN, and so proves nothing."""
         signals = self.answer.signals
         excused = np.zeros(want.shape, bool)
         if self.finite and signals & {"overflow", "underflow"}:
-            spoilt = "overflow" in signals and not np.isfinite(want).all()
-            excused |= ~np.isfinite(want) | (spoilt & np.isfinite(got))
+            overflowed = "overflow" in signals and not np.isfinite(want).all()
+            excused |= ~np.isfinite(want) | (overflowed & np.isfinite(got))
         if self.finite:
             excused |= np.isnan(want) & np.isinf(got)
         infinite = "divide" in signals or any(np.isinf(x).any() for x in self._allowed.floats)
@@ -188,16 +188,16 @@ class Judge:
             excused |= np.isinf(want) & np.isnan(got)
         return excused
 
-    def _strength(self, got: Tensors) -> str:
-        vouched = total = 0
+    def _status(self, got: Tensors) -> str:
+        confirmed = total = 0
         for label, array in got.items():
             want = self.want[label].astype(np.float64, copy=False)
             have = array.astype(np.float64, copy=False)
             close = (have == want) | (np.abs(have - want) <= VACUOUS * largest(want))
             if not self.finite:
                 close |= ~np.isfinite(want)
-            vouched, total = vouched + int(np.count_nonzero(close)), total + array.size
-        return "empty" if not total else "passed" if 2 * vouched >= total else "inconclusive"
+            confirmed, total = confirmed + int(np.count_nonzero(close)), total + array.size
+        return "empty" if not total else "passed" if 2 * confirmed >= total else "inconclusive"
 
 
 def _integers_agree(got: Array, want: Array) -> Array:

@@ -92,7 +92,7 @@ class Builds:
         self.library = library
         targets = introspection.targets_of(library) if device == "cpu" else []
         self.sanitizer_targets = targets if _has_target_code(library) else targets[:1]
-        """The best stands for all, unless the source tells them apart."""
+        """Only the best one, unless the source has code for particular targets."""
         self._origin = introspection.origin_of(library)
         self._children: dict[str, Child] = {}
         self._pending: dict[tuple[str, str], Future[Build | str]] = {}

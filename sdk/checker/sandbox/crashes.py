@@ -38,7 +38,7 @@ def explain(status: int, log: str, request: Request) -> tuple[str, str]:
     if found := re.search(r"^oarlock fault: (.*)$", log, re.M):
         return "out-of-bounds", f"it touched memory {found[1]}"
 
-    said = "".join(f"; its last words: {line[:300]}" for line in log.strip().splitlines()[-1:])
+    said = "".join(f"; it last printed: {line[:300]}" for line in log.strip().splitlines()[-1:])
     if code >= 0:
         return "crash", f"it ended the process with status {code}{said}"
     hint = _SIGNAL_HINTS.get(-code)  # type: ignore[call-overload]

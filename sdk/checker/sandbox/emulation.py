@@ -44,7 +44,7 @@ def open_for(recipe: Recipe, triple: str) -> Library:
 
 
 def build_proxies(origin: Emulated) -> dict[str, str]:
-    """For each of the platform's targets, the library that stands for it on this machine."""
+    """For each of the platform's targets, its proxy library on this machine."""
     platform = cross.find_platform(origin.triple)
     toolchain = cross.toolchain_for(platform)
     emulator = cross.emulator(platform, toolchain)

@@ -48,7 +48,7 @@ class Code(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """Everything about a call but its arguments. The defaults are the plainest."""
+    """Everything about a call but its arguments. The defaults are the simplest."""
 
     variant: str
     knobs: dict[str, int] = field(default_factory=dict)
@@ -106,7 +106,7 @@ class WorkerExit(NamedTuple):
 
 
 def supervise(connection: Connection, find: Callable[[Code], Library]) -> NoReturn:
-    """Keeps a worker alive, and tells of each that ends."""
+    """Keeps a worker alive, and reports each that ends."""
     try:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         for number in (signal.SIGALRM, signal.SIGPROF):

@@ -1,1 +1,1 @@
-"""Puts inputs to an op and its reference, and reduces a failure to its smallest form."""
+"""Runs an op and its reference on the inputs, and reduces a failure to its smallest form."""

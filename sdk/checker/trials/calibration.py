@@ -38,13 +38,14 @@ def calibrate(subject: Subject, sweep: Sweep, plain: Build) -> None:
 
     samples = usable[sweep.plain]
     subject.infinities_cancel = any(_infinities_cancel(subject, x.arguments) for x in samples)
-    for trial in samples[:4]:
+    for trial in sorted(samples[:4], key=lambda x: x.elements):  # A large one may take gigabytes.
         for name, x in trial.arguments.items():
             # An integer that the reference takes for a count must not be a billion.
-            if isinstance(x, np.ndarray) and x.dtype.kind == "i" and x.itemsize > 2:
+            is_wide_int = isinstance(x, np.ndarray) and x.dtype.kind == "i" and x.itemsize > 2
+            if is_wide_int and name not in sweep.small_ints:
                 counted = {**trial.arguments, name: np.full_like(x, 1 << 19)}
                 if _peak_bytes(subject, counted) > 1 << 19:
-                    sweep.tame.add(name)
+                    sweep.small_ints.add(name)
 
     for axis in sweep.axes if subject.space.domain.inputs is None else ():
         trial = next(trials(PlanSpec({axis: LONG}, vary=0), 2), None)  # type: ignore[assignment]

@@ -89,7 +89,7 @@ class Campaign:
         self._accepted: list[Accepted] = []
         self._chunks: Counter[str] = Counter()
         self._lines = 0
-        self._patient = True
+        self._allows_long_inputs = True
         self._suspected: set[str] = set()
         self._deadline = float("inf")
 
@@ -103,7 +103,7 @@ class Campaign:
         sweep = Sweep(subject.space, subject.levels[0].variants, variants, effort.seed)
         calibration.calibrate(subject, sweep, self.builds.plain)
         for evidence in saved:
-            with contextlib.suppress(ChildError):  # Its sanitizer is not to be had this time.
+            with contextlib.suppress(ChildError):  # Its sanitizer is not available this time.
                 if again := self._triage.retry(evidence):
                     self.evidence[again.call.level, again.call.run.variant] = again
 
@@ -131,7 +131,7 @@ class Campaign:
     def _reachable(self) -> int:
         """How many levels can be tried: a gradient needs a variant below to feed it."""
         last = len(self.subject.levels) - 1
-        return 1 + next((level for level in range(last) if not self._harmless(level)), last)
+        return 1 + next((level for level in range(last) if not self._feeders(level)), last)
 
     def _goes_on(self, essential: bool) -> bool:
         if not any(self._live(level) for level in range(self._reachable())):
@@ -172,7 +172,7 @@ class Campaign:
                     plan, Invocation(0, Run(variant.label)), Result("failed", *crash.args), None
                 )
             return
-        if _is_very_long(trial) and not self._patient:
+        if _is_very_long(trial) and not self._allows_long_inputs:
             return
         self.findings.accepted += 1
         self._lines += trial.lines
@@ -205,15 +205,15 @@ class Campaign:
                 break
             # A gradient is given the results of a variant that was right about this input.
             if not results or build.sanitizer == "thread":
-                harmless = self._harmless(depth)
-                fallback = [Invocation(depth, Run(label), after) for label in harmless]
+                feeders = self._feeders(depth)
+                fallback = [Invocation(depth, Run(label), after) for label in feeders]
                 results = list(
                     zip(fallback, trial.attempt(self.builds.plain, fallback), strict=False)
                 )
-            sound = [call.run.variant for call, r in results if r.status in ("passed", "empty")]
-            if not sound:
+            passed = [call.run.variant for call, r in results if r.status in ("passed", "empty")]
+            if not passed:
                 break
-            after += (sound[trial.plan.seed % len(sound)],)
+            after += (passed[trial.plan.seed % len(passed)],)
         return splits
 
     def _note_suspects(self, name: str, result: Result) -> None:
@@ -223,7 +223,7 @@ class Campaign:
             self._suspected.add(name)
             self.findings.note(f"in {name}, {first}; that input's results did not depend on it")
 
-    def _harmless(self, level: int) -> list[str]:
+    def _feeders(self, level: int) -> list[str]:
         """The variants that can feed a gradient: wrong values do no harm if it reads none."""
         reads = self.subject.levels[level + 1].reads_outputs
         tolerated = ("race",) if reads else ("race", "value")
@@ -239,7 +239,9 @@ class Campaign:
             results = trial.attempt(build, calls)
             for call, result in zip(calls, results, strict=False):
                 if result.kind == "hang" and _is_very_long(trial):
-                    self._patient = False  # The kernel may be quadratic where numpy is not.
+                    self._allows_long_inputs = (
+                        False  # The kernel may be quadratic where numpy is not.
+                    )
                     return []
                 if result.status != "failed":
                     done.append((call, result))
@@ -254,7 +256,7 @@ class Campaign:
             return
         first = self._triage.investigate(plan, call, result, sanitizer)
         self.evidence[call.level, call.run.variant] = first
-        # One bug usually shows on every target, and should be told as one.
+        # One bug usually shows on every target, and should be reported as one.
         for variant in self._live(call.level) if not sanitizer else ():
             knobs = {k: v for k, v in first.call.run.knobs.items() if v in variant.knobs.get(k, ())}
             run = replace(first.call.run, variant=variant.label, knobs=knobs)
@@ -316,7 +318,7 @@ def _plain_runs(rng: random.Random) -> Iterator[Run]:
 
 
 def _device_styles(trial: Trial, essential: bool) -> Styles:
-    """A simulated thread is dear, so a larger input gets one run, unless it is essential."""
+    """A simulated thread is slow, so a larger input gets one run, unless it is essential."""
     steps = _STEPS[1 if essential else 2 * (_longest(trial) > _GRID_LIMIT)]
     count = 2 if essential or trial.elements < _FEW_ELEMENTS else 1
     return lambda rng: iter(rng.sample(list(_device_runs(steps, rng)), count))

@@ -1,15 +1,15 @@
-"""Makes a failing plan and call as small and as plain as they can be while they still fail."""
+"""Makes a failing plan and call as small and as simple as they can be while they still fail."""
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from oarlock.checker.arrays import flatten
-from oarlock.checker.inputs.cases import BATCH, Unfit, make_arguments
+from oarlock.checker.inputs import strategies
 from oarlock.checker.inputs.space import Plan, Space
 from oarlock.checker.sandbox.worker import Run
 from oarlock.checker.trials.trial import Invocation, Subject
@@ -27,18 +27,40 @@ def shrink(
 ) -> tuple[Plan, Invocation]:
     """Takes simpler candidates until none fails, or `fails` has been called `attempts` times."""
     tried: set[str] = set()
-    while True:
-        for candidate in _candidates(subject, plan, call):
-            if (key := repr(candidate)) in tried:
-                continue
-            if len(tried) >= attempts:
-                return plan, call
-            tried.add(key)
-            if fails(*candidate):
-                plan, call = candidate
-                break
-        else:
-            return plan, call
+
+    def still_fails(candidate: tuple[Plan, Invocation]) -> bool:
+        if (key := repr(candidate)) in tried or len(tried) >= attempts:
+            return False
+        tried.add(key)
+        return fails(*candidate)
+
+    def descend(best: tuple[Plan, Invocation]) -> tuple[Plan, Invocation]:
+        while simpler := next(filter(still_fails, _candidates(subject, *best)), None):
+            best = simpler
+        return best
+
+    plan, call = descend((plan, call))
+    plan = _shrink_examples(subject.space, plan, lambda simpler: still_fails((simpler, call)))
+    return descend((plan, call))
+
+
+def _shrink_examples(space: Space, plan: Plan, fails: Callable[[Plan], bool]) -> Plan:
+    """Shrinks what the reference's strategies gave, and stays within those."""
+
+    def shrunk(strategy: Any, buffer: bytes, place: Callable[[Plan, bytes], Plan]) -> Plan:
+        start = strategies.example(strategy, buffer)
+        best = start and strategies.shrink(strategy, start, lambda x: fails(place(plan, x)))
+        return place(plan, best.buffer) if best and best is not start else plan
+
+    if plan.drawn:
+        plan = shrunk(space.domain.inputs, plan.drawn, lambda old, x: replace(old, drawn=x))
+    for name, buffer in space.buffers(plan).items():
+        plan = shrunk(space.domain.narrowed[name], buffer, functools.partial(_with_example, name))
+    return plan
+
+
+def _with_example(name: str, plan: Plan, buffer: bytes) -> Plan:
+    return replace(plan, shrunk={**plan.shrunk, name: buffer})
 
 
 def _candidates(
@@ -46,11 +68,11 @@ def _candidates(
 ) -> Iterator[tuple[Plan, Invocation]]:
     space = subject.space
     if call.run.device != "cpu":  # It may get few attempts, and the hints rest on these.
-        yield from ((plan, plainer) for plainer in _plainer_calls(subject, call) if plainer != call)
-    for simpler in _smaller_examples(space, plan) if plan.drawn else _smaller(space, plan, True):
+        yield from ((plan, simple) for simple in _simpler_calls(subject, call) if simple != call)
+    for simpler in () if plan.drawn else _smaller(space, plan, True):
         yield simpler, call
-    for plainer in _plainer_calls(subject, call):
-        yield plan, plainer
+    for simple in _simpler_calls(subject, call):
+        yield plan, simple
     for name, regime in plan.regimes.items():
         if regime != "normal":
             yield replace(plan, regimes={**plan.regimes, name: "normal"}), call
@@ -59,7 +81,7 @@ def _candidates(
             yield replace(simpler, seed=seed or plan.seed), call
 
 
-def _plainer_calls(subject: Subject, call: Invocation) -> Iterator[Invocation]:
+def _simpler_calls(subject: Subject, call: Invocation) -> Iterator[Invocation]:
     run, plain = call.run, Run(call.run.variant)
     if run.chunking != "threads":
         yield call._replace(run=replace(run, chunking="whole", threads=1))
@@ -122,18 +144,3 @@ def _weight(space: Space, choices: dict[str, Any]) -> tuple[float, int, int]:
         sum(map(len, shapes)),
         sum(choices[name] != space.options[name][0] for name in others),
     )
-
-
-def _smaller_examples(space: Space, plan: Plan) -> Iterator[Plan]:
-    """The smaller `inputs=` examples of the same batch, smallest first."""
-    assert plan.drawn is not None
-
-    def elements(candidate: Plan) -> float:
-        try:
-            return sum(x.size for x in flatten(make_arguments(space, candidate)).values())
-        except Unfit:
-            return float("inf")
-
-    others = [replace(plan, drawn=(plan.drawn[0], place)) for place in range(BATCH)]
-    sized = sorted(((elements(other), other) for other in others), key=lambda pair: pair[0])
-    return (other for size, other in sized if size < elements(plan))

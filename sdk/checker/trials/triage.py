@@ -52,7 +52,7 @@ class Triage:
         """Shrinks a failure that has just been seen."""
         found = Evidence(plan, call, sanitizer, result.kind, result.message)
         seconds = _SHORT_SECONDS if result.kind == "hang" else HANG_SECONDS
-        if self._afresh(found, seconds) is None:
+        if self._in_new_process(found, seconds) is None:
             return self._described(found._replace(alone=False), result)
 
         def fails(plan: Plan, call: Invocation) -> bool:
@@ -66,10 +66,10 @@ class Triage:
         small = found._replace(plan=small_plan, call=small_call)
         return self.retry(small) or self._described(found, result)
 
-    def retry(self, evidence: Evidence, patient: bool = False) -> Evidence | None:
+    def retry(self, evidence: Evidence, full_timeout: bool = False) -> Evidence | None:
         """The failure as it is now, or None if the input passes or is no longer allowed."""
-        seconds = 1.0 if evidence.kind == "hang" and not patient else HANG_SECONDS
-        result = self._afresh(evidence, seconds)
+        seconds = 1.0 if evidence.kind == "hang" and not full_timeout else HANG_SECONDS
+        result = self._in_new_process(evidence, seconds)
         return result and self._described(evidence._replace(alone=True), result)
 
     def _build(self, sanitizer: str | None, call: Invocation) -> Build:
@@ -80,7 +80,7 @@ class Triage:
             raise ChildError(build)
         return build
 
-    def _afresh(self, evidence: Evidence, seconds: float) -> Result | None:
+    def _in_new_process(self, evidence: Evidence, seconds: float) -> Result | None:
         plan, call, sanitizer, *_ = evidence
         levels = self.subject.levels
         labels = [variant.label for level in levels[call.level :][:1] for variant in level.variants]

@@ -1,4 +1,4 @@
-"""One input, put to the reference and to any variants of an op and of its gradients."""
+"""One input, run by the reference and by any variants of an op and of its gradients."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oarlock import shape_rules
 from oarlock.checker.arrays import (
     Arguments,
     Array,
@@ -25,7 +26,7 @@ from oarlock.checker.arrays import (
 )
 from oarlock.checker.inputs.cases import MOST_ELEMENTS, Unfit, make_arguments
 from oarlock.checker.inputs.space import Plan, Space
-from oarlock.checker.judging import messages, oracle
+from oarlock.checker.judging import declarations, messages, oracle
 from oarlock.checker.judging.finite_differences import Disagreement, FiniteDifferences
 from oarlock.checker.judging.tolerance import Judge, Mismatch
 from oarlock.checker.references import Function, Modules, find_reference
@@ -37,9 +38,11 @@ from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Schema, Variant
 
 MOST_LINES = 2_000_000
-# Differences call the reference dozens of times.
+# Finite differences call the reference dozens of times.
 _MOST_LINES_FOR_DIFFERENCES = 60_000
 _SANITIZER_SLOWDOWN = 5
+# On hardware, and in the simulator.
+_MOST_ELEMENTS_FOR_TRAITS = 50_000, 300
 
 
 class Level(NamedTuple):
@@ -49,7 +52,7 @@ class Level(NamedTuple):
     schema: Schema
     variants: list[Variant]
     reference: Function | None
-    """A gradient needs none: differences stand in."""
+    """A gradient needs none: it is compared with finite differences."""
 
     @property
     def reads_outputs(self) -> bool:
@@ -64,6 +67,7 @@ class Subject:
     op: Op
     levels: list[Level]
     space: Space
+    shape_rule: Function | None = None
     infinities_cancel: bool = True
 
 
@@ -89,7 +93,7 @@ def make_subject(
         variants = _variants_on(current, device) or _variants_on(current, "cpu")[:1]
         levels.append(Level(current.__name__, schema, variants, own))
         current = current.grad
-    return Subject(op, levels, Space(levels[0].schema, reference))
+    return Subject(op, levels, Space(levels[0].schema, reference), shape_rules.find(op))
 
 
 class Invocation(NamedTuple):
@@ -200,7 +204,10 @@ class Trial:
             return Result("skipped")
         key = call.level, fingerprint(outcome.results)
         if key not in self.verdicts:
-            self.verdicts[key] = self._verdict(call, outcome.results)
+            verdict = self._verdict(call, outcome.results)
+            if verdict.status in ("passed", "empty") and not (call.level or call.run.unwanted):
+                verdict = self._false_declaration(call.run, outcome.results) or verdict
+            self.verdicts[key] = verdict
         if self.verdicts[key].status == "passed" and not call.run.unwanted:
             self._shaped[call.level] = outcome.results
         return self.verdicts[key]._replace(
@@ -229,6 +236,26 @@ class Trial:
             if mismatch.got.size == 0 == mismatch.want.size:
                 return Result("empty")
         return Result("failed", _kind_of(mismatch, call), messages.mismatch(mismatch))
+
+    def _false_declaration(self, run: Run, results: Arguments) -> Result | None:
+        """A failure, if these right results disprove the op's shape rule or one of its traits."""
+        level, rule = self.subject.levels[0], self.subject.shape_rule
+        if not (rule or level.schema.traits):
+            return None
+        given = level.schema, self.arguments, results, np.random.default_rng(self.plan.seed)
+        if rule and (message := declarations.disprove_shape_rule(rule, *given)):
+            return Result("failed", "shape-rule", message)
+        if self.elements > _MOST_ELEMENTS_FOR_TRAITS[run.device == "cudasim"]:
+            return None
+
+        def kernel(arguments: Arguments) -> Outcome:
+            child, code, _ = self._plain
+            return child.run(code, level.name, arguments, [Run(run.variant)])[0]
+
+        for trait in level.schema.traits:
+            if message := declarations.disprove_trait(trait, kernel, self.judge, *given):
+                return Result("failed", "trait", message)
+        return None
 
     def _arguments_of(self, after: tuple[str, ...]) -> Arguments | None:
         return self._gradient_arguments(after) if after else self.arguments

@@ -18,14 +18,14 @@ from oarlock.checker.sandbox.worker import Outcome
 from oarlock.op_registry import introspection
 from oarlock.op_registry.op import Op
 
-# Before it calls a result wrong, a patient judge asks the reference about this many more times.
+# Before it calls a result wrong, the judge may ask the reference about this many more times.
 _PROBES = 60
 # What a reference with Python loops gets through in a second, while its lines are counted.
 _LINES_PER_SECOND = 2_000_000
 
 
 class Failed(Exception):
-    """A candidate is out of the running."""
+    """A candidate has failed, and is not tried again."""
 
     def __init__(self, status: str, message: str) -> None:
         super().__init__(status, message)
@@ -95,15 +95,17 @@ class Verdicts:
 
     def _judge_new(self, results: Arguments) -> Failed | None:
         # A tolerance at which some result has passed is widened further only if that costs little.
-        patient = self._is_cheap or None not in self._known.values()
-        verdict = self._judge.verdict(results, patient)
+        widen = self._is_cheap or None not in self._known.values()
+        verdict = self._judge.verdict(results, widen)
         if not verdict.mismatch and any(results[name] is not None for name in self._saved):
             try:
                 self._judge_of_saved = self._judge_of_saved or self._make_judge_of_saved()
             except oracle.Rejected as error:
-                return Failed("unverified", f"only default can vouch for saved outputs: {error}")
+                return Failed(
+                    "unverified", f"saved outputs are compared with default, which fails: {error}"
+                )
             saved = {name: x if name in self._saved else None for name, x in results.items()}
-            other = self._judge_of_saved.verdict(saved, patient)
+            other = self._judge_of_saved.verdict(saved, widen)
             verdict = other if other.mismatch else verdict
         if verdict.mismatch:
             return Failed("wrong", messages.mismatch(verdict.mismatch).partition("\n")[0])
@@ -117,8 +119,8 @@ def _terms(op: Op, arguments: Arguments) -> int:
     """The roundings to allow a serial sum.
 
     The checker's bound, one for each element of an input, would pass a result that is several
-    percent off at the sizes that people tune for. A sum runs along one axis, or over all that an
-    output element stands for; and the errors of a long one add up as a random walk does.
+    percent off at the sizes that people tune for. A sum runs along one axis, or over all the
+    inputs of one output element; and the errors of a long one add up as a random walk does.
     """
     inputs = list(flatten(arguments).values())
     specs = introspection.infer(op, arguments).values()

@@ -1,4 +1,4 @@
-// An op library for this machine that stands for one of another: it has that one's records, and
+// An op library for this machine that is a proxy for another's: it has that one's records, and
 // hands each call to a guest process. GUEST_COMMAND is the list of that process's words.
 //
 // It is for the checker's worker alone. Calls come one at a time, and if the guest dies, this
@@ -26,7 +26,7 @@ namespace {
 
 constexpr int kMostFunctions = 1024;
 // How many times the worker's CPU time a call may take under the emulator.
-constexpr int kPatience = 8;
+constexpr int kSlowdown = 8;
 
 class Guest {
  public:
@@ -152,7 +152,7 @@ class ForwardedCall {
   void put_context() {
     itimerval limit;
     getitimer(ITIMER_PROF, &limit);
-    wire_.put(timerisset(&limit.it_value) ? (limit.it_value.tv_sec + 1) * kPatience : 0);
+    wire_.put(timerisset(&limit.it_value) ? (limit.it_value.tv_sec + 1) * kSlowdown : 0);
     // A sample of the host's scratch memory shows which side it guards, and what it is filled with.
     const oarlock_host& host = *context_->host;
     void* const sample = host.allocate(context_, OARLOCK_DEVICE_CPU, OARLOCK_SCRATCH_ALIGNMENT);

@@ -18,7 +18,7 @@ namespace oarlock::emulator {
 
 enum Message : int64_t { kSplit, kShape, kDone };
 
-// What stands for a null string, an absent argument, or no prepared bytes.
+// Sent for a null string, an absent argument, or no prepared bytes.
 inline constexpr int64_t kNone = -1;
 
 inline bool is_tensor(const oarlock_param& param) {

@@ -97,7 +97,7 @@ def test_a_real_error_is(case):
     assert verdict(*WRONG[case]) == "failed"
 
 
-def test_results_that_all_overflow_vouch_for_nothing():
+def test_results_that_all_overflow_are_inconclusive():
     assert verdict(np.exp, np.exp, F32([200, 300])) == "inconclusive"
 
 
