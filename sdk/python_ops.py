@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock import shape_rules
+from oarlock import shape_rules, sizes
 from oarlock.op_registry import _native, dtypes
 from oarlock.op_registry.errors import KernelError, SchemaError
 from oarlock.op_registry.library import Library
@@ -73,7 +73,7 @@ def make_library(
     name, parsed = _native.parse_schema(schema)
     open_shapes = [output for output in parsed.outputs if output.dims is None]
     if shape_rule and not shape:
-        shape = functools.partial(_by_rule, shape_rule, parsed)
+        shape = functools.partial(_by_rule, name, shape_rule, parsed)
     bounded = {output.name for output in parsed.outputs if output.bounded}
     handle = _native.define_library(
         library,
@@ -169,9 +169,16 @@ def _store(label: str, value: Any, memory: NDArray[Any]) -> None:
     memory[...] = array
 
 
-def _by_rule(rule: Function, schema: Schema, *arguments: Any) -> Any:
-    named = dict(zip(schema.params, arguments, strict=True))
-    shapes = [*shape_rules.apply(rule, schema, shape_rules.with_numbers(named)).values()]
+def _by_rule(name: str, rule: Function, schema: Schema, *arguments: Any) -> Any:
+    named = shape_rules.with_numbers(dict(zip(schema.params, arguments, strict=True)))
+    try:
+        shapes = [*shape_rules.apply(rule, schema, named).values()]
+        if not all(map(sizes.is_known, shapes)):
+            raise sizes.Undecided
+    except sizes.Undecided:
+        raise KernelError(
+            f"{name}: the shape rule leaves a size open, so it needs shape="
+        ) from None
     return shapes[0] if len(shapes) == 1 else shapes
 
 

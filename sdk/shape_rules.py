@@ -32,6 +32,8 @@ def file_of(op: Op) -> str | None:
 
 def find(op: Op) -> ShapeRule | None:
     """The op's rule, as its file is now."""
+    if all(output.dims is not None for output in introspection.schema_of(op).outputs):
+        return None
     origin = introspection.origin_of(introspection.library_of(op))
     if isinstance(origin, functools.partial):  # ol.define's
         return None if introspection.forward_of(op) else origin.args[-1]

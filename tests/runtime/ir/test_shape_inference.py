@@ -1,7 +1,9 @@
 """All that the passes take for known of a graph's values, against what running it gives."""
 
+import copy
 import dataclasses
 import functools
+import random
 
 import model_zoo
 import numpy as np
@@ -73,6 +75,26 @@ def test_the_random_graphs_have_every_op_whose_schema_leaves_a_shape_open():
     ops = {node.op for seed in SEEDS for node in odd_graph(seed).graph.nodes}
     is_open = [x for x in catalog.schemas() if any(y.dims is None for y in schema_of(x).outputs)]
     assert set(is_open) - ops == set()
+
+
+def test_a_wrong_node_is_left_for_the_executor_to_report():
+    numbers = [0, -1, 1, 7, -7, 2**62]
+    for seed in SEEDS:
+        graph, rng = copy.deepcopy(odd_graph(seed).graph), random.Random(seed)
+        known = [*(spec.name for spec in graph.inputs), *graph.constants]
+        for node in graph.nodes:
+            for param in schema_of(node.op).inputs:
+                if rng.random() < 0.85 or (param.kind == "tensor" and param.is_list):
+                    continue
+                if param.optional and rng.random() < 0.5:
+                    node.inputs.pop(param.name, None), node.attributes.pop(param.name, None)
+                elif param.kind == "tensor":
+                    node.inputs[param.name] = rng.choice(known)
+                elif param.kind == "int":
+                    wrong = rng.choices(numbers, k=rng.randrange(4))
+                    node.attributes[param.name] = wrong if param.is_list else rng.choice(numbers)
+            known += node.writes()
+        assert len(Editor(graph).operations) == len(graph.nodes)
 
 
 def test_a_false_proof_is_caught(monkeypatch):
