@@ -11,7 +11,7 @@ import numpy as np
 from oarlock.op_registry import dtypes
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.registry import registry
-from oarlock.op_registry.schema import Param
+from oarlock.op_registry.schema import Param, Schema
 from oarlock.runtime.ir.builder import Builder
 from oarlock.runtime.ir.constants import same_bits
 from oarlock.runtime.ir.graph import Array, Graph, Spec
@@ -57,6 +57,7 @@ class Recording(Builder):
         self._constants: dict[int, tuple[Any, Traced]] = {}
         """By an argument's id: the argument, so that the id stays its own, and its latest copy."""
         self._counts: dict[str, int] = {}
+        self._schemas: dict[Op, Schema] = {}
 
     def __enter__(self) -> Recording:
         return self
@@ -82,7 +83,8 @@ class Recording(Builder):
         """Runs the op on the examples, and records it."""
         if not self.is_open:
             raise TypeError(f"{op.__name__}: a traced value was kept past the end of its trace")
-        schema = op._handle.schema()
+        if (schema := self._schemas.get(op)) is None:
+            schema = self._schemas[op] = op._handle.schema()
         params = {param.name: param for param in schema.inputs}
         given = dict(zip(params, args, strict=False), **kwargs)
         if "out" not in params and given.pop("out", None) is not None:
