@@ -62,11 +62,10 @@ class Saved:
 
     def unpack(self) -> list[Any | None]:
         """The tensors, with None for one that has since been changed in place."""
+        pairs = zip(self._context.saved_tensor(), self._versions, strict=True)
         return [
-            None if x is original() and x.inplace_version != version else x
-            for x, (original, version) in zip(
-                self._context.saved_tensor(), self._versions, strict=True
-            )
+            None if x.inplace_version != version and x is original() else x
+            for x, (original, version) in pairs
         ]
 
 

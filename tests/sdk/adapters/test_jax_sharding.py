@@ -130,19 +130,21 @@ def test_pmap_and_a_vmap_around_shard_map(agree):
         mapped = jax.shard_map(f.rms_norm, mesh=mesh_of("Auto"), **specs)
         return (
             jax.pmap(loss, "i", in_axes=(None, 0))(W, X),
-            jax.jit(jax.vmap(mapped, (1, None), spmd_axis_name="b"))(X, W),
             with_gradients(jax.vmap(mapped, (1, None)))(X, W),
         )
 
     agree(run)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="jax.numpy's own gradient fails here")
-def test_a_gradient_through_a_vmap_along_a_mesh_axis(agree):
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="the same maths in jax.numpy fails here")
+def test_a_vmap_along_a_mesh_axis(agree):
     def run(f):
         specs = {"in_specs": (P("a"), P()), "out_specs": P("a")}
         mapped = jax.shard_map(f.rms_norm, mesh=mesh_of("Auto"), **specs)
-        return with_gradients(jax.vmap(mapped, (1, 0), spmd_axis_name="b"))(X, np.stack([W, -W]))
+        return (
+            jax.jit(jax.vmap(mapped, (1, None), spmd_axis_name="b"))(X, W),
+            with_gradients(jax.vmap(mapped, (1, 0), spmd_axis_name="b"))(X, np.stack([W, -W])),
+        )
 
     agree(run)
 
