@@ -7,14 +7,15 @@ from oarlock.sizes import UNKNOWN, Shape, is_known
 
 
 def reshape(x: Shape, shape: Shape, allowzero: bool) -> Shape:
+    if is_known(shape) and min(shape, default=1) > 0:
+        return shape
     count = UNKNOWN if x is UNKNOWN else math.prod(x)
-    if len(shape) == 1 and count is not UNKNOWN and not is_known(shape):
+    if len(shape) == 1 and count is not UNKNOWN:
         return (count,)
     y = [n if allowzero else _unless_zero(n, x, i, count) for i, n in enumerate(shape)]
-    is_open = [is_known(n) and n == -1 for n in y]
-    if any(is_open):
-        rest = math.prod(n for n, skipped in zip(y, is_open, strict=True) if not skipped)
-        y[is_open.index(True)] = count // rest
+    for i, n in enumerate(y):
+        if n is not UNKNOWN and n == -1:
+            y[i] = count // math.prod(y[:i] + y[i + 1 :])
     return y
 
 

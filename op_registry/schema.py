@@ -100,6 +100,11 @@ class Schema:
         """The inputs by name."""
         return {param.name: param for param in self.inputs}
 
+    @locks.cached_property
+    def open_outputs(self) -> list[str]:
+        """The names of the outputs whose shape is `[?]`."""
+        return [output.name for output in self.outputs if output.dims is None]
+
     def __str__(self) -> str:
         return self.text
 

@@ -32,7 +32,7 @@ def file_of(op: Op) -> str | None:
 
 def find(op: Op) -> ShapeRule | None:
     """The op's rule, as its file is now."""
-    if all(output.dims is not None for output in introspection.schema_of(op).outputs):
+    if not introspection.schema_of(op).open_outputs:
         return None
     origin = introspection.origin_of(introspection.library_of(op))
     if isinstance(origin, functools.partial):  # ol.define's
@@ -70,9 +70,8 @@ def apply(rule: ShapeRule, schema: Schema, arguments: Mapping[str, Any]) -> dict
     for name in parameters(rule):
         if name not in params:
             raise TypeError(f"the shape rule {rule!r} takes {name}, which is not in {schema}")
-        given[name] = arguments.get(name, params[name].default)
-    returned = rule(**given)
-    names = [output.name for output in schema.outputs if output.dims is None]
+        given[name] = arguments[name] if name in arguments else params[name].default
+    returned, names = rule(**given), schema.open_outputs
     if returned is None or returned is UNKNOWN:
         raise Undecided
     if len(names) == 1:
@@ -97,7 +96,11 @@ def as_sizes(shape: Iterable[Any] | None) -> Sizes | None:
     """A shape from a rule, with a new symbol for each size that it doesn't know."""
     if shape is None or shape is UNKNOWN:
         return None
-    sizes = [n if type(n) is Symbol or (type(n) is int and n >= 0) else _size(n) for n in shape]
+    sizes = list(shape)
+    for n in sizes:
+        if type(n) is not Symbol and (type(n) is not int or n < 0):
+            sizes = [n if type(n) is Symbol else _size(n) for n in sizes]
+            break
     return tuple(sizes) if len(sizes) <= _MOST_DIMS else None
 
 

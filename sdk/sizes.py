@@ -75,10 +75,14 @@ class Symbol(_Opaque):
         return self + -other
 
     def __mul__(self, other: Any) -> Any:
+        if type(other) is int and other == 1:
+            return self
         product = exact_quotient((self, other), ()) if isinstance(other, int | Symbol) else None
         return UNKNOWN if product is None else product
 
     def __floordiv__(self, other: Any) -> Any:
+        if isinstance(other, int) and other > 0 and self.multiple == 1:
+            return self._scaled(0, other)
         exact = exact_quotient((self,), (other,)) if isinstance(other, int | Symbol) else None
         if exact is not None:
             return exact
@@ -112,6 +116,8 @@ class Symbol(_Opaque):
         return "?"
 
 
+_OPAQUE_TYPES = {Symbol, _Unknown}
+
 Size: TypeAlias = int | Symbol
 Sizes: TypeAlias = tuple[Size, ...]
 Shape: TypeAlias = Any
@@ -120,8 +126,8 @@ Shape: TypeAlias = Any
 
 def is_known(value: Any) -> bool:
     """Whether a size, or all of a shape or of a `host` vector, is plain numbers."""
-    if isinstance(value, tuple | list):
-        return not any(isinstance(item, _Opaque) for item in value)
+    if isinstance(value, (tuple, list)):
+        return _OPAQUE_TYPES.isdisjoint(map(type, value))
     return not isinstance(value, _Opaque)
 
 
@@ -136,9 +142,9 @@ def minimum(a: Any, b: Any) -> Any:
 
 def broadcast(*shapes: Sequence[Any]) -> Sizes:
     """numpy's rule, for shapes that obey it."""
-    backwards = [shape[::-1] for shape in shapes if len(shape)]
-    if len(backwards) == 1:
-        return tuple(backwards[0][::-1])
+    if len(shapes) == 1 or (len(shapes) == 2 and not shapes[1]):
+        return tuple(shapes[0])
+    backwards = [shape[::-1] for shape in shapes]
     return tuple(map(_widest, zip_longest(*backwards, fillvalue=1)))[::-1]
 
 

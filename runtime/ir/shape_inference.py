@@ -6,7 +6,6 @@ arithmetic that exporters do on shapes.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ from oarlock.op_registry.expressions import UNDEFINED, Algebra, Bindings
 from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Param
 from oarlock.runtime.ir.dtype_inference import param_dtype
-from oarlock.runtime.ir.values import MAX_RANK, Operation, Value, listed, mapped
+from oarlock.runtime.ir.values import MAX_RANK, Operation, Value, mapped
 from oarlock.sizes import UNKNOWN, Size, Sizes, Undecided, broadcast, is_known, minimum
 
 # The rule has given up, or the node is wrong, which the executor reports.
@@ -31,35 +30,21 @@ _MOST_HOST_VALUES = 1 << 16
 
 def infer(call: Operation) -> None:
     """Fills in the dtype, the sizes and the items of each output."""
-    given = {**call.attributes, **call.inputs}
-    for param in call.schema.outputs:
-        for y in listed(call.outputs.get(param.name)):
-            y.dtype, y.sizes, y.items = param_dtype(call.schema, param, given), None, None
+    schema, given = call.schema, call.attributes | call.inputs
+    for param in schema.outputs:
+        if (written := call.outputs.get(param.name)) is not None:
+            dtype = param_dtype(schema, param, given)
+            sizes = None if param.dims is None else _by_schema(call, param)
+            for y in written if isinstance(written, list) else (written,):
+                y.dtype, y.sizes, y.items = dtype, sizes, None
     try:
-        _infer_sizes(call)
+        if schema.open_outputs:
+            _by_rule(call, given)
         if call.builtin in _ITEMS and call.writes and call.writes[0].ndim in (0, 1):
             items = _ITEMS[call.builtin](call)
             call.writes[0].items = items if len(items) <= _MOST_ITEMS else None
     except _NO_ANSWER:
         return
-
-
-def _infer_sizes(call: Operation) -> None:
-    schema, is_open = call.schema, False
-    for param in schema.outputs:
-        if param.dims is None:
-            is_open = True
-        elif param.name in call.outputs:
-            sizes = _by_schema(call, param)
-            for y in listed(call.outputs[param.name]):
-                y.sizes = sizes
-    if is_open:
-        for name, returned in _by_rule(call).items():
-            if isinstance(ys := call.outputs.get(name), list):
-                for y, shape in zip(ys, returned, strict=False):
-                    y.sizes = shape_rules.as_sizes(shape)
-            elif ys is not None:
-                ys.sizes = shape_rules.as_sizes(returned)
 
 
 def bindings_of(call: Operation) -> Bindings:
@@ -80,20 +65,27 @@ def _by_schema(call: Operation, output: Param) -> Sizes | None:
             return broadcast(*shapes)
     try:
         shape = expressions.shape_of(output, bindings_of(call), schema.params, _SYMBOLS, None)
-    except KeyError:  # a group of a tensor whose rank is unknown
+        return shape_rules.as_sizes((None, *shape[1:]) if output.bounded else shape)
+    except (KeyError, *_NO_ANSWER):  # KeyError: a group of a tensor whose rank is unknown
         return None
-    return shape_rules.as_sizes((None, *shape[1:]) if output.bounded else shape)
 
 
-def _by_rule(call: Operation) -> dict[str, Any]:
+def _by_rule(call: Operation, arguments: dict[str, Any]) -> None:
     rule = catalog.shape_rule(call.builtin) if call.builtin else _users_rule(call.op)
     if rule is None:
-        return {}
-    arguments, params = {**call.attributes}, call.schema.params
+        return
     for name, x in call.inputs.items():
-        known = functools.partial(_host_values, params[name]) if params[name].host else _shape
-        arguments[name] = [*map(known, x)] if isinstance(x, list) else known(x)
-    return shape_rules.apply(rule, call.schema, arguments)
+        param = call.schema.params[name]
+        if isinstance(x, list):
+            arguments[name] = [_host_values(param, y) if param.host else _shape(y) for y in x]
+        else:
+            arguments[name] = _host_values(param, x) if param.host else _shape(x)
+    for name, returned in shape_rules.apply(rule, call.schema, arguments).items():
+        if isinstance(ys := call.outputs.get(name), list):
+            for y, shape in zip(ys, returned, strict=False):
+                y.sizes = shape_rules.as_sizes(shape)
+        elif ys is not None:
+            ys.sizes = shape_rules.as_sizes(returned)
 
 
 def _users_rule(op: str) -> shape_rules.ShapeRule | None:
@@ -102,14 +94,14 @@ def _users_rule(op: str) -> shape_rules.ShapeRule | None:
 
 def _host_values(param: Param, x: Value) -> Any:
     """A number for a scalar, and a tuple for a vector."""
+    rank = x.ndim
     is_mistyped = param.dtype == "i64" and x.dtype is not None and x.dtype.kind != "i"
-    is_misshapen = param.dims is not None and len(param.dims) != x.ndim
-    if is_mistyped or is_misshapen or x.ndim not in (0, 1):
+    if is_mistyped or rank not in (0, 1) or (param.dims is not None and len(param.dims) != rank):
         return UNKNOWN
     if x.items is not None:
-        return x.items if x.ndim else x.items[0]
+        return x.items if rank else x.items[0]
     if x.array is not None and x.array.size <= _MOST_HOST_VALUES:
-        return tuple(x.array.tolist()) if x.ndim else x.array.item()
+        return tuple(x.array.tolist()) if rank else x.array.item()
     return UNKNOWN if x.length is None or x.length > _MOST_ITEMS else (UNKNOWN,) * x.length
 
 

@@ -11,9 +11,10 @@ BINARY = "(a: f64[...a], b: f64[...b]) -> (y: f64[broadcast(...a, ...b)]) elemen
 ALONG = "(x: f64[...], axis: int = 0) -> (y: f64[...]) along(x, axis) where 0 <= axis < rank(x)"
 
 
-def failures(schema, function, **options):
+def failures(schema, function, budget=None, **options):
+    """A check ends at a failure, so one that expects it needs no budget."""
     op = ol.define(f"declared{schema}", function, library="declarations", **options)
-    return ol.check(op, function, budget=0.3).failures
+    return ol.check(op, function, budget=budget).failures
 
 
 def cyclic(a, b):
@@ -51,16 +52,18 @@ def test_a_false_trait_fails(schema, function):
     ids=["broadcast", "along", "conditional"],
 )
 def test_a_true_trait_passes(schema, function):
-    assert failures(schema, function) == []
+    assert failures(schema, function, budget=0.5) == []
 
 
 def doubled(x):
     return np.concatenate([x, x])
 
 
-def doubling(shape_rule):
+def doubling(shape_rule, budget=None):
     schema = "(x: f64[?]) -> (y: f64[?]) where rank(x) >= 1"
-    return failures(schema, doubled, shape=lambda x: (2 * x[0], *x[1:]), shape_rule=shape_rule)
+    return failures(
+        schema, doubled, budget, shape=lambda x: (2 * x[0], *x[1:]), shape_rule=shape_rule
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,4 +92,4 @@ def test_a_false_shape_rule_fails(rule, words):
     ids=["whole", "rank", "gives-up"],
 )
 def test_a_true_shape_rule_passes(rule):
-    assert doubling(rule) == []
+    assert doubling(rule, budget=0.5) == []
