@@ -232,7 +232,7 @@ def _values_of(tensor: Any, levels: int) -> Any:
         return None
     is_traced = is_fake or torch.compiler.is_compiling()
     items = private.read_while_tracing(tensor) if is_traced else tensor.tolist()
-    values = np.array(items, dtypes.to_numpy(SCHEMA_NAMES[tensor.dtype]))
+    values: Any = np.array(items, dtypes.to_numpy(SCHEMA_NAMES[tensor.dtype]))
     return values.reshape(tensor.shape)[(*[0] * levels, ...)]
 
 
