@@ -4,9 +4,17 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from hypothesis import strategies as st
 
-from oarlock.builtin_ops.ref_types import Array
+from oarlock.builtin_ops import catalog
+from oarlock.builtin_ops.ref_types import Arguments, Array
 from oarlock.builtin_ops.unary_ref import erf
+
+ACTIVATIONS: st.SearchStrategy[Arguments] = st.just({}) | st.fixed_dictionaries(
+    {"activation": st.sampled_from([*catalog.activations()])},
+    optional={"alpha": st.sampled_from([0.25, -1.5]), "beta": st.sampled_from([0.75, 4.0])},
+)
+"""The attributes of a fused activation."""
 
 
 def relu(x: Array) -> Array:

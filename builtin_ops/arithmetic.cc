@@ -1,4 +1,4 @@
-// Arithmetic on operands that broadcast. Integers wrap.
+// Elementwise arithmetic. Operands broadcast as in numpy, and integers wrap around on overflow.
 #include "detail/dtypes.h"
 #include "detail/elementwise/chain.h"
 #include "detail/elementwise/elementwise.h"
@@ -37,8 +37,8 @@ void divide(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {
   }
   map(a, b, y, [](auto u, auto v) { return u / v; });
 }
-// `a / b`. Integers keep their dtype: they round toward zero, and a zero divisor is an error.
-// ONNX: Div.
+// `a / b`. Integer division keeps the dtype and rounds toward zero. Dividing an integer by zero is
+// an error. ONNX: Div.
 OL_OP(divide, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)]) elementwise",
       NUMBERS(divide));
 
@@ -46,7 +46,7 @@ template <class T>
 void maximum(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {
   map(a, b, y, [](auto u, auto v) { return max(u, v); });
 }
-// The larger of `a` and `b`; NaN if either is. ONNX: Max.
+// The larger of `a` and `b`, or NaN if either is NaN. ONNX: Max.
 OL_OP(maximum, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)]) elementwise",
       NUMBERS(maximum));
 
@@ -54,7 +54,7 @@ template <class T>
 void minimum(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {
   map(a, b, y, [](auto u, auto v) { return min(u, v); });
 }
-// The smaller of `a` and `b`; NaN if either is. ONNX: Min.
+// The smaller of `a` and `b`, or NaN if either is NaN. ONNX: Min.
 OL_OP(minimum, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)]) elementwise",
       NUMBERS(minimum));
 
@@ -63,7 +63,7 @@ void clip(ol::In<T> x, ol::In<T> min, ol::In<T> max, ol::Out<T> y) {
   const T low = min ? min[0] : kLowest<T>, high = max ? max[0] : kHighest<T>;
   map(x, y, kLightGrain, [=](ol::Vec<T> v) { return clamp(v, low, high); });
 }
-// `minimum(maximum(x, min), max)`, with scalars as bounds. ONNX: Clip.
+// Limits `x` to a range: `minimum(maximum(x, min), max)`. The bounds are scalars. ONNX: Clip.
 OL_OP(clip,
       "(x: T[...], min: T[] | None = None, max: T[] | None = None) -> (y: reuses(x) T[...]) "
       "elementwise",
@@ -88,10 +88,15 @@ void elementwise(ol::In<T> x, ol::List<ol::In<T>> others, ol::Str formula, ol::O
   for_tiles<chain::kMostOperands>({x, at(0), at(1), at(2), at(3), at(4)}, y, kLightGrain / 2,
                                   chain::evaluate<T>, &steps);
 }
-// Several elementwise ops in one pass over memory, on operands that broadcast. `formula` is in
-// postfix: `'0 1 multiply 2 add relu'` is `relu(x * others[0] + others[1])`. Its words, at most 32,
-// are the operands' numbers, `add`, `subtract`, `multiply`, `divide`, `maximum`, `minimum`, `abs`,
-// `erf`, `exp`, `gelu`, `hard_swish`, `negative`, `relu`, `sigmoid`, `silu`, `sqrt` and `tanh`.
+// Runs several elementwise ops in one pass over memory. The operands broadcast. `formula` is in
+// postfix notation: `'0 1 multiply 2 add relu'` means `relu(x * others[0] + others[1])`. It has at
+// most 32 words, and each is one of these:
+//
+// - the number of an operand, where 0 is `x`
+// - `add`, `subtract`, `multiply`, `divide`, `maximum` or `minimum`
+// - `abs`, `erf`, `exp`, `negative` or `sqrt`
+// - an `activation` of `matmul` that has no `alpha` or `beta`, such as `relu`, `hard_swish`,
+//   `sigmoid`, `tanh`, `silu` or `gelu`
 OL_OP(elementwise,
       "(x: T[?], others: list[T[?]], formula: str) -> (y: reuses(x) T[?]) where len(others) <= 5",
       FLOATS(elementwise));

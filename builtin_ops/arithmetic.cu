@@ -1,6 +1,6 @@
 // Arithmetic on CUDA, for float32 and int64.
+#include "detail/cuda/arithmetic.h"
 #include "detail/cuda/elementwise.h"
-#include "detail/cuda/numbers.h"
 
 namespace builtin::cuda {
 

@@ -1,12 +1,14 @@
 """References for arithmetic."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from hypothesis import strategies as st
 
 import oarlock as ol
-from oarlock.builtin_ops import activation_ref
+from oarlock.builtin_ops import catalog
+from oarlock.builtin_ops.activation_ref import fused
 from oarlock.builtin_ops.ref_types import Arguments, Array
 from oarlock.builtin_ops.unary_ref import erf
 
@@ -46,8 +48,8 @@ def clip(x: Array, min: Array | None = None, max: Array | None = None) -> Array:
 
 _BINARY = {f.__name__: f for f in (add, subtract, multiply, divide, maximum, minimum)}
 _UNARY: dict[str, Callable[[Array], Array]] = {
-    **{name: getattr(np, name) for name in ("abs", "exp", "negative", "sqrt", "tanh")},
-    **{x: getattr(activation_ref, x) for x in ("gelu", "hard_swish", "relu", "sigmoid", "silu")},
+    **{name: getattr(np, name) for name in ("abs", "exp", "negative", "sqrt")},
+    **{name: partial(fused, activation=name) for name in catalog.plain_activations()},
     "erf": erf,
 }
 

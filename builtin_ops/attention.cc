@@ -1,5 +1,5 @@
-// Scaled dot-product attention. Keys are taken a block at a time and queries a strip at a time,
-// with a running maximum and sum for each query, so no more than a strip's scores ever exist.
+// Scaled dot-product attention. The kernels never store the whole matrix of scores. They take a
+// block of keys and a few queries at a time, and keep a running maximum and sum for each query.
 #include <oarlock/op.h>
 #include <oarlock/vec.h>
 
@@ -414,14 +414,21 @@ void self_attention(ol::In<T> qkv, ol::In<M> mask, int64_t heads, bool causal,
 
 }  // namespace
 
-// `softmax(scale * q @ k.mT + mask) @ v`, where `scale` is `1 / sqrt(d)` unless given. Batch dims
-// broadcast, which also serves heads that share keys. `mask` broadcasts to the scores, `[..., l,
-// s]`: a float one is added, and a boolean one is true where a query may attend. With `causal`,
-// query `i` attends to keys `0..i` alone. A query whose keys are all masked gives zeros.
-// The last three parameters let the passes match a model's own spelling. Where `scored` is false,
-// the product counts as 0, even if it is NaN. `nan_rows` says what becomes of a query whose softmax
-// is NaN: 'keep' leaves it, and 'zero' makes its weights 0. With `broadcast`, the masks may be
-// larger than the scores, which then grow to fit them.
+// `softmax(scale * q @ k.mT + mask) @ v`. `scale` defaults to `1 / sqrt(d)`. Batch dims broadcast,
+// so several heads can share keys, as in grouped-query attention.
+//
+// `mask` broadcasts to the shape of the scores, `[..., l, s]`. A float mask is added to them. A
+// boolean mask is true where a query may attend to a key. With `causal`, query `i` attends only to
+// keys 0 to `i`. If all of a query's keys are masked, its output is zeros.
+//
+// The graph passes use the last three parameters to reproduce exactly what a model's own ops
+// compute:
+//
+// - Where `scored` is false, the product of the query and the key counts as 0, even if it is NaN.
+// - `nan_rows` decides the result for a query whose softmax is NaN. `'keep'` leaves the NaN, and
+//   `'zero'` sets its weights to 0.
+// - With `broadcast`, the masks may be larger than the scores, which are then broadcast to fit
+//   them.
 OL_OP(attention,
       "(q: T[...a, l, d], k: T[...b, s, d], v: T[...c, t, e], mask: M[?] | None = None,"
       " causal: bool = False, scale: float | None = None, scored: bool[?] | None = None,"
@@ -432,9 +439,10 @@ OL_OP(attention,
 OL_SHAPE(attention, attention_shape);
 OL_KNOB(attention, keys, 512, 256, 128);
 
-// `attention` on the heads of one projection, where they lie. A row of `qkv` is `[3, heads, d]`: a
-// token's queries, then its keys, then its values. A row of `y` is `[heads, d]`, and `mask`
-// broadcasts to `[..., heads, l, l]`.
+// Multi-head `attention` that reads queries, keys and values from one tensor, without splitting or
+// transposing it. Each row of `qkv` is laid out as `[3, heads, d]`: a token's queries, then its
+// keys, then its values. Each row of `y` is `[heads, d]`. `mask` broadcasts to
+// `[..., heads, l, l]`.
 OL_OP(self_attention,
       "(qkv: T[..., l, w], mask: M[?] | None = None, heads: int = 1, causal: bool = False,"
       " scale: float | None = None, scored: bool[?] | None = None,"

@@ -3,8 +3,8 @@
 //
 // A warp takes kQueries queries. Its lanes stand for a tile's keys while it works out the scores,
 // and for columns of the values while it adds those up.
+#include "detail/cuda/arithmetic.h"
 #include "detail/cuda/grid.h"
-#include "detail/cuda/numbers.h"
 #include "detail/nan_rows.h"
 
 namespace builtin::cuda {

@@ -10,38 +10,39 @@ template <class From, class To>
 void convert_all(const unsigned char* x, unsigned char* y, int64_t n) {
   const From* __restrict from = reinterpret_cast<const From*>(x);
   To* __restrict to = reinterpret_cast<To*>(y);
-  for (int64_t i = 0; i < n; ++i) to[i] = convert_number<To>(from[i]);
-}
-
-template <class From, class... To>
-Conversion conversion_among(ol::DType to) {
-  Conversion found = nullptr;
-  ((found = to.is<To>() ? convert_all<From, To> : found), ...);
-  return found;
+  if constexpr (std::is_same_v<From, ol::f16> && std::is_same_v<To, float>) {
+    // The compiler doesn't vectorise this one by itself.
+    ol::for_lanes<To>(
+        n, [=](int64_t i, auto lanes) { ol::Vec<To>::load(from + i, lanes).store(to + i, lanes); });
+  } else {
+    for (int64_t i = 0; i < n; ++i) to[i] = convert_number<To>(from[i]);
+  }
 }
 
 template <class From>
 Conversion conversion_from(ol::DType to) {
-  return conversion_among<From, ol::f16, ol::bf16, float, double, int8_t, uint8_t, int16_t, int32_t,
-                          int64_t, bool>(to);
+  Conversion found = nullptr;
+  with_type(type_id(to), [&](auto item) { found = convert_all<From, decltype(item)>; });
+  return found;
 }
 
 // The narrow dtypes first widen, exactly, to float or int32_t, which halves the loops to compile.
 struct Route {
-  Conversion widen, finish;
+  Conversion widen = nullptr, finish = nullptr;
 };
 
 Route route_between(ol::DType from, ol::DType to) {
-  if (from.is<double>()) return {nullptr, conversion_from<double>(to)};
-  if (from.is<int64_t>()) return {nullptr, conversion_from<int64_t>(to)};
-  if (from.is<float>()) return {nullptr, conversion_from<float>(to)};
-  if (from.is<ol::f16>()) return {convert_all<ol::f16, float>, conversion_from<float>(to)};
-  if (from.is<ol::bf16>()) return {convert_all<ol::bf16, float>, conversion_from<float>(to)};
-  const Conversion widen = from.is<int32_t>()   ? nullptr
-                           : from.is<int16_t>() ? convert_all<int16_t, int32_t>
-                           : from.is<int8_t>()  ? convert_all<int8_t, int32_t>
-                                                : convert_all<uint8_t, int32_t>;
-  return {widen, conversion_from<int32_t>(to)};
+  Route route;
+  with_type(type_id(from), [&](auto item) {
+    using T = Lane<decltype(item)>;
+    if constexpr (sizeof(T) < 4) {
+      using Wide = std::conditional_t<std::is_integral_v<T>, int32_t, float>;
+      route = {convert_all<T, Wide>, conversion_from<Wide>(to)};
+    } else {
+      route.finish = conversion_from<T>(to);
+    }
+  });
+  return route;
 }
 
 void cast(ol::In<ol::Any> x, ol::DType to, ol::Out<ol::Any> y) {
@@ -57,8 +58,9 @@ void cast(ol::In<ol::Any> x, ol::DType to, ol::Out<ol::Any> y) {
     }
   });
 }
-// Converts to the dtype `to`. Floats become integers by rounding toward zero; they saturate, and
-// NaN becomes 0. Integers wrap. ONNX: Cast, CastLike.
+// Converts `x` to the dtype `to`. A float becomes an integer by rounding toward zero. If it is out
+// of range it saturates, and NaN becomes 0. An integer that doesn't fit an integer dtype wraps
+// around. ONNX: Cast, CastLike.
 OL_OP(cast, "(x: T[...], to: dtype[U]) -> (y: U[...]) elementwise", cast);
 
 }  // namespace builtin

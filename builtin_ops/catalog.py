@@ -15,9 +15,11 @@ LIBRARY = "oarlock"
 """The built-ins are `oarlock.<op>` in the registry, whatever their family."""
 
 _LITERAL = r'"(?:[^"\\\n]|\\.)*"'
-_DECLARATION = re.compile(rf"^((?://.*\n)*)OL_OP\(\s*(\w+),((?:\s*{_LITERAL})+)", re.MULTILINE)
+_PIECE = rf"{_LITERAL}|ACTIVATION_NAMES"
+_DECLARATION = re.compile(rf"^((?://.*\n)*)OL_OP\(\s*(\w+),((?:\s*(?:{_PIECE}))+)", re.MULTILINE)
 _GRADIENT = re.compile(rf"^OL_GRAD\(\s*(\w+),((?:\s*{_LITERAL})+)", re.MULTILINE)
 _CUDA_FORM = re.compile(r"^OL_CUDA\(\s*(\w+),", re.MULTILINE)
+_ACTIVATION = re.compile(r"^  X\((\w+), \w+, \{(.*)\}\)", re.MULTILINE)
 
 
 class Entry(NamedTuple):
@@ -35,8 +37,7 @@ def entries() -> dict[str, Entry]:
     found = {}
     for source in sorted(FOLDER.glob("*.cc")):
         for comment, name, literals in _DECLARATION.findall(source.read_text(encoding="utf-8")):
-            doc = " ".join(line.removeprefix("//").strip() for line in comment.splitlines())
-            found[name] = Entry(name, source.stem, _joined(literals), doc)
+            found[name] = Entry(name, source.stem, _joined(literals), prose(comment))
     return found
 
 
@@ -48,8 +49,29 @@ def gradients() -> dict[str, str]:
     return {name: _joined(literals) for name, literals in found}
 
 
+def prose(comment: str) -> str:
+    """The text of `//` lines, with each paragraph or item of a list on one line."""
+    text = "\n".join(line.removeprefix("//").strip() for line in comment.splitlines())
+    return re.sub(r"(?<!\n)\n(?!\n|- )", " ", text)
+
+
 def _joined(literals: str) -> str:
-    return "".join(map(json.loads, re.findall(_LITERAL, literals)))
+    return "".join(
+        str(("none", *activations())) if piece == "ACTIVATION_NAMES" else json.loads(piece)
+        for piece in re.findall(_PIECE, literals)
+    )
+
+
+@functools.cache
+def activations() -> dict[str, bool]:
+    """The activations that a product can fuse, and whether each has `alpha` or `beta`."""
+    text = (Path(__file__).parent / "detail" / "activation_list.h").read_text(encoding="utf-8")
+    return {name: bool(defaults) for name, defaults in _ACTIVATION.findall(text)}
+
+
+def plain_activations() -> list[str]:
+    """Those without parameters, which a formula of `elementwise` may use."""
+    return [name for name, has_parameters in activations().items() if not has_parameters]
 
 
 @functools.cache

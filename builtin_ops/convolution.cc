@@ -1,12 +1,12 @@
-// Convolutions over one to three spatial dims, channels last. A weight is ONNX's or PyTorch's with
-// its first two dims moved to the end and swapped: `np.moveaxis(weight, (0, 1), (-1, -2))`.
-#include "detail/convolution/convolution.h"
-
+// Convolutions over 1 to 3 spatial dims, on channels-last tensors. To convert a weight from ONNX or
+// PyTorch, move its first two dims to the end and swap them:
+// `np.moveaxis(weight, (0, 1), (-1, -2))`.
 #include <oarlock/op.h>
 
 #include "detail/convolution/depthwise.h"
-#include "detail/convolution/pair.h"
+#include "detail/convolution/direct.h"
 #include "detail/convolution/passes.h"
+#include "detail/convolution/pointwise_depthwise.h"
 #include "detail/convolution/winograd.h"
 #include "detail/gemm/shapes.h"
 #ifdef BUILTIN_ONEDNN
@@ -206,19 +206,17 @@ void pack_first_weight(ol::In<float> weight) { pack_weight(weight, 1); }
 
 }  // namespace
 
-// `activation(correlation(x, weight) + bias + residual) * scale + shift`, padded with zeros. Each
-// of the `groups` maps `i` channels of `x` to `o // groups` of the result, whose shape `residual`
-// has. ONNX: Conv.
+// `activation(correlation(x, weight) + bias + residual) * scale + shift`, with zero padding. The
+// channels are split into `groups`, and each group maps `i` input channels to `o // groups` output
+// channels. `residual` has the shape of the result. ONNX: Conv.
 OL_OP(conv,
       "(x: T[n, ...s, c], weight: T[...k, i, o], bias: T[o] | None = None,"
       " residual: T[?] | None = None, strides: list[int] = [1], pads: list[int] = [0],"
       " dilations: list[int] = [1], auto_pad: str = 'none', groups: int = 1,"
       " activation: str = 'none', alpha: float | None = None, beta: float | None = None,"
       " scale: float = 1.0, shift: float = 0.0) -> (y: T[?]) channels_last where groups >= 1, c == "
-      "i * groups, o "
-      "% groups == 0,"
-      " activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
-      " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
+      "i * groups,"
+      " o % groups == 0, activation in " ACTIVATION_NAMES,
       conv<float>, conv<double>);
 OL_SHAPE(conv, conv_shape);
 OL_PREPARE(conv, default, "(weight, groups)", pack_weight<float>, pack_weight<double>);
@@ -255,8 +253,9 @@ OL_VARIANT(conv, onednn, conv_by_onednn);
 OL_PREPARE(conv, onednn, "(weight, groups)", onednn::pack_weight);
 #endif
 
-// A pointwise `conv`, whose arguments start with `first_`, and then a depthwise one. What lies
-// between them is made a few lines at a time, and never leaves the cache.
+// A pointwise (1x1) `conv` followed by a depthwise one. The arguments that start with `first_`
+// belong to the pointwise one. The tensor between the two is computed a few lines at a time, so it
+// stays in the CPU cache.
 OL_OP(pointwise_depthwise_conv,
       "(x: f32[n, h, w, c], first_weight: f32[1, 1, c, o], weight: f32[kh, kw, 1, o],"
       " first_bias: f32[o] | None = None, bias: f32[o] | None = None, strides: list[int] = [1],"
@@ -266,10 +265,7 @@ OL_OP(pointwise_depthwise_conv,
       " alpha: float | None = None, beta: float | None = None, scale: float = 1.0,"
       " shift: float = 0.0) -> (y: f32[?])"
       " where o >= 16, kh <= 9, kw in (3, 5), strides[-1] in (1, 2),"
-      " first_activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
-      " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh'),"
-      " activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
-      " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
+      " first_activation in " ACTIVATION_NAMES ", activation in " ACTIVATION_NAMES,
       pointwise_depthwise);
 OL_SHAPE(pointwise_depthwise_conv, pointwise_depthwise_shape);
 OL_PREPARE(pointwise_depthwise_conv, default, "(first_weight)", pack_first_weight);
@@ -277,9 +273,10 @@ OL_KNOB(pointwise_depthwise_conv, pixels, 96, 48, 384);
 OL_KNOB(pointwise_depthwise_conv, block_kib, gemm::kBlockKib, gemm::kBlockKib / 2,
         gemm::kBlockKib * 2);
 
-// The transpose of `conv` with the same weight, and so its gradient by `x`: each pixel of `x` adds
-// a window to the result, from which `pads` are then taken off. `output_padding` extends the result
-// at its end. `output_shape` gives its spatial dims, in place of `pads`. ONNX: ConvTranspose.
+// Transposed convolution, which equals the gradient of `conv` with respect to `x` for the same
+// weight. Each pixel of `x` adds one window to the result, and `pads` is then cropped from the
+// borders. `output_padding` extends the result at the end of each axis. `output_shape` gives the
+// result's spatial dims directly, in place of `pads`. ONNX: ConvTranspose.
 OL_OP(conv_transpose,
       "(x: T[n, ...s, c], weight: T[...k, o, c], bias: T[o * groups] | None = None,"
       " residual: T[?] | None = None, strides: list[int] = [1], pads: list[int] = [0],"
@@ -288,8 +285,7 @@ OL_OP(conv_transpose,
       " activation: str = 'none', alpha: float | None = None, beta: float | None = None,"
       " scale: float = 1.0, shift: float = 0.0) -> (y: T[?]) channels_last where groups >= 1, c % "
       "groups == 0,"
-      " activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
-      " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
+      " activation in " ACTIVATION_NAMES,
       conv_transpose<float>, conv_transpose<double>);
 OL_SHAPE(conv_transpose, conv_transpose_shape);
 OL_PREPARE(conv_transpose, default, "(weight, groups)", pack_transposed_weight<float>,

@@ -7,8 +7,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 import oarlock as ol
-from oarlock.builtin_ops.activation_ref import fused
-from oarlock.builtin_ops.matmul_ref import ACTIVATIONS
+from oarlock.builtin_ops.activation_ref import ACTIVATIONS, fused
 from oarlock.builtin_ops.ref_types import Arguments, Array, Ints
 
 

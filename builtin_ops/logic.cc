@@ -1,4 +1,4 @@
-// Comparisons, boolean logic and choosing, on operands that broadcast.
+// Comparisons, boolean logic and `where`. Operands broadcast as in numpy.
 #include "detail/dtypes.h"
 #include "detail/elementwise/elementwise.h"
 
@@ -52,7 +52,7 @@ OL_OP(greater_equal, "(a: T[...a], b: T[...b]) -> (y: bool[broadcast(...a, ...b)
 void logical_and(ol::In<bool> a, ol::In<bool> b, ol::Out<bool> y) {
   map(a, b, y, [](auto u, auto v) { return u & v; });
 }
-// Whether both are true. ONNX: And.
+// True where both `a` and `b` are true. ONNX: And.
 OL_OP(logical_and,
       "(a: bool[...a], b: bool[...b]) -> (y: reuses(a) bool[broadcast(...a, ...b)]) elementwise",
       logical_and);
@@ -60,7 +60,7 @@ OL_OP(logical_and,
 void logical_or(ol::In<bool> a, ol::In<bool> b, ol::Out<bool> y) {
   map(a, b, y, [](auto u, auto v) { return u | v; });
 }
-// Whether either is true. ONNX: Or.
+// True where `a` or `b` is true. ONNX: Or.
 OL_OP(logical_or,
       "(a: bool[...a], b: bool[...b]) -> (y: reuses(a) bool[broadcast(...a, ...b)]) elementwise",
       logical_or);
@@ -68,7 +68,7 @@ OL_OP(logical_or,
 void logical_xor(ol::In<bool> a, ol::In<bool> b, ol::Out<bool> y) {
   map(a, b, y, [](auto u, auto v) { return u ^ v; });
 }
-// Whether exactly one is true. ONNX: Xor.
+// True where exactly one of `a` and `b` is true. ONNX: Xor.
 OL_OP(logical_xor,
       "(a: bool[...a], b: bool[...b]) -> (y: reuses(a) bool[broadcast(...a, ...b)]) elementwise",
       logical_xor);
@@ -76,7 +76,7 @@ OL_OP(logical_xor,
 void logical_not(ol::In<bool> x, ol::Out<bool> y) {
   map(x, y, kLightGrain, [](VecOf<bool> v) { return v ^ 1; });
 }
-// Whether `x` is false. ONNX: Not.
+// True where `x` is false. ONNX: Not.
 OL_OP(logical_not, "(x: bool[...]) -> (y: reuses(x) bool[...]) elementwise", logical_not);
 
 // The integer type T stands for every dtype of its size.
@@ -100,7 +100,7 @@ void where(ol::In<bool> condition, ol::In<ol::Any> a, ol::In<ol::Any> b, ol::Out
     for_tiles<3>({condition, a, b}, y, kLightGrain, choose<decltype(item)>);
   });
 }
-// `a` where the condition holds, and `b` elsewhere. ONNX: Where.
+// `a` where `condition` is true, and `b` elsewhere. ONNX: Where.
 OL_OP(where,
       "(condition: bool[...c], a: T[...a], b: T[...b])"
       " -> (y: reuses(a) T[broadcast(...c, ...a, ...b)]) elementwise",

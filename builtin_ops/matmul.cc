@@ -1,4 +1,4 @@
-// Matrix products.
+// Matrix multiplication.
 #include <oarlock/op.h>
 
 #include "detail/gemm/batch.h"
@@ -107,16 +107,16 @@ void by_packed_b(const gemm::Batch<float>& batch) {
 
 }  // namespace
 
-// `activation(a @ b + bias + residual)`, with numpy's `@`: batch dims broadcast, and a 1-D operand
-// is a row or a column that the result drops. `transpose_a` and `transpose_b` swap an operand's
-// last two dims first. `bias` has a value for each column, and `residual` has the result's shape.
-// Integers wrap, and take no activation. ONNX: MatMul, Gemm.
+// `activation(a @ b + bias + residual)`. As with numpy's `@`, batch dims broadcast, and a 1-D
+// operand is treated as a row or a column whose extra dim is dropped from the result. `transpose_a`
+// and `transpose_b` first swap the last two dims of that operand. `bias` has one value for each
+// column, and `residual` has the shape of the result. Integers wrap around on overflow, and can't
+// have an activation. ONNX: MatMul, Gemm.
 OL_OP(matmul,
       "(a: T[?], b: T[?], bias: T[n] | None = None, residual: T[?] | None = None,"
       " transpose_a: bool = False, transpose_b: bool = False, activation: str = 'none',"
       " alpha: float | None = None, beta: float | None = None) -> (y: T[?])"
-      " where rank(a) >= 1, rank(b) >= 1, activation in ('none', 'relu', 'clip', 'leaky_relu',"
-      " 'hard_sigmoid', 'hard_swish', 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
+      " where rank(a) >= 1, rank(b) >= 1, activation in " ACTIVATION_NAMES,
       matmul<float, by_shape>, matmul<double, by_shape>, matmul<int32_t, by_shape>,
       matmul<int64_t, by_shape>);
 OL_SHAPE(matmul, matmul_shape);

@@ -5,14 +5,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import oarlock as ol
-from oarlock.builtin_ops.activation_ref import fused
+from oarlock.builtin_ops.activation_ref import ACTIVATIONS, fused
 from oarlock.builtin_ops.ref_types import Arguments, Array
-
-_NAMES = "relu clip leaky_relu hard_sigmoid hard_swish sigmoid tanh silu gelu gelu_tanh"
-ACTIVATIONS: st.SearchStrategy[Arguments] = st.just({}) | st.fixed_dictionaries(
-    {"activation": st.sampled_from(_NAMES.split())},
-    optional={"alpha": st.sampled_from([0.25, -1.5]), "beta": st.sampled_from([0.75, 4.0])},
-)
 
 # Thin sides, the edges of tiles, and sizes of several blocks or tasks.
 _SIZES = st.one_of(st.integers(1, 9), st.integers(0, 70), st.sampled_from([16, 64, 131, 300]))

@@ -1,4 +1,4 @@
-// Selecting, joining and repeating. These ops only move data, so they take every dtype.
+// Ops that select, join, pad and repeat. They only move data, so they take every dtype.
 #include <oarlock/op.h>
 
 #include "detail/axes.h"
@@ -258,37 +258,39 @@ void broadcast_to(Any x, Ints, bool, AnyOut y) { repeat_to_fill(x, y); }
 
 }  // namespace
 
-// numpy's `take`: the dims of `indices` replace `axis`. A negative index counts from the end, and
-// one out of range is an error. ONNX: Gather.
+// Selects elements along `axis`, like `np.take`. In the result, the dims of `indices` replace that
+// axis. A negative index counts from the end, and an index out of range is an error. ONNX: Gather.
 OL_OP(gather, "(x: T[?], indices: I[?], axis: int = 0) -> (y: T[?])", gather<int64_t>,
       gather<int32_t>);
 OL_SHAPE(gather, gather_shape);
 
-// A copy of `x[start:end:step]` along each of `axes`, by default the first `k`. Negative bounds
-// count from the end, and all are clamped to the axis. Unlike in numpy, a backward slice that
-// starts before the axis starts at its first element. ONNX: Slice.
+// A copy of `x[start:end:step]` along each of `axes`, which default to the first `k` axes. Negative
+// bounds count from the end, and all bounds are clamped to the axis. One case differs from numpy:
+// with a negative step, a start before the beginning of the axis selects the first element.
+// ONNX: Slice.
 OL_OP(slice,
       "(x: T[?], starts: host i64[k], ends: host i64[k], axes: host i64[k] | None = None,"
       " steps: host i64[k] | None = None) -> (y: T[?]) along(x, axes)",
       slice);
 OL_SHAPE(slice, slice_shape);
 
-// Joins tensors along an axis. Their other dims are the same. ONNX: Concat.
+// Joins tensors along `axis`. Their other dims must be equal. ONNX: Concat.
 OL_OP(concat, "(xs: list[T[?]], axis: int = 0) -> (y: T[?]) along(xs, axis) where len(xs) >= 1",
       concat);
 OL_SHAPE(concat, concat_shape);
 
-// Cuts an axis into pieces of the given `sizes`, which add up to its size `n`. Or else into `parts`
-// pieces of `ceil(n / parts)`, the last ones taking what is left. At most 65,536. ONNX: Split.
+// Splits an axis of size `n` into at most 65,536 pieces. Give either their `sizes`, which must add
+// up to `n`, or their number as `parts`. With `parts`, each piece has the size `ceil(n / parts)`,
+// and the last ones get what is left. ONNX: Split.
 OL_OP(split,
       "(x: T[?], sizes: host i64[k] | None = None, axis: int = 0, parts: int | None = None)"
       " -> (ys: list[T[?]]) along(x, axis)",
       split);
 OL_SHAPE(split, split_shape);
 
-// Adds borders, with numpy's modes. `pads` has the width before each of `axes` (by default all),
-// then the width after each. Negative widths crop, before anything is added. `value`, by default 0,
-// is the constant. ONNX: Pad.
+// Adds borders, with the modes of `np.pad`. `pads` lists the width before each of `axes`, then the
+// width after each. `axes` defaults to all axes. A negative width crops, and cropping happens
+// before padding. The mode `'constant'` fills with `value`, which defaults to 0. ONNX: Pad.
 OL_OP(pad,
       "(x: T[?], pads: host i64[p], mode: str = 'constant', value: T[] | None = None,"
       " axes: host i64[k] | None = None) -> (y: T[?]) along(x, axes)"
@@ -296,12 +298,13 @@ OL_OP(pad,
       pad);
 OL_SHAPE(pad, pad_shape);
 
-// Repeats `x` as a whole, `reps[i]` times along each axis, counted from the end. ONNX: Tile.
+// Repeats the whole of `x`, `reps[i]` times along each axis. As in `np.tile`, `reps` is matched
+// with the axes from the end. ONNX: Tile.
 OL_OP(tile, "(x: T[?], reps: host i64[r]) -> (y: T[?])", tile);
 OL_SHAPE(tile, tile_shape);
 
-// A dense copy of `x`, broadcast to `shape`. With `multidirectional`, `shape` is broadcast too, so
-// that a 1 in it keeps the size that `x` has. ONNX: Expand.
+// A contiguous copy of `x`, broadcast to `shape`. With `multidirectional`, `shape` is broadcast
+// too: where it has a 1, the result keeps the size of `x`. ONNX: Expand.
 OL_OP(broadcast_to, "(x: T[?], shape: host i64[r], multidirectional: bool = False) -> (y: T[?])",
       broadcast_to);
 OL_SHAPE(broadcast_to, broadcast_to_shape);

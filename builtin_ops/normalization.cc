@@ -47,8 +47,8 @@ void layer_norm(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, double eps, ol::O
     });
   });
 }
-// `(x - mean) / sqrt(variance + eps) * weight + bias`, with each row's own mean and variance.
-// ONNX: LayerNormalization.
+// `(x - mean) / sqrt(variance + eps) * weight + bias`, where the mean and the variance are taken
+// over the last axis. ONNX: LayerNormalization.
 OL_OP(layer_norm,
       "(x: T[..., n], weight: T[n] | None = None, bias: T[n] | None = None, eps: float = 1e-5)"
       " -> (y: reuses(x) T[..., n]) where eps >= 0",
@@ -70,7 +70,8 @@ void rms_norm(ol::In<T> x, ol::In<T> weight, double eps, ol::Out<T> y) {
     });
   });
 }
-// `x / sqrt(mean(x * x) + eps) * weight`, with each row's own mean. ONNX: RMSNormalization.
+// `x / sqrt(mean(x * x) + eps) * weight`, where the mean is taken over the last axis.
+// ONNX: RMSNormalization.
 OL_OP(rms_norm,
       "(x: T[..., n], weight: T[n] | None = None, eps: float = 1e-6) -> (y: reuses(x) T[..., n])"
       " where eps >= 0",
@@ -98,8 +99,8 @@ void batch_norm(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> mean, o
   for_tiles<4>({x, {mean.data(), channels}, {scale.data(), channels}, {bias.data(), channels}}, y,
                kLightGrain, vector_kernel<T, T, decltype(affine), 0, 1, 2, 3>, &affine);
 }
-// `(x - mean) / sqrt(variance + eps) * weight + bias`, with the given statistics for each channel
-// along `axis`. ONNX: BatchNormalization, in inference.
+// `(x - mean) / sqrt(variance + eps) * weight + bias`. The statistics are inputs, with one value
+// for each channel along `axis`. ONNX: BatchNormalization, in inference mode.
 OL_OP(batch_norm,
       "(x: T[?], weight: T[c], bias: T[c], mean: T[c], variance: T[c], eps: float = 1e-5,"
       " axis: int = -1) -> (y: reuses(x) T[?]) along(x, axis) where eps >= 0, axis >= -rank(x), "

@@ -1,5 +1,5 @@
-// Steps that change a parameter in place, as PyTorch's optimisers do. `grad_scale` multiplies the
-// gradient first, which is how it is clipped without a pass of its own.
+// Optimiser steps, which update a parameter in place as PyTorch's optimisers do. Each first
+// multiplies the gradient by `grad_scale`, so gradient clipping needs no extra pass over memory.
 #include "detail/dtypes.h"
 #include "detail/reduction/column_sums.h"
 
@@ -39,9 +39,10 @@ void sgd_step(ol::InOut<T> param, ol::In<T> grad, ol::InOut<T> velocity, double 
     });
   });
 }
-// With `g = grad + weight_decay * param`: `velocity = momentum * velocity + g`, and
-// `param -= lr * velocity`. With `nesterov` the step is along `g + momentum * velocity`, and
-// without a velocity along `g`. An infinite element doesn't decay.
+// One step of stochastic gradient descent. With `g = grad + weight_decay * param`, it sets
+// `velocity = momentum * velocity + g` and then `param -= lr * velocity`. With `nesterov`, the step
+// uses `g + momentum * velocity` in place of `velocity`. If there is no `velocity`, it uses `g`.
+// Weight decay skips infinite elements.
 OL_OP(sgd_step,
       "(param: mut T[...], grad: T[...], velocity: mut T[...] | None = None, lr: float = 0.01,"
       " momentum: float = 0, weight_decay: float = 0, nesterov: bool = False,"
@@ -72,9 +73,9 @@ void adam_step(ol::InOut<T> param, ol::In<T> grad, ol::InOut<T> mean, ol::InOut<
     });
   });
 }
-// Adam's step number `step`, counted from 1. `mean` and `square` are the running means of the
-// gradient and of its square. The decay is added to the gradient or, if `decoupled`, applied to the
-// parameter itself, as in AdamW. An infinite element doesn't decay.
+// One step of Adam. `step` is the number of this step, counted from 1. `mean` and `square` are the
+// running means of the gradient and of its square. Weight decay is added to the gradient. With
+// `decoupled` it is applied to the parameter instead, as in AdamW. It skips infinite elements.
 OL_OP(adam_step,
       "(param: mut T[...], grad: T[...], mean: mut T[...], square: mut T[...], step: int,"
       " lr: float = 0.001, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8,"
@@ -100,7 +101,7 @@ void global_norm(ol::List<ol::In<T>> xs, ol::Out<T> norm) {
   }
   norm[0] = T(__builtin_sqrt(total));
 }
-// The Euclidean norm of all the elements of all the tensors, summed in float64.
+// The Euclidean (L2) norm of the elements of all the tensors together. The sum is in float64.
 OL_OP(global_norm, "(xs: list[T[?]]) -> (norm: T[]) where len(xs) >= 1", FLOATS(global_norm));
 
 }  // namespace builtin

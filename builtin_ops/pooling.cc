@@ -1,17 +1,22 @@
-// Pooling over the 1 to 3 spatial axes of a channels-last tensor `x[n, ..., c]`. `kernel`,
-// `strides`, `pads` and `dilations` have a value for each spatial axis, or one for all; `pads` may
-// also list every begin and then every end. `auto_pad` is `'none'`, or `'same_upper'` or
-// `'same_lower'` for an output of `ceil(size / stride)`. `ceil_mode` keeps a last window that
-// overhangs, unless it would start beyond the input. With `convention='paddle'` there are
-// `(size + pads - kernel) / stride + 1` windows wherever they start, and no dilation. The division
-// rounds towards zero, after `ceil_mode` has added `stride - 1`. With `'onnxruntime'`, the pads of
-// `auto_pad` overlook dilations and may be negative, and the windows are counted in that way too.
+// Pooling over the 1 to 3 spatial axes of a channels-last tensor `x[n, ..., c]`.
+//
+// - `kernel`, `strides`, `pads` and `dilations` have one value for each spatial axis, or a single
+//   value for all. `pads` may also list the padding before each axis, then the padding after each.
+// - `auto_pad` is `'none'`, `'same_upper'` or `'same_lower'`. The last two pad so that the output
+//   has the size `ceil(size / stride)`.
+// - `ceil_mode` keeps a last window that extends past the end, unless it would start beyond the
+//   input.
+// - `convention='paddle'` counts windows as Paddle does. There are
+//   `(size + pads - kernel) / stride + 1` of them, wherever they start. The division rounds toward
+//   zero, and `ceil_mode` adds `stride - 1` before it. Dilation is not supported.
+// - `convention='onnxruntime'` computes the padding of `auto_pad` as ONNX Runtime does: it ignores
+//   dilations, and may be negative. The windows are then counted by the same kind of division.
 #include <oarlock/op.h>
 #include <oarlock/vec.h>
 
-#include <limits>
-
+#include "detail/numbers.h"
 #include "detail/pooling_window.h"
+#include "detail/reduction/long_sums.h"
 
 namespace {
 
@@ -88,6 +93,17 @@ struct Patch {
   double divisor;
 };
 
+// A patch that has only its steps yet. A dilation beyond the input is never stepped, and might
+// overflow.
+Patch empty_patch(const Spans& spans, int64_t channels) {
+  Patch patch{};
+  for (int64_t i = kMaxSpatialRank - 1, stride = channels; i >= 0; stride *= spans.axis(i--).in) {
+    const WindowAxis& axis = spans.axis(i);
+    patch.steps[i] = axis.dilation < axis.in ? axis.dilation * stride : 0;
+  }
+  return patch;
+}
+
 // Calls body(patch, pixel, first_channel, last_channel) to cover y. Channels are shared out too
 // when there are few pixels, as in global pooling.
 template <class Body>
@@ -98,14 +114,7 @@ void for_each_patch(ol::Shape x, const Spans& spans, ol::Shape y, Body body) {
   const int64_t row = width.in * channels, plane = height.in * row;
 
   const auto walk = [&](int64_t pixel, int64_t end, int64_t first_channel, int64_t last_channel) {
-    Patch patch{};
-    // A dilation beyond the input is never stepped, and might overflow.
-    const auto step = [](const WindowAxis& axis) {
-      return axis.dilation < axis.in ? axis.dilation : 0;
-    };
-    patch.steps[0] = step(depth) * plane;
-    patch.steps[1] = step(height) * row;
-    patch.steps[2] = step(width) * channels;
+    Patch patch = empty_patch(spans, channels);
     for (int64_t line = pixel / width.out, w = pixel % width.out; pixel < end; ++line, w = 0) {
       const int64_t sheet = line / height.out, image = sheet / depth.out;
       const Span d = spans.along(0)[sheet % depth.out], h = spans.along(1)[line % height.out];
@@ -133,8 +142,7 @@ void for_each_patch(ol::Shape x, const Spans& spans, ol::Shape y, Body body) {
 template <class T>
 struct Max {
   using V = ol::Vec<T>;
-  using Limits = std::numeric_limits<T>;
-  static constexpr T kEmpty = Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
+  static constexpr T kEmpty = kLowest<T>;
   static constexpr bool kRounds = false;
   static V combine(V a, V b) { return max(a, b); }
   static V finish(V top, const Patch&) { return top; }
@@ -199,9 +207,8 @@ template <class T>
 [[gnu::noinline]] void average_huge_window(const T* x, const Patch& patch, T* y, int64_t c,
                                            int64_t end) {
   const int64_t channels = end - c;
-  const ol::Scratch<double> totals(channels);
+  const Totals totals(1, channels);
   const ol::Scratch<T> piece(channels);
-  for (int64_t i = 0; i < channels; ++i) totals[i] = 0;
   Patch part = patch;
   part.counts[0] = 1, part.divisor = 1;
   for (int64_t d = 0; d < patch.counts[0]; ++d) {
@@ -211,11 +218,11 @@ template <class T>
         part.counts[2] = patch.counts[2] - w < kMostTerms ? patch.counts[2] - w : kMostTerms;
         const T* first = x + c + d * patch.steps[0] + h * patch.steps[1] + w * patch.steps[2];
         pool_pixel<Average<T>>(first, part, piece.data(), 0, channels);
-        for (int64_t i = 0; i < channels; ++i) totals[i] += piece[i];
+        totals.add(0, piece.data());
       }
     }
   }
-  for (int64_t i = 0; i < channels; ++i) y[c + i] = T(totals[i] / patch.divisor);
+  totals.store(0, y + c, patch.divisor);
 }
 
 template <class Rule, class T>
@@ -367,8 +374,8 @@ void adaptive_average_pool(ol::In<T> x, Ints sizes, ol::Out<T> y) {
 
 }  // namespace
 
-// The maximum of each window. Padding never wins: a window of nothing else gives `-inf`, or the
-// lowest integer. ONNX: MaxPool.
+// The maximum of each window. Padding is ignored, so a window that has only padding gives `-inf`,
+// or the dtype's lowest integer. ONNX: MaxPool.
 OL_OP(max_pool,
       "(x: T[?], kernel: list[int], strides: list[int] = [1], pads: list[int] = [0],"
       " dilations: list[int] = [1], auto_pad: str = 'none', ceil_mode: bool = False,"
@@ -377,9 +384,11 @@ OL_OP(max_pool,
       max_pool<float>, max_pool<double>, max_pool<int8_t>, max_pool<uint8_t>);
 OL_SHAPE(max_pool, pool_shape<>);
 
-// Where `max_pool` finds each maximum: the flat index in `x` of the first one, or of the first NaN;
-// -1 for a window of padding alone. The flags count as if the channels came before the spatial
-// axes, and as if those were reversed. ONNX: the `Indices` of MaxPool, with `channels_first`.
+// The position of each maximum that `max_pool` finds, as a flat index into `x`. It is that of the
+// window's first NaN, or else of its first maximum. A window that has only padding gives -1.
+// `channels_first` computes the index as if the channels came before the spatial axes, and
+// `column_major` as if the spatial axes were reversed. ONNX: the `Indices` of MaxPool, with
+// `channels_first`.
 OL_OP(argmax_pool,
       "(x: T[?], kernel: list[int], strides: list[int] = [1], pads: list[int] = [0],"
       " dilations: list[int] = [1], auto_pad: str = 'none', ceil_mode: bool = False,"
@@ -389,10 +398,12 @@ OL_OP(argmax_pool,
       argmax_pool<float>, argmax_pool<double>, argmax_pool<int8_t>, argmax_pool<uint8_t>);
 OL_SHAPE(argmax_pool, pool_shape<bool, bool>);
 
-// The mean of each window. With `count_include_pad` the padding counts as zeros, though what
-// `ceil_mode` adds beyond it never does. The mean of nothing is NaN. With `convention='paddle'`, as
-// much padding counts after an axis as there is before it, and a window that is a step or more away
-// from all that counts gives 0. ONNX: AveragePool.
+// The mean of each window. With `count_include_pad`, padding counts as zeros. The positions that
+// `ceil_mode` adds beyond the padding never count. A window in which nothing counts gives NaN.
+// ONNX: AveragePool.
+//
+// With `convention='paddle'`, the padding that counts after an axis is as wide as the padding
+// before it. A window that is one step or more away from every position that counts gives 0.
 OL_OP(average_pool,
       "(x: T[?], kernel: list[int], strides: list[int] = [1], pads: list[int] = [0],"
       " dilations: list[int] = [1], auto_pad: str = 'none', ceil_mode: bool = False,"
@@ -401,13 +412,14 @@ OL_OP(average_pool,
       average_pool<float>, average_pool<double>);
 OL_SHAPE(average_pool, pool_shape<bool>);
 
-// Averages down to the given spatial `sizes`, as Paddle and PyTorch do: output `o` of `m` covers
-// the inputs from `floor(o * n / m)` up to `ceil((o + 1) * n / m)`. ONNX: GlobalAveragePool.
+// Average pooling to the given spatial `sizes`, as in Paddle and PyTorch. On an axis with `n`
+// inputs and `m` outputs, output `o` is the mean of the inputs from `floor(o * n / m)` up to, but
+// not including, `ceil((o + 1) * n / m)`. ONNX: GlobalAveragePool.
 OL_OP(adaptive_average_pool, "(x: T[?], sizes: list[int] = [1]) -> (y: T[?]) channels_last",
       adaptive_average_pool<float>, adaptive_average_pool<double>);
 OL_SHAPE(adaptive_average_pool, adaptive_shape);
 
-// The maximum over the windows of `adaptive_average_pool`.
+// Max pooling to the given spatial `sizes`, with the windows of `adaptive_average_pool`.
 OL_OP(adaptive_max_pool, "(x: T[?], sizes: list[int] = [1]) -> (y: T[?]) channels_last",
       adaptive_pool<Max, float>, adaptive_pool<Max, double>, adaptive_pool<Max, int8_t>,
       adaptive_pool<Max, uint8_t>);

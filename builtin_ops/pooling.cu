@@ -1,6 +1,6 @@
 // Pooling on CUDA, for float32. A thread takes one output, and its neighbours the next channels.
+#include "detail/cuda/arithmetic.h"
 #include "detail/cuda/grid.h"
-#include "detail/cuda/numbers.h"
 #include "detail/cuda/window.h"
 #include "detail/pooling_window.h"
 

@@ -1,4 +1,4 @@
-// Powers and remainders, which the C library works out one element at a time.
+// Powers and remainders. The C library computes them one element at a time.
 #include "detail/dtypes.h"
 #include "detail/elementwise/elementwise.h"
 
@@ -51,8 +51,8 @@ void power(ol::In<T> a, ol::In<U> b, ol::Out<T> y) {
   for_tiles<2>({a, b}, y, kHeavyGrain, raise_all<T, U>);
 }
 #define EXPONENTS(T) power<T, float>, power<T, double>, power<T, int32_t>, power<T, int64_t>
-// `a ** b`, in the dtype of `a`. An integer to a float power is converted as by `cast`; to a
-// negative integer power it is an error. ONNX: Pow.
+// `a ** b`, in the dtype of `a`. If `a` is an integer and `b` a float, the result is converted as
+// `cast` does. Raising an integer to a negative integer power is an error. ONNX: Pow.
 OL_OP(power, "(a: T[...a], b: U[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)]) elementwise",
       EXPONENTS(float), EXPONENTS(double), EXPONENTS(int32_t), EXPONENTS(int64_t));
 
@@ -73,7 +73,8 @@ template <class T>
 void remainder(ol::In<T> a, ol::In<T> b, bool fmod, ol::Out<T> y) {
   for_tiles<2>({a, b}, y, kHeavyGrain, fmod ? divide_all<T, true> : divide_all<T, false>);
 }
-// `a % b` of floats. It has the sign of `b`, or with `fmod` that of `a`. ONNX: Mod.
+// `a % b`, for floats. The result has the sign of `b`. With `fmod`, it has the sign of `a`.
+// ONNX: Mod.
 OL_OP(remainder,
       "(a: T[...a], b: T[...b], fmod: bool = False) -> (y: reuses(a) T[broadcast(...a, ...b)]) "
       "elementwise",

@@ -1,4 +1,5 @@
-// Conversions between floats and 8-bit integers, which stand for `(q - zero_point) * scale`.
+// Conversions between floats and 8-bit integers. An integer `q` represents
+// `(q - zero_point) * scale`.
 #include <oarlock/op.h>
 #include <oarlock/vec.h>
 
@@ -187,25 +188,29 @@ void quantized_add(ol::In<uint8_t> a, ol::In<float> a_scale, ol::In<uint8_t> a_z
 
 }  // namespace
 
-// `round(x / scale) + zero_point`, with ties to even, saturated to the zero point's dtype. NaN
-// gives its lowest value. `scale` has one value, or one for each index along `axis`. With a
-// `block_size` it has the shape of `x`, but along `axis` one value for each block of so many.
-// `zero_point` has one value, or the shape of `scale`. ONNX: QuantizeLinear.
+// `round(x / scale) + zero_point`. Ties round to even, and the result saturates to the dtype of
+// `zero_point`. NaN gives that dtype's lowest value. ONNX: QuantizeLinear.
+//
+// `scale` has a single value, or one value for each index along `axis`. With a `block_size`, it has
+// the shape of `x`, except that along `axis` it has one value for each block of that many elements.
+// `zero_point` has a single value, or the shape of `scale`.
 OL_OP(quantize,
       "(x: f32[...], scale: f32[?], zero_point: Q[?], axis: int = -1, block_size: int = 0)"
       " -> (y: Q[...]) along(x, axis) if block_size == 0 where block_size >= 0",
       quantize<uint8_t>, quantize<int8_t>);
 
-// `(x - zero_point) * scale`, whose shapes are as in `quantize`. ONNX: DequantizeLinear.
+// `(x - zero_point) * scale`. `scale` and `zero_point` have the same shapes as in `quantize`.
+// ONNX: DequantizeLinear.
 OL_OP(dequantize,
       "(x: Q[...], scale: f32[?], zero_point: Q[?] | None = None, axis: int = -1,"
       " block_size: int = 0) -> (y: f32[...]) along(x, axis) if block_size == 0 where block_size "
       ">= 0",
       dequantize<uint8_t>, dequantize<int8_t>, dequantize<int32_t>);
 
-// `quantize`, with the scale and zero point that spread the range of `x` and 0 over 0 to 255. They
-// are scalars, or with `per_row` have the shape of `x` with 1 for its last dim. Zeros alone get the
-// scale 1, and a NaN makes the scale NaN. ONNX: DynamicQuantizeLinear.
+// Chooses a scale and a zero point from the data, and then runs `quantize`. They map the range of
+// `x`, extended to include 0, onto 0 to 255. Both are scalars. With `per_row`, they have the shape
+// of `x` with a last dim of 1. If all the values are zero the scale is 1, and if any is NaN the
+// scale is NaN. ONNX: DynamicQuantizeLinear.
 OL_OP(dynamic_quantize,
       "(x: f32[...], per_row: bool = False) -> (y: u8[...], scale: f32[?], zero_point: u8[?]) "
       "along(x) if not per_row"
@@ -213,11 +218,11 @@ OL_OP(dynamic_quantize,
       dynamic_quantize);
 OL_SHAPE(dynamic_quantize, dynamic_shape);
 
-// `quantize(activation(dequantize(a) + dequantize(b)))`. Each scale and zero point has one value.
+// `quantize(activation(dequantize(a) + dequantize(b)))`. Each scale and each zero point has a
+// single value.
 OL_OP(quantized_add,
       "(a: u8[...], a_scale: f32[?], a_zero_point: u8[?], b: u8[...], b_scale: f32[?],"
       " b_zero_point: u8[?], y_scale: f32[?], y_zero_point: u8[?], activation: str = 'none',"
       " alpha: float | None = None, beta: float | None = None) -> (y: u8[...])"
-      " where activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
-      " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
+      " where activation in " ACTIVATION_NAMES,
       quantized_add);

@@ -4,8 +4,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import oarlock as ol
-from oarlock.builtin_ops.activation_ref import fused
-from oarlock.builtin_ops.matmul_ref import ACTIVATIONS
+from oarlock.builtin_ops.activation_ref import ACTIVATIONS, fused
 from oarlock.builtin_ops.ref_types import Arguments, Array, Shape
 
 GENERATORS = st.integers(0, 2**16).map(np.random.default_rng)

@@ -1,4 +1,5 @@
-// Matrix products and convolutions of 8-bit integers, which stand for `(q - zero_point) * scale`.
+// Matrix multiplication and convolution on 8-bit integers. An integer `q` represents
+// `(q - zero_point) * scale`.
 #include <oarlock/op.h>
 
 #include "detail/convolution/passes.h"
@@ -37,8 +38,8 @@ template <class Y>
                                   double shift = 0) {
   const builtin::Activation<float> function(name, alpha, beta, scale, shift);
   if (function.is_none()) return {function, true};
-  if (!function.is_cheap() || (name != "relu" && name != "clip")) return {function, false};
-  return {function, true, function.alpha(), function.beta()};
+  if (!function.only_clamps()) return {function, false};
+  return {function, true, function.low(), function.high()};
 }
 
 template <class R, class Y, Compute Multiply>
@@ -106,12 +107,16 @@ void quantized_conv(U8 x, F32 x_scale, U8 x_zero_point, I8 weight, F32 weight_sc
   op<float, float, compute>, op<uint8_t, float, compute>, op<float, uint8_t, compute>, \
       op<uint8_t, uint8_t, compute>
 
-// `activation(a @ b + bias + residual)`, where `a`, `b` and `residual` each stand for
-// `(q - zero_point) * scale`. An absent scale is 1, and an absent zero point 0. Those of `a` have
-// one value or one for each row, and those of `b` one or one for each column. The sums are exact.
-// With `to='u8'` the result is quantised by `y_scale` and `y_zero_point`. `weight_bits=7` says that
-// all of `b` is in -64 to 64, which is checked, and is faster on x86 without VNNI. ONNX:
-// QLinearMatMul, and MatMulInteger with the scaling that follows it.
+// `activation(a @ b + bias + residual)`, on the values that the quantised `a`, `b` and `residual`
+// represent. The integer sums are exact. ONNX: QLinearMatMul, and MatMulInteger with the scaling
+// that follows it.
+//
+// - A scale that is left out is 1, and a zero point that is left out is 0.
+// - The scale and zero point of `a` have a single value, or one for each row. Those of `b` have a
+//   single value, or one for each column.
+// - With `to='u8'`, the result is quantised with `y_scale` and `y_zero_point`.
+// - `weight_bits=7` promises that every element of `b` is between -64 and 64. The op checks this,
+//   and runs faster on x86 CPUs without VNNI.
 OL_OP(quantized_matmul,
       "(a: u8[..., k], a_scale: f32[?], a_zero_point: u8[?], b: i8[k, n], b_scale: f32[?],"
       " b_zero_point: i8[?] | None = None, bias: f32[n] | None = None,"
@@ -119,16 +124,15 @@ OL_OP(quantized_matmul,
       " residual_zero_point: u8[?] | None = None, y_scale: f32[?] | None = None,"
       " y_zero_point: u8[?] | None = None, activation: str = 'none', alpha: float | None = None,"
       " beta: float | None = None, weight_bits: int = 8, to: dtype[Y] = f32) -> (y: Y[..., n])"
-      " where k <= 32768, weight_bits in (7, 8), activation in ('none', 'relu', 'clip',"
-      " 'leaky_relu', 'hard_sigmoid', 'hard_swish', 'sigmoid', 'tanh', 'silu', 'gelu',"
-      " 'gelu_tanh')",
+      " where k <= 32768, weight_bits in (7, 8), activation in " ACTIVATION_NAMES,
       KERNELS(quantized_matmul, multiply<AnyWeights>));
 OL_PREPARE(quantized_matmul, default, "(b, weight_bits)", pack_b<AnyWeights>);
 OL_KNOB(quantized_matmul, rows, 64, 24, kMostRows);
 
-// `conv`, with the arguments of `quantized_matmul`. `x` has one scale and one zero point, with
-// which it is padded. A window has at most 32,768 weights for each output. ONNX: QLinearConv, and
-// ConvInteger with the scaling that follows it.
+// `conv` on 8-bit integers. Scales, zero points, `to` and `weight_bits` work as in
+// `quantized_matmul`, except that `x` has a single scale and a single zero point. `x` is padded
+// with its zero point. Each output may sum at most 32,768 terms. ONNX: QLinearConv, and ConvInteger
+// with the scaling that follows it.
 OL_OP(quantized_conv,
       "(x: u8[n, ...s, c], x_scale: f32[?], x_zero_point: u8[?], weight: i8[...k, i, o],"
       " weight_scale: f32[?], weight_zero_point: i8[?] | None = None, bias: f32[o] | None = None,"
@@ -139,8 +143,7 @@ OL_OP(quantized_conv,
       " activation: str = 'none', alpha: float | None = None, beta: float | None = None,"
       " scale: float = 1.0, shift: float = 0.0, weight_bits: int = 8, to: dtype[Y] = f32)"
       " -> (y: Y[?]) where groups >= 1, c == i * groups, o % groups == 0, weight_bits in (7, 8),"
-      " activation in ('none', 'relu', 'clip', 'leaky_relu', 'hard_sigmoid', 'hard_swish',"
-      " 'sigmoid', 'tanh', 'silu', 'gelu', 'gelu_tanh')",
+      " activation in " ACTIVATION_NAMES,
       KERNELS(quantized_conv, multiply<AnyWeights>));
 OL_SHAPE(quantized_conv, conv_shape);
 OL_PREPARE(quantized_conv, default, "(weight, groups, weight_bits)", pack_weight<AnyWeights>);

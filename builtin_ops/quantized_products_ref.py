@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from numpy.typing import DTypeLike
 
 import oarlock as ol
-from oarlock.builtin_ops.activation_ref import fused
+from oarlock.builtin_ops.activation_ref import ACTIVATIONS, fused
 from oarlock.builtin_ops.convolution_ref import conv, convolutions
-from oarlock.builtin_ops.matmul_ref import ACTIVATIONS
 from oarlock.builtin_ops.quantization_ref import GENERATORS, rounded, scaled_bytes
 from oarlock.builtin_ops.ref_types import Arguments, Array, Ints, Shape
 

@@ -35,8 +35,8 @@ void widening_sum(ol::In<T> x, Axes axes, bool, ol::Out<int64_t> y) {
   if (!x.size()) return;
   reduce_runs(kWideningFolder<Sum, int64_t, T>, x.data(), x, mask_of(x, axes), y.data(), y.size());
 }
-// The sum over `axes`: all of them for None, and none for an empty list. Floats are added pairwise.
-// Integers and bools are added as int64.
+// The sum over `axes`. `None` means all axes, and an empty list means none. Floats use pairwise
+// summation. Integers and bools are summed as int64.
 OL_OP(sum,
       "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: wide(T)[?]) "
       "along(x, axes)",
@@ -44,7 +44,7 @@ OL_OP(sum,
       widening_sum<uint8_t>, widening_sum<bool>);
 OL_SHAPE(sum, reduced_shape);
 
-// As `sum`, but integers keep their dtype, and wrap. ONNX: ReduceSum.
+// Like `sum`, but integers keep their dtype and wrap around on overflow. ONNX: ReduceSum.
 OL_OP(
     wrapping_sum,
     "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: T[?]) along(x, axes)",
@@ -61,8 +61,8 @@ void mean(ol::In<T> x, Axes axes, bool, bool zero_if_empty, ol::Out<T> y) {
 void mean_shape(ol::Shape x, Axes axes, bool keepdims, bool, ol::OutShape y) {
   reduced_shape(x, axes, keepdims, y);
 }
-// The mean over `axes`. That of no elements is NaN, or 0 with `zero_if_empty`. ONNX: ReduceMean,
-// GlobalAveragePool.
+// The mean over `axes`. The mean of no elements is NaN, or 0 with `zero_if_empty`.
+// ONNX: ReduceMean, GlobalAveragePool.
 OL_OP(mean,
       "(x: T[?], axes: list[int] | None = None, keepdims: bool = False,"
       " zero_if_empty: bool = False) -> (y: T[?]) along(x, axes)",
@@ -73,8 +73,8 @@ template <class T>
 void largest(ol::In<T> x, Axes axes, bool, ol::Out<T> y) {
   reduce<Max>(x, axes, y);
 }
-// The largest element over `axes`; NaN if any is. Of no elements it is -inf, or the dtype's lowest
-// value. ONNX: ReduceMax, GlobalMaxPool.
+// The largest element over `axes`, or NaN if any element is NaN. With no elements, the result is
+// `-inf` or the dtype's lowest value. ONNX: ReduceMax, GlobalMaxPool.
 OL_OP(
     max,
     "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: T[?]) along(x, axes)",
@@ -85,8 +85,8 @@ template <class T>
 void smallest(ol::In<T> x, Axes axes, bool, ol::Out<T> y) {
   reduce<Min>(x, axes, y);
 }
-// The smallest element over `axes`; NaN if any is. Of no elements it is inf, or the dtype's highest
-// value. ONNX: ReduceMin.
+// The smallest element over `axes`, or NaN if any element is NaN. With no elements, the result is
+// `inf` or the dtype's highest value. ONNX: ReduceMin.
 OL_OP(
     min,
     "(x: T[?], axes: list[int] | None = None, keepdims: bool = False) -> (y: T[?]) along(x, axes)",
@@ -136,8 +136,9 @@ template <class T>
 void argmax(ol::In<T> x, Axis axis, bool, bool select_last_index, ol::Out<int64_t> y) {
   locate(kFolder<Max, T>, x, axis, select_last_index, y);
 }
-// The index of the largest element along `axis`, or in the flattened `x` for None: the first of
-// equal ones, or the last. NaN counts as the largest. ONNX: ArgMax.
+// The index of the largest element along `axis`. If `axis` is `None`, it is an index into the
+// flattened `x`. A tie gives the first index, or with `select_last_index` the last. NaN counts as
+// the largest. ONNX: ArgMax.
 OL_OP(
     argmax,
     "(x: T[?], axis: int | None = None, keepdims: bool = False, select_last_index: bool = False)"
@@ -149,7 +150,7 @@ template <class T>
 void argmin(ol::In<T> x, Axis axis, bool, bool select_last_index, ol::Out<int64_t> y) {
   locate(kFolder<Min, T>, x, axis, select_last_index, y);
 }
-// As `argmax`, for the smallest element. NaN counts as the smallest. ONNX: ArgMin.
+// Like `argmax`, for the smallest element. NaN counts as the smallest. ONNX: ArgMin.
 OL_OP(
     argmin,
     "(x: T[?], axis: int | None = None, keepdims: bool = False, select_last_index: bool = False)"

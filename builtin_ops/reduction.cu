@@ -1,7 +1,7 @@
 // Reductions over any axes on CUDA, for float32.
 #include "detail/axes.h"
+#include "detail/cuda/arithmetic.h"
 #include "detail/cuda/grid.h"
-#include "detail/cuda/numbers.h"
 
 namespace builtin::cuda {
 

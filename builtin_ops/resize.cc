@@ -1,4 +1,5 @@
-// Resampling along any axes, so that channels-last and channels-first images need no transpose.
+// Image resizing. It works along any axes, so neither channels-last nor channels-first images need
+// a transpose.
 #include <oarlock/op.h>
 #include <oarlock/vec.h>
 
@@ -394,13 +395,17 @@ void resize(ol::In<T> x, Ints sizes, Floats scales, Axes axes, ol::Str mode, ol:
 
 }  // namespace
 
-// Resamples `axes`, by default all, to `sizes` or to `floor(size * scales)`; one of the two is
-// given. The other arguments are ONNX's, by name and by meaning. `'nearest'` takes all the dtypes.
-// `'linear'` and `'cubic'` take floats, and `i8` and `u8`, which are rounded (ties to even) and
-// saturated. `'nearest'` takes the elements that ONNX Runtime takes, which divides by the scale in
-// float32. With `multiply_by_step` it multiplies by the inverse, as PyTorch and Paddle do. Their
-// scales are float64: give those as `scale_factors`, in place of `scales`. The `nearest_mode`
-// `'by_scale'` is opset 10's: `'ceil'` on an axis that shrinks, else `'floor'`. ONNX: Resize.
+// Resizes `x` along `axes`, which default to all axes. Give either the new `sizes`, or `scales` for
+// sizes of `floor(size * scales)`. The other arguments have the names and meanings that they have
+// in ONNX. ONNX: Resize.
+//
+// - The mode `'nearest'` takes all of the op's dtypes. `'linear'` and `'cubic'` take floats, `i8`
+//   and `u8`. Integer results are rounded, with ties to even, and saturate.
+// - `'nearest'` selects the same elements as ONNX Runtime, which divides by the scale in float32.
+//   With `multiply_by_step`, it multiplies by the inverse of the scale, as PyTorch and Paddle do.
+// - PyTorch's and Paddle's scales are float64. Pass those as `scale_factors`, in place of `scales`.
+// - `nearest_mode='by_scale'` is the rule of ONNX's opset 10: `'ceil'` on an axis that shrinks, and
+//   `'floor'` on any other.
 OL_OP(resize,
       "(x: T[?], sizes: host i64[k] | None = None, scales: host f32[k] | None = None,"
       " axes: list[int] | None = None, mode: str = 'nearest',"

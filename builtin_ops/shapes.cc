@@ -1,4 +1,5 @@
-// Views, sizes and new tensors. A view shares the memory of its input, and costs no copy.
+// Ops that change or report a shape, or create a tensor. An output marked `view(x)` shares the
+// memory of `x`, so nothing is copied.
 #include <oarlock/op.h>
 
 #include "detail/axes.h"
@@ -157,21 +158,22 @@ void arange(ol::In<T> start, ol::In<T>, ol::In<T> step, ol::Out<T> y) {
 
 }  // namespace
 
-// The elements of `x` in a new shape, in which one -1 stands for the size that is left. Without
-// `allowzero`, a 0 stands for the size that `x` has at that place. ONNX: Reshape.
+// Gives `x` a new shape. One entry of `shape` may be -1, and that size is inferred. With
+// `allowzero=False`, a 0 copies the size that `x` has at that position. ONNX: Reshape.
 OL_OP(reshape, "(x: T[?], shape: host i64[r], allowzero: bool = True) -> (y: view(x) T[?])");
 OL_SHAPE(reshape, reshape_shape);
 
-// Drops the given axes, which must have size 1, or else every axis of size 1. ONNX: Squeeze.
+// Removes the given `axes`, which must have size 1. Without `axes`, removes every axis of size 1.
+// ONNX: Squeeze.
 OL_OP(squeeze, "(x: T[?], axes: host i64[k] | None = None) -> (y: view(x) T[?])");
 OL_SHAPE(squeeze, squeeze_shape);
 
-// Adds axes of size 1. `axes` are their places in the result. ONNX: Unsqueeze.
+// Inserts axes of size 1. `axes` are their positions in the result. ONNX: Unsqueeze.
 OL_OP(expand_dims, "(x: T[?], axes: host i64[k]) -> (y: view(x) T[?])");
 OL_SHAPE(expand_dims, expand_dims_shape);
 
-// Merges the axes `start:stop`, a Python slice, into one; an empty slice gives an axis of size 1.
-// ONNX: Flatten, as `flatten(flatten(x, 0, axis), 1)`.
+// Merges the axes `start:stop` into one. The range is read as a Python slice, and an empty one
+// inserts an axis of size 1. ONNX: Flatten, as `flatten(flatten(x, 0, axis), 1)`.
 OL_OP(flatten, "(x: T[?], start: int = 0, stop: int | None = None) -> (y: view(x) T[?])");
 OL_SHAPE(flatten, flatten_shape);
 
@@ -182,12 +184,12 @@ OL_SHAPE(shape, shape_shape);
 // The number of elements. ONNX: Size.
 OL_OP(size, "(x: T[?]) -> (y: i64[])", size);
 
-// A tensor that is `fill_value` everywhere, and has its dtype. ONNX: ConstantOfShape.
+// A tensor of this `shape`, filled with `fill_value`, whose dtype it has. ONNX: ConstantOfShape.
 OL_OP(full, "(shape: host i64[r], fill_value: T[]) -> (y: T[?])", full);
 OL_SHAPE(full, full_shape);
 
-// `start + i * step` for `i` below `ceil((stop - start) / step)`. `step` defaults to 1. Floats are
-// worked out in float64 and rounded once. ONNX: Range.
+// `start + i * step`, for each `i` from 0 up to, but not including, `ceil((stop - start) / step)`.
+// `step` defaults to 1. Floats are computed in float64 and rounded once. ONNX: Range.
 OL_OP(arange, "(start: host T[], stop: host T[], step: host T[] | None = None) -> (y: T[?])",
       arange<float, double>, arange<double, double>, arange<int16_t, uint64_t>,
       arange<int32_t, uint64_t>, arange<int64_t, uint64_t>);

@@ -1,4 +1,5 @@
-// softmax and its logarithm. Both subtract the largest element first, so that exp cannot overflow.
+// Softmax and its logarithm. Both subtract the largest element first, so that `exp` cannot
+// overflow.
 #include "detail/dtypes.h"
 #include "detail/reduction/fold.h"
 

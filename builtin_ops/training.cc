@@ -1,4 +1,4 @@
-// What a network has only while it learns: a loss, dropout, and statistics from the batch.
+// Ops used only in training: a loss, dropout, and batch normalisation with the batch's statistics.
 #include "detail/dtypes.h"
 #include "detail/reduction/column_sums.h"
 #include "detail/reduction/fold.h"
@@ -56,7 +56,8 @@ void cross_entropy_grad(ol::In<T> logits, ol::In<I> labels, ol::In<T> grad_loss,
   });
 }
 #define BY_LABELS(kernel, T) kernel<T, int64_t>, kernel<T, int32_t>, kernel<T, uint8_t>
-// The mean over the batch of `-log_softmax(logits)[label]`. A label out of range is an error.
+// The cross-entropy loss: the mean over the batch of `-log_softmax(logits)[label]`. A label out of
+// range is an error.
 OL_OP(cross_entropy, "(logits: T[..., c], labels: I[...]) -> (loss: T[]) where c >= 1",
       BY_LABELS(cross_entropy, float), BY_LABELS(cross_entropy, double));
 OL_GRAD(cross_entropy, "(logits, labels, grad_loss) -> (grad_logits)",
@@ -85,8 +86,8 @@ void dropout(ol::In<T> x, ol::In<int64_t> seed, double rate, ol::Out<T> y) {
     }
   });
 }
-// Multiplies each element by 0 with the chance `rate`, and else by `1 / (1 - rate)`. One seed gives
-// one choice of elements, on any machine and any number of threads.
+// Multiplies each element by 0 with probability `rate`, and otherwise by `1 / (1 - rate)`. The same
+// seed drops the same elements, on any machine and with any number of threads.
 OL_OP(dropout,
       "(x: T[...], seed: host i64[], rate: float = 0.5) -> (y: reuses(x) T[...])"
       " where 0 <= rate < 1",
@@ -181,8 +182,9 @@ void batch_norm_train_grad(ol::In<T> x, ol::In<T> weight, ol::In<T> mean, ol::In
   }
   if (grad_x) per_channel<T>(x, constants.data(), grad_y.data(), grad_x);
 }
-// `batch_norm` over the last axis with the statistics of `x` itself, which it gives too. The
-// variance is the biased one. The gradient is by way of `y` alone.
+// `batch_norm` with the channels on the last axis, using the mean and the variance of `x` itself.
+// It also returns both. The variance is the biased one, which divides by the number of values. The
+// gradient flows only through `y`.
 OL_OP(batch_norm_train,
       "(x: T[..., c], weight: T[c], bias: T[c], eps: float = 1e-5)"
       " -> (y: T[..., c], mean: T[c], variance: T[c]) where eps >= 0",

@@ -25,8 +25,8 @@ void permute(ol::In<ol::Any> x, Perm perm, ol::Out<ol::Any> y) {
 
 }  // namespace
 
-// Axis `i` of `y` is axis `perm[i]` of `x`; without `perm` the axes are reversed. The result is a
-// dense copy. ONNX: Transpose.
+// Permutes the axes: axis `i` of `y` is axis `perm[i]` of `x`. Without `perm`, the axes are
+// reversed. The result is a contiguous copy. ONNX: Transpose.
 OL_OP(transpose, "(x: T[?], perm: list[int] | None = None) -> (y: T[?])", permute);
 OL_SHAPE(transpose, transpose_shape);
 OL_KNOB(transpose, block_rows, 16, 64, 256);

@@ -1,4 +1,4 @@
-// Mathematical functions of each element.
+// Mathematical functions, applied to each element.
 #include "detail/dtypes.h"
 #include "detail/elementwise/elementwise.h"
 
@@ -8,7 +8,8 @@ template <class T>
 void abs(ol::In<T> x, ol::Out<T> y) {
   map(x, y, kLightGrain, [](ol::Vec<T> v) { return ol::abs(v); });
 }
-// The absolute value. An integer dtype's lowest value wraps to itself. ONNX: Abs.
+// The absolute value. The lowest value of a signed integer dtype overflows, and stays as it is.
+// ONNX: Abs.
 OL_OP(abs, "(x: T[...]) -> (y: reuses(x) T[...]) elementwise", NUMBERS(abs));
 
 template <class T>
@@ -36,14 +37,14 @@ template <class T>
 void floor(ol::In<T> x, ol::Out<T> y) {
   map(x, y, kLightGrain, [](ol::Vec<T> v) { return ol::floor(v); });
 }
-// The largest whole number that is at most `x`. ONNX: Floor.
+// Rounds down to a whole number. ONNX: Floor.
 OL_OP(floor, "(x: T[...]) -> (y: reuses(x) T[...]) elementwise", FLOATS(floor));
 
 template <class T>
 void ceil(ol::In<T> x, ol::Out<T> y) {
   map(x, y, kLightGrain, [](ol::Vec<T> v) { return ol::ceil(v); });
 }
-// The smallest whole number that is at least `x`. ONNX: Ceil.
+// Rounds up to a whole number. ONNX: Ceil.
 OL_OP(ceil, "(x: T[...]) -> (y: reuses(x) T[...]) elementwise", FLOATS(ceil));
 
 template <class T>
@@ -78,7 +79,7 @@ template <class T>
 void isnan(ol::In<T> x, ol::Out<bool> y) {
   map(x, y, kLightGrain, [](ol::Vec<T> v) { return select(v != v, ol::Vec<T>(1), 0); });
 }
-// Whether each element is NaN. ONNX: IsNaN.
+// True where `x` is NaN. ONNX: IsNaN.
 OL_OP(isnan, "(x: T[...]) -> (y: bool[...]) elementwise", FLOATS(isnan));
 
 }  // namespace builtin

@@ -19,6 +19,7 @@ from oarlock import runtime as rt
 from oarlock.cli import models
 from oarlock.cli.common import add_load_options, print_json
 from oarlock.cli.outputs import named_inputs, named_outputs, spare, write_page
+from oarlock.op_registry.dtypes import extends_numpy
 from oarlock.op_registry.files import replacing_together
 from oarlock.op_registry.text import count
 from oarlock.runtime.execution.predictor import model_files
@@ -118,4 +119,4 @@ def _save(paths: Iterable[str], arrays: Iterable[Array]) -> None:
             # Given a real file, numpy would seek in it, and not say why a write failed.
             stream = SimpleNamespace(write=replace(path).write)
             # A .npy file has no bfloat16, and float32 holds each one exactly.
-            np.save(stream, array.astype(np.float32) if array.dtype.kind == "V" else array)
+            np.save(stream, array.astype(np.float32) if extends_numpy(array.dtype) else array)

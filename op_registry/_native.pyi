@@ -4,6 +4,7 @@ from typing import Any, Self
 from oarlock.op_registry.schema import Schema, Variant
 
 ABI_VERSION: int
+DTYPES: list[tuple[Any, ...]]
 TARGETS: list[str]
 """The CPU targets of this architecture that every library has, best first."""
 
@@ -131,7 +132,7 @@ XLA_HANDLERS: dict[str, Any]
 def register_library(library: Library) -> None: ...
 def find_op(name: str) -> Op | None: ...
 def registered_names() -> list[str]: ...
-def as_bfloat16(capsule: Any) -> Any: ...
+def relabel_capsule(capsule: Any, dtype: str) -> Any: ...
 def tuning_path() -> bytes:
     """Empty while OARLOCK_TUNING is off."""
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.op_registry import _native, cuda
+from oarlock.op_registry import _native, cuda, dtypes
 from oarlock.op_registry.cuda import DeviceArray
 
 Shape = tuple[int, ...]
@@ -168,7 +168,7 @@ def convert(array: NDArray[Any], model: Any) -> Any:
         return array
     # A view of an immutable input: numpy won't export it to an importer from before 1.0.
     array = array if array.flags.writeable else array.copy()
-    return _import(namespace, _BFloat16(array) if array.dtype.kind == "V" else array)
+    return _import(namespace, _Exporter(array) if dtypes.extends_numpy(array.dtype) else array)
 
 
 def _import(namespace: Any, array: Any) -> Any:
@@ -178,14 +178,14 @@ def _import(namespace: Any, array: Any) -> Any:
         return namespace.from_dlpack(array)
 
 
-class _BFloat16:
-    """Exports a bfloat16 array, which numpy refuses to do."""
+class _Exporter:
+    """Exports an array of a dtype such as bfloat16, which numpy refuses to do."""
 
     def __init__(self, array: NDArray[Any]) -> None:
-        self._bits = array.view(np.uint16)
+        self._bits, self._dtype = array.view(f"u{array.itemsize}"), dtypes.from_numpy(array.dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return _native.as_bfloat16(self._bits.__dlpack__(**options))
+        return _native.relabel_capsule(self._bits.__dlpack__(**options), self._dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._bits.__dlpack_device__()

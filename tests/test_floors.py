@@ -9,7 +9,7 @@ ROOT = Path(__file__).parent.parent
 PYTHON = r"pybind11/.*|Python\.h|numpy/.*"
 
 # The public headers share one folder, but each belongs to a floor.
-ABI = ["include/oarlock/abi.h"]
+ABI = ["include/oarlock/abi.h", "include/oarlock/dtypes.h"]
 OP_HEADERS = [f"include/oarlock/{name}" for name in ("cuda.h", "detail", "op.h", "vec.h")]
 C_API = ["include/oarlock/c_api.h", "include/oarlock/predictor.h"]
 

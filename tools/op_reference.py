@@ -13,24 +13,33 @@ WIDTH = 100
 HEAD = """\
 # Op reference
 
-Each op is `ol.ops.<name>`, and `oarlock.<name>` in the registry. [Schemas](schema.md) explains the
-notation, and [Built-in ops](builtins.md) the conventions that they share.
+This page lists every built-in op, grouped by family: the ops that are compiled together. Call an op
+as `ol.ops.<name>`. Its name in the registry and in graphs is `oarlock.<name>`.
+
+Each entry starts with the op's schema. There, `T[m, n]` is a tensor of dtype `T` and shape
+`(m, n)`, `...` stands for any number of dims, `[?]` is any shape, and `where` lists the conditions
+that a call must meet. [Schemas](schema.md) explains the rest. [Built-in ops](builtins.md) has the
+rules that all the ops share, such as those for dtypes, overflow and activations. "ONNX:" names the
+matching ONNX operator.
 
 `python tools/op_reference.py` writes this page from the comments in `builtin_ops/*.cc`."""
 
 
-def paragraph(text: str) -> str:
+def wrapped(text: str) -> str:
     """Lines that break at spaces only, and never inside a code span."""
     glued = re.sub(r"`[^`]*`", lambda span: span[0].replace(" ", "\0"), text)
-    lines = textwrap.fill(glued, WIDTH, break_long_words=False, break_on_hyphens=False)
-    return lines.replace("\0", " ")
+    wrapper = textwrap.TextWrapper(WIDTH, break_long_words=False, break_on_hyphens=False)
+    lines = []
+    for line in glued.splitlines():
+        wrapper.subsequent_indent = "  " if line.startswith("- ") else ""
+        lines.append(wrapper.fill(line))
+    return "\n".join(lines).replace("\0", " ")
 
 
 def introduction(family: str) -> str:
-    """The first paragraph of the comment that opens the family's source."""
+    """The comment that opens the family's source."""
     source = (catalog.FOLDER / f"{family}.cc").read_text(encoding="utf-8")
-    comment = re.match(r"(?:// .*\n)*", source)
-    return " ".join(line.removeprefix("// ") for line in comment[0].splitlines()) if comment else ""
+    return catalog.prose(source.partition("\n#")[0])
 
 
 def signature(entry: catalog.Entry) -> str:
@@ -46,11 +55,11 @@ def signature(entry: catalog.Entry) -> str:
 
 
 def description(entry: catalog.Entry) -> str:
-    """The comment, and the inputs that the op has a gradient by."""
+    """The comment, and the inputs that have a gradient."""
     yielded = catalog.gradients().get(entry.name, "").partition("->")[2]
     inputs = re.findall(r"grad_(\w+)", yielded) or re.findall(r"view\((\w+)\)", entry.schema)
     names = ", ".join(f"`{name}`" for name in inputs)
-    return f"{entry.doc} Gradient by {names}." if inputs else entry.doc
+    return f"{entry.doc}\n\nDifferentiable with respect to {names}." if inputs else entry.doc
 
 
 def render() -> str:
@@ -62,9 +71,9 @@ def render() -> str:
         index.append(f"| {family} | {', '.join(f'[`{e.name}`](#{e.name})' for e in ops)} |")
     blocks = [HEAD, "\n".join(index)]
     for family, ops in members.items():
-        blocks += [f"## The {family} family", paragraph(introduction(family))]
+        blocks += [f"## The {family} family", wrapped(introduction(family))]
         for entry in ops:
-            blocks += [f"### {entry.name}", signature(entry), paragraph(description(entry))]
+            blocks += [f"### {entry.name}", signature(entry), wrapped(description(entry))]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

@@ -1,4 +1,4 @@
-// What attention makes of a query whose softmax is NaN: the values of its attribute `nan_rows`.
+// What attention returns for a query whose softmax is NaN: the values of its attribute `nan_rows`.
 #pragma once
 
 #include <oarlock/op.h>

@@ -1,7 +1,7 @@
 // The gradients of the arithmetic family.
 #pragma once
 
-#include "slopes.h"
+#include "chain_rule.h"
 #include "unbroadcast.h"
 
 namespace builtin {
@@ -66,7 +66,7 @@ template <class T>
 void clip_grad(ol::In<T> y, ol::In<T> min, ol::In<T> max, ol::In<T> grad_y, ol::Out<T> grad_x) {
   const T low = min ? min[0] : kLowest<T>, high = max ? max[0] : kHighest<T>;
   chain_rule(y, grad_y, grad_x, kLightGrain,
-             [=](auto v, auto g) { return chain::between(v, g, low, high); });
+             [=](auto v, auto g) { return Formulas<T>{low, high}.clip_grad(v, g); });
 }
 OL_GRAD(clip, "(y, min, max, grad_y) -> (grad_x)", FLOATS(clip_grad));
 

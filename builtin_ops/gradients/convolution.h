@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../detail/reduction/column_sums.h"
-#include "slopes.h"
+#include "chain_rule.h"
 #include "unfolding.h"
 
 namespace builtin {
@@ -182,8 +182,7 @@ void conv_grad(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> residual
     if (has_terms) by_groups<T>(window, x, weight, groups, g, inner.data(), nullptr, nullptr);
     for (int64_t at = 0; bias && at < size; at += outputs) add_to(&inner[at], bias.data(), outputs);
     add_to(inner.data(), residual.data(), residual.size());
-    chain_through(activation, Activation<T>(activation, alpha, beta), inner.data(), grad_y.data(),
-                  size);
+    chain_through(activation, alpha, beta, inner.data(), grad_y.data(), size);
   }
   const T* const unscaled = activation == "none" ? grad_y.data() : g;
   for (int64_t i = 0; i < inner.size(); ++i) inner[i] = unscaled[i] * T(scale);

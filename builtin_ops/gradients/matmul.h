@@ -1,8 +1,8 @@
 // The gradient of matmul. It follows `Operand` in matmul.cc.
 #pragma once
 
+#include "chain_rule.h"
 #include "products.h"
-#include "slopes.h"
 
 namespace {
 
@@ -56,8 +56,7 @@ void matmul_grad(ol::In<T> a, ol::In<T> b, ol::In<T> bias, ol::In<T> residual, o
   const ol::Scratch<T> inner(activation == "none" ? 0 : grad_y.size());
   if (inner.size()) {
     multiply_all(p, q, batch, {inner.data(), bias.data(), residual.data()});
-    builtin::chain_through(activation, builtin::Activation<T>(activation, alpha, beta),
-                           inner.data(), grad_y.data(), inner.size());
+    builtin::chain_through(activation, alpha, beta, inner.data(), grad_y.data(), inner.size());
     y.data = inner.data();
   }
   gradient_by(p, y, q.transpose(), batch, grad_a);

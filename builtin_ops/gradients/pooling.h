@@ -12,11 +12,8 @@ void spread_patches(const Spans& spans, ol::In<T> grad_y, ol::Out<T> grad_x, Bod
   const WindowAxis &depth = spans.axis(0), &height = spans.axis(1), &width = spans.axis(2);
   const int64_t channels = grad_x.dim(-1), row = width.in * channels, plane = height.in * row;
   const int64_t size = depth.in * plane;
-  const auto step = [](const WindowAxis& axis) {
-    return axis.dilation < axis.in ? axis.dilation : 0;
-  };
   ol::parallel_for(grad_x.dim(0), 1 + kChunkElements / size, [&](int64_t image, int64_t end) {
-    Patch patch{0, {}, {step(depth) * plane, step(height) * row, step(width) * channels}, 1};
+    Patch patch = empty_patch(spans, channels);
     for (int64_t at = image * (grad_y.size() / grad_y.dim(0)); image < end; ++image) {
       set_to_zero(&grad_x[image * size], size);
       for (int64_t line = 0; line < depth.out * height.out; ++line) {

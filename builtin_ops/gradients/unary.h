@@ -1,7 +1,7 @@
 // The gradients of the unary family.
 #pragma once
 
-#include "slopes.h"
+#include "chain_rule.h"
 
 namespace builtin {
 

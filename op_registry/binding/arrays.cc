@@ -37,15 +37,15 @@ DType dtype_of(PyArrayObject* array) {
   const int type = PyArray_TYPE(array);
   if (type == NPY_FLOAT) return DType::kF32;
   if (PyTypeNum_ISUSERDEF(type)) {
-    return type == descr_of(DType::kBF16)->type_num ? DType::kBF16 : DType::kAny;
+    return find_dtype_if([&](const DTypeInfo& known) {
+      return known.extends_numpy() && descr_of(find_dtype(known.abi))->type_num == type;
+    });
   }
-  if (!PyTypeNum_ISNUMBER(type) || PyTypeNum_ISCOMPLEX(type)) return DType::kAny;
-  const int code = PyTypeNum_ISFLOAT(type)    ? OARLOCK_CODE_FLOAT
-                   : PyTypeNum_ISSIGNED(type) ? OARLOCK_CODE_INT
-                   : PyTypeNum_ISBOOL(type)   ? OARLOCK_CODE_BOOL
-                                              : OARLOCK_CODE_UINT;
-  return find_dtype(oarlock_dtype{static_cast<uint8_t>(code),
-                                  static_cast<uint8_t>(8 * PyArray_ITEMSIZE(array)), 1});
+  const char kind = PyArray_DESCR(array)->kind;
+  const npy_intp bits = 8 * PyArray_ITEMSIZE(array);
+  return find_dtype_if([&](const DTypeInfo& known) {
+    return known.kind == kind && known.abi.bits == bits && !known.extends_numpy();
+  });
 }
 
 PyArray_Descr* descr_of(DType dtype) {

@@ -2,53 +2,12 @@
 
 #include <cstdlib>
 
+#include "binding/dlpack_abi.h"
+
 namespace oarlock::binding {
 namespace {
 
-constexpr int32_t kPinnedHost = 3, kManaged = 13;  // kDLCUDAHost, kDLCUDAManaged
-
-// The layouts of DLPack 1.x: DLTensor, DLManagedTensor, DLManagedTensorVersioned and
-// DLPackExchangeAPI.
-struct DLTensor {
-  void* data;
-  int32_t device_type, device_id;
-  int32_t rank;
-  oarlock_dtype dtype;
-  int64_t* shape;
-  int64_t* strides;  // in elements; null means dense
-  uint64_t offset_bytes;
-};
-
-struct Unversioned {
-  static constexpr const char *kFresh = "dltensor", *kUsed = "used_dltensor";
-  DLTensor tensor;
-  void* manager;
-  void (*deleter)(Unversioned*);
-};
-
-struct Versioned {
-  static constexpr const char *kFresh = "dltensor_versioned", *kUsed = "used_dltensor_versioned";
-  static constexpr uint64_t kReadOnly = 1, kCopied = 2;
-  uint32_t major, minor;
-  void* manager;
-  void (*deleter)(Versioned*);
-  uint64_t flags;
-  DLTensor tensor;
-
-  // What is written to a copy never reaches the caller.
-  bool is_writable() const { return !(flags & (kReadOnly | kCopied)); }
-};
-
-// Each function returns 0, or sets a Python error.
-struct ExchangeApi {
-  uint32_t major, minor;
-  const ExchangeApi* older;
-  void* allocator;
-  int (*from_object)(void* object, Versioned** managed);
-  int (*to_object)(Versioned* managed, void** object);
-  int (*describe_object)(void* object, DLTensor* tensor);  // may be null
-  int (*current_stream)(int32_t device_type, int32_t device_id, void** stream);
-};
+using namespace dlpack;
 
 // What foreign.exchange says of a type of tensor.
 struct Exchange {
@@ -209,13 +168,16 @@ py::object export_device_memory(uintptr_t address, py::handle model, int card, p
                    : capsule_of(lend<Unversioned>(data, dtype, dims, card, owner));
 }
 
-// Marks a capsule of 16-bit integers, which numpy can export, as one of bfloat16.
-py::object as_bfloat16(py::object capsule) {
+// Marks a capsule of integers, which numpy can export, as one of another dtype of their size.
+py::object relabel_capsule(py::object capsule, const std::string& name) {
   Versioned* versioned = peek<Versioned>(capsule);
   Unversioned* unversioned = peek<Unversioned>(capsule);
   DLTensor* tensor = versioned ? &versioned->tensor : unversioned ? &unversioned->tensor : nullptr;
-  if (!tensor || tensor->dtype.bits != 16) throw py::type_error("expected a 16-bit DLPack capsule");
-  tensor->dtype.code = OARLOCK_CODE_BFLOAT;
+  const DType dtype = find_dtype(name);
+  if (!tensor || dtype == DType::kAny || tensor->dtype.bits != info(dtype).abi.bits) {
+    fail(Fault::kType, "expected a DLPack capsule whose elements have the size of ", name);
+  }
+  tensor->dtype = info(dtype).abi;
   return capsule;
 }
 
@@ -317,7 +279,7 @@ py::object convert(py::object object, PyObject* model) {
 }
 
 void bind_dlpack(py::module_& module) {
-  module.def("as_bfloat16", as_bfloat16);
+  module.def("relabel_capsule", relabel_capsule);
   module.def("export_device_memory", export_device_memory);
   module.def("describe_device_tensor", describe_device_tensor);
 }

@@ -87,6 +87,16 @@ std::vector<std::string> usual(std::vector<std::string> targets) {
   return targets;
 }
 
+// The rows of <oarlock/dtypes.h>, with the fields of dtypes.Info.
+py::list dtype_rows() {
+  py::list rows;
+  for (const DTypeInfo& x : kDTypes) {
+    rows.append(py::make_tuple(x.name, x.kind, x.fraction_bits, x.numpy_name, x.extends_numpy(),
+                               x.safetensors_name, x.onnx, x.xla, x.paddle));
+  }
+  return rows;
+}
+
 void bind_machine(py::module_& module) {
   module.attr("TARGETS") = usual(all_targets());
   module.def(
@@ -124,6 +134,7 @@ PYBIND11_MODULE(_native, module) {
     }
   });
   module.attr("ABI_VERSION") = OARLOCK_ABI_VERSION;
+  module.attr("DTYPES") = dtype_rows();
   static const Bridge bridge{engine(),      dtype_of,         descr_of,    view_of,
                              import_dlpack, set_python_error, release_gil, take_gil};
   module.attr("bridge") = py::capsule(&bridge, kBridgeName);

@@ -7,13 +7,9 @@
 namespace oarlock::binding {
 namespace {
 
-static_assert(std::size(xla::kDataTypes) == kDTypeCount);
-
 void append(std::vector<Buffer>& buffers, const xla::Buffers& theirs, bool on_host) {
   for (const xla::Buffer* buffer : Span<xla::Buffer*>{theirs.items, theirs.size}) {
-    const int* const first = xla::kDataTypes;
-    const auto index = std::find(first, first + kDTypeCount, buffer->dtype) - first;
-    const DType type = index < kDTypeCount ? static_cast<DType>(index) : DType::kAny;
+    const DType type = find_dtype_if([&](const DTypeInfo& x) { return x.xla == buffer->dtype; });
     buffers.push_back({buffer->data, type, {buffer->dims, buffer->rank}, on_host});
   }
 }

@@ -14,8 +14,6 @@ inline constexpr int kMetadataExtension = 1;
 inline constexpr int kInvalidArgument = 3, kResourceExhausted = 8, kInternal = 13;
 inline constexpr int kArrayAttribute = 1, kStringAttribute = 4;
 inline constexpr int kS64 = 5;
-// XLA's number for each of core::kDTypes.
-inline constexpr int kDataTypes[] = {10, 16, 11, 12, 2, 6, 3, 4, kS64, 1};
 
 struct Extension {
   size_t struct_size;

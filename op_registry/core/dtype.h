@@ -1,7 +1,8 @@
-// The dtypes that a schema knows.
+// The dtypes of <oarlock/dtypes.h>, as an enum and a table.
 #pragma once
 
 #include <oarlock/abi.h>
+#include <oarlock/dtypes.h>
 
 #include <cstdint>
 #include <iterator>
@@ -10,56 +11,63 @@
 namespace oarlock::core {
 
 // kAny is also what an unbound dtype variable holds.
-enum class DType : int8_t { kAny = -1, kF16, kBF16, kF32, kF64, kI8, kU8, kI16, kI32, kI64, kBool };
+#define ENUMERATOR(id, ...) id,
+enum class DType : int8_t { kAny = -1, OARLOCK_DTYPES(ENUMERATOR) };
+#undef ENUMERATOR
 
 struct DTypeInfo {
-  std::string_view name;
-  std::string_view numpy_name;
-  std::string_view cpp_name;
+  std::string_view name, cpp_name;
+  char kind;
   oarlock_dtype abi;
+  int fraction_bits;
+  std::string_view numpy_name, safetensors_name;
+  int onnx, xla, paddle;
+
+  // Whether numpy has it only through ml_dtypes. DLPack's codes after bool are all small floats.
+  constexpr bool extends_numpy() const {
+    return abi.code == OARLOCK_CODE_BFLOAT || abi.code > OARLOCK_CODE_BOOL;
+  }
 };
 
-inline constexpr DTypeInfo kDTypes[] = {
-    {"f16", "float16", "ol::f16", {OARLOCK_CODE_FLOAT, 16, 1}},
-    {"bf16", "bfloat16", "ol::bf16", {OARLOCK_CODE_BFLOAT, 16, 1}},
-    {"f32", "float32", "float", {OARLOCK_CODE_FLOAT, 32, 1}},
-    {"f64", "float64", "double", {OARLOCK_CODE_FLOAT, 64, 1}},
-    {"i8", "int8", "int8_t", {OARLOCK_CODE_INT, 8, 1}},
-    {"u8", "uint8", "uint8_t", {OARLOCK_CODE_UINT, 8, 1}},
-    {"i16", "int16", "int16_t", {OARLOCK_CODE_INT, 16, 1}},
-    {"i32", "int32", "int32_t", {OARLOCK_CODE_INT, 32, 1}},
-    {"i64", "int64", "int64_t", {OARLOCK_CODE_INT, 64, 1}},
-    {"bool", "bool", "bool", {OARLOCK_CODE_BOOL, 8, 1}},
-};
+#define ROW(id, name, type, kind, code, bits, fraction, numpy, stored, onnx, xla, paddle) \
+  {name, #type, kind, {OARLOCK_CODE_##code, bits, 1}, fraction, numpy, stored, onnx, xla, paddle},
+inline constexpr DTypeInfo kDTypes[] = {OARLOCK_DTYPES(ROW)};
+#undef ROW
 inline constexpr int kDTypeCount = std::size(kDTypes);
 
 constexpr const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<int>(dtype)]; }
 constexpr int64_t itemsize(DType dtype) { return info(dtype).abi.bits / 8; }
-constexpr bool is_float(DType dtype) { return dtype >= DType::kF16 && dtype <= DType::kF64; }
-constexpr DType widened(DType dtype) { return dtype > DType::kF64 ? DType::kI64 : dtype; }
+constexpr char kind_of(DType dtype) { return dtype == DType::kAny ? '?' : info(dtype).kind; }
+constexpr bool is_float(DType dtype) { return kind_of(dtype) == 'f'; }
+constexpr DType widened(DType dtype) {
+  const char kind = kind_of(dtype);
+  return kind == 'i' || kind == 'u' || kind == 'b' ? DType::kI64 : dtype;
+}
 
 // A bit for each dtype.
 using DTypeSet = uint32_t;
+static_assert(kDTypeCount < 32);
 constexpr DTypeSet set_of(DType dtype) {
   return dtype == DType::kAny ? (1u << kDTypeCount) - 1 : 1u << static_cast<int>(dtype);
 }
 
-// Both give kAny where there is no such dtype.
-constexpr DType find_dtype(std::string_view name) {
+// The first dtype for whose DTypeInfo `matches` is true. These all give kAny if there is none.
+template <class Matches>
+constexpr DType find_dtype_if(Matches matches) {
   for (int i = 0; i < kDTypeCount; ++i) {
-    if (kDTypes[i].name == name) return static_cast<DType>(i);
+    if (matches(kDTypes[i])) return static_cast<DType>(i);
   }
   return DType::kAny;
 }
 
+constexpr DType find_dtype(std::string_view name) {
+  return find_dtype_if([&](const DTypeInfo& known) { return known.name == name; });
+}
+
 constexpr DType find_dtype(oarlock_dtype abi) {
-  for (int i = 0; i < kDTypeCount; ++i) {
-    const oarlock_dtype known = kDTypes[i].abi;
-    if (known.code == abi.code && known.bits == abi.bits && abi.lanes == 1) {
-      return static_cast<DType>(i);
-    }
-  }
-  return DType::kAny;
+  return find_dtype_if([&](const DTypeInfo& known) {
+    return known.abi.code == abi.code && known.abi.bits == abi.bits && abi.lanes == 1;
+  });
 }
 
 }  // namespace oarlock::core

@@ -15,17 +15,22 @@
 namespace oarlock::bench {
 namespace {
 
-// The layout is that of numpy.lib.format. The codes are in the order of DType.
+// The layout is that of numpy.lib.format.
 constexpr std::string_view kMagic = "\x93NUMPY";
-constexpr std::string_view kCodes[] = {"f2", "V2", "f4", "f8", "i1", "u1", "i2", "i4", "i8", "b1"};
-static_assert(std::size(kCodes) == core::kDTypeCount);
 constexpr size_t kHeaderAlignment = 64;
 
+// As "f4". numpy writes a dtype that is not its own as raw bytes.
+std::string npy_code(const core::DTypeInfo& dtype) {
+  return (dtype.extends_numpy() ? 'V' : dtype.kind) + std::to_string(dtype.abi.bits / 8);
+}
+
+// Calls visit(T()) if the dtype is a float.
 template <class Visit>
-auto with_float_type(DType dtype, Visit visit) {
-  if (dtype == DType::kF16) return visit(f16{});
-  if (dtype == DType::kBF16) return visit(bf16{});
-  return dtype == DType::kF32 ? visit(float{}) : visit(double{});
+void with_float_type(DType dtype, Visit visit) {
+#define VISIT(id, name, T, kind, ...) \
+  if constexpr (kind == 'f') dtype == DType::id ? visit(T()) : void();
+  OARLOCK_DTYPES(VISIT)
+#undef VISIT
 }
 
 // What follows a key of the header, which is a dict as Python prints it.
@@ -76,10 +81,9 @@ HostArray read_npy(const std::string& path) {
 
   const auto shape = parse_tuple(after_key(header, "shape"));
   require(shape && descr.size() > 3, " has a damaged header");
-  const auto code = std::find(std::begin(kCodes), std::end(kCodes),
-                              descr.substr(1, descr.find_first_of("'\"") - 1));
-  require(code != std::end(kCodes), " has a dtype that no op takes");
-  const auto dtype = static_cast<DType>(code - kCodes);
+  const std::string_view code = descr.substr(1, descr.find_first_of("'\"") - 1);
+  const DType dtype = core::find_dtype_if([&](const auto& x) { return npy_code(x) == code; });
+  require(dtype != DType::kAny, " has a dtype that no op takes");
   const int64_t bytes = capi::bytes_of(dtype, capi::dims_of(*shape));
   require(bytes >= 0 && static_cast<uint64_t>(bytes) <= rest.size(), " is cut short");
 
@@ -95,19 +99,20 @@ HostArray read_npy(const std::string& path) {
 std::string to_npy(const runtime::Array& array) {
   const core::Dims shape = capi::dims_of(array.shape);
   const auto bytes = static_cast<size_t>(capi::bytes_of(array.dtype, shape));
-  const bool widens = array.dtype == DType::kBF16;
+  const bool widens = core::info(array.dtype).extends_numpy();
   std::string header =
-      core::concat("{'descr': '<", kCodes[static_cast<int>(widens ? DType::kF32 : array.dtype)],
+      core::concat("{'descr': '<", npy_code(core::info(widens ? DType::kF32 : array.dtype)),
                    "', 'fortran_order': False, 'shape': ", core::format_shape(shape), ", }");
   std::string text = core::concat(kMagic, std::string_view("\1\0\0\0", 4));
   header.append(-(text.size() + header.size() + 1) % kHeaderAlignment, ' ') += '\n';
   const auto length = static_cast<uint16_t>(header.size());
   std::memcpy(&text[text.size() - sizeof length], &length, sizeof length);
   text += header;
-  const char* data = static_cast<const char*>(array.data);
-  if (!widens) text.append(data, bytes);
-  // A bfloat16 is the high half of its float32.
-  for (size_t at = 0; widens && at < bytes; at += 2) text.append(2, '\0').append(data + at, 2);
+  if (!widens) return text.append(static_cast<const char*>(array.data), bytes);
+  for (size_t i = 0; i < bytes / core::itemsize(array.dtype); ++i) {
+    const auto value = static_cast<float>(float_at(array.dtype, array.data, i));
+    text.append(reinterpret_cast<const char*>(&value), sizeof value);
+  }
   return text;
 }
 
@@ -115,7 +120,6 @@ HostArray made_up(DType dtype, std::vector<int64_t> shape) {
   const int64_t bytes = capi::bytes_of(dtype, capi::dims_of(shape));
   if (bytes < 0 || bytes > PTRDIFF_MAX) throw std::bad_alloc();
   HostArray array{dtype, std::move(shape), std::vector<char>(bytes)};
-  if (!core::is_float(dtype)) return array;
   unsigned short state[3] = {1, 2, 3};
   with_float_type(dtype, [&](auto element) {
     for (size_t at = 0; at < array.data.size(); at += sizeof element) {
@@ -129,9 +133,10 @@ HostArray made_up(DType dtype, std::vector<int64_t> shape) {
 }
 
 double float_at(DType dtype, const void* data, size_t index) {
-  return with_float_type(dtype, [&](auto element) -> double {
-    return static_cast<const decltype(element)*>(data)[index];
-  });
+  double value = 0;
+  with_float_type(
+      dtype, [&](auto element) { value = static_cast<const decltype(element)*>(data)[index]; });
+  return value;
 }
 
 }  // namespace oarlock::bench

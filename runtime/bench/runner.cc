@@ -31,9 +31,8 @@ constexpr double kSpinSeconds = 0.04, kLeastShareOfCore = 0.85;
 
 // As a share of the output's largest magnitude: four roundings of a 16-bit float.
 double tolerance(DType dtype) {
-  if (dtype == DType::kF16) return 0x1p-8;
-  if (dtype == DType::kBF16) return 0x1p-5;
-  return dtype == DType::kF32 ? 1e-4 : 1e-10;
+  if (core::itemsize(dtype) <= 2) return 4.0 / (1 << core::info(dtype).fraction_bits);
+  return core::itemsize(dtype) == 4 ? 1e-4 : 1e-10;
 }
 
 bool agree(DType dtype, std::string_view got, std::string_view expected) {

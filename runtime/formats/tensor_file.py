@@ -20,7 +20,7 @@ MOST_HEADER_BYTES = 100_000_000  # the limit of the safetensors library
 _ALIGNMENT = 64
 _LENGTH_BYTES = 8
 METADATA = "__metadata__"
-_STORED_DTYPES = {name.upper(): name for name in dtypes.NUMPY_NAMES}
+_STORED_DTYPES = {info.safetensors_name: name for name, info in dtypes.INFO.items()}
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def write(
     for name in names:
         array = tensors[name]
         header[name] = {
-            "dtype": dtypes.from_numpy(array.dtype).upper(),
+            "dtype": dtypes.INFO[dtypes.from_numpy(array.dtype)].safetensors_name,
             "shape": array.shape,
             "data_offsets": [offset, offset := offset + array.nbytes],
         }

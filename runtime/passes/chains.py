@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from oarlock.builtin_ops import catalog
 from oarlock.runtime.ir.operands import is_repeated
 from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor, Rules
@@ -11,10 +12,7 @@ from oarlock.runtime.passes.simplifying import is_float
 
 # The words and the limits of the built-in `elementwise`.
 _BINARY = ("add", "divide", "maximum", "minimum", "multiply", "subtract")
-_UNARY = (
-    *("abs", "erf", "exp", "gelu", "hard_swish", "negative"),
-    *("relu", "sigmoid", "silu", "sqrt", "tanh"),
-)
+_UNARY = ("abs", "erf", "exp", "negative", "sqrt", *catalog.plain_activations())
 _MOST_OPERANDS, _MOST_WORDS = 6, 32
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.builtin_ops import catalog
 from oarlock.runtime.ir.graph import Array
 from oarlock.runtime.ir.operands import (
     from_front,
@@ -188,16 +189,15 @@ def _clip(call: Operation) -> dict[str, Any] | None:
     return bounds if bounds["alpha"] <= bounds["beta"] else None
 
 
+def _attributes(call: Operation) -> dict[str, Any]:
+    return {name: value for name, value in call.arguments.items() if name != "x"}
+
+
 _ACTIVATIONS: dict[str, Callable[[Operation], dict[str, Any] | None]] = {
-    **dict.fromkeys(("hard_swish", "relu", "sigmoid", "silu", "tanh"), lambda call: {}),
-    **dict.fromkeys(("hard_sigmoid", "leaky_relu"), lambda call: _attributes(call)),
+    **dict.fromkeys(catalog.activations(), _attributes),
     "clip": _clip,
     "gelu": lambda call: {"activation": "gelu_tanh"} if call["approximate"] == "tanh" else {},
 }
-
-
-def _attributes(call: Operation) -> dict[str, Any]:
-    return {name: value for name, value in call.arguments.items() if name != "x"}
 
 
 def _activation(g: Editor, call: Operation) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.op_registry import dtypes
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.registry import registry
 from oarlock.runtime.execution.predictor import Feeds, Predictor
@@ -19,7 +20,7 @@ TOLERANCE = 1e-3
 """Of a value's largest magnitude. For a 16-bit float it is four roundings, which is more."""
 
 _ROUNDINGS = 4
-_EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
+_EPSILONS = {x.numpy_name: 2.0**-x.fraction_bits for x in dtypes.INFO.values() if x.kind == "f"}
 
 
 @dataclass(frozen=True)

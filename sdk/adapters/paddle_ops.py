@@ -15,7 +15,9 @@ from oarlock.adapters.shapes import Slot, Spec, Values, each, leaves, refill, sp
 from oarlock.op_registry import dtypes, foreign, introspection
 from oarlock.op_registry.op import Op
 
-_SCHEMA_NAMES = {getattr(paddle, long): name for name, long in dtypes.NUMPY_NAMES.items()}
+_SCHEMA_NAMES = {
+    getattr(paddle, x.numpy_name): x.name for x in dtypes.INFO.values() if x.paddle >= 0
+}
 _FLOATS = {dtype for dtype, name in _SCHEMA_NAMES.items() if name in dtypes.FLOATS}
 
 

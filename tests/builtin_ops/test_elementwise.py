@@ -2,7 +2,6 @@
 
 import itertools
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,10 +9,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock as ol
-from oarlock.builtin_ops import cast_ref
+from oarlock.builtin_ops import activation_ref, cast_ref, catalog
+from oarlock.op_registry import dtypes
 
-INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.int64]
-DTYPES = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64, *INTEGERS, np.bool_]
+DTYPES = [dtypes.to_numpy(name) for name in dtypes.INFO]
+INTEGERS = [dtype for dtype in DTYPES if dtype.kind in "iu"]
 
 
 def numbers(shape, dtype=np.float32, seed=0):
@@ -124,6 +124,17 @@ def test_activations_agree_with_pytorch(name, torch_name, options):
     x = np.linspace(-120, 120, 100_003, dtype=np.float32)
     expected = getattr(torch.nn.functional, torch_name)(torch.tensor(x).double(), **options)
     assert_allclose(getattr(ol.ops, name)(x, **options), expected, rtol=1e-6, atol=5e-7)
+
+
+@pytest.mark.parametrize("name", catalog.activations())
+def test_a_formula_takes_exactly_the_activations_without_parameters(name):
+    x = np.linspace(-8, 8, 101)
+    if name in catalog.plain_activations():
+        got = ol.ops.elementwise(x, [], f"0 {name}")
+        assert_allclose(got, activation_ref.fused(x, name), atol=1e-14)
+    else:
+        with pytest.raises(ValueError, match="neither a function"):
+            ol.ops.elementwise(x, [], f"0 {name}")
 
 
 def test_a_formula_gives_the_bits_of_its_ops_also_over_its_first_operand():

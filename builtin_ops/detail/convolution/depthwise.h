@@ -2,7 +2,7 @@
 // of x and of the weight as it is stored.
 #pragma once
 
-#include "convolution.h"
+#include "direct.h"
 
 namespace builtin::convolution {
 

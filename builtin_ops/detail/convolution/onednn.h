@@ -9,7 +9,7 @@
 #include <mutex>
 #include <tuple>
 
-#include "convolution.h"
+#include "direct.h"
 
 namespace builtin::convolution::onednn {
 

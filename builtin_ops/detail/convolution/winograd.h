@@ -5,7 +5,7 @@
 // channels by output channels. A last transform makes the patches of the products.
 #pragma once
 
-#include "convolution.h"
+#include "direct.h"
 
 namespace builtin::convolution::winograd {
 

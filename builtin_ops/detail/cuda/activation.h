@@ -1,8 +1,11 @@
-// The activations in kernels, and the end of a product. The formulas are those of activation.h.
+// An activation on CUDA, and the store that ends a product.
 #pragma once
 
+#include <oarlock/cuda.h>
+
+#include "../activation_list.h"
+#include "arithmetic.h"
 #include "grid.h"
-#include "numbers.h"
 
 namespace builtin::cuda {
 
@@ -10,77 +13,29 @@ namespace builtin::cuda {
 class Activation {
  public:
   explicit Activation(const char* name, ol::Optional<double> alpha = {},
-                      ol::Optional<double> beta = {}) {
-    // In the order of Kind.
-    static constexpr struct {
-      const char* name;
-      double alpha = 0, beta = 0;
-    } kEntries[] = {{"none"},
-                    {"relu"},
-                    {"clip", 0, 6},
-                    {"leaky_relu", 0.01},
-                    {"hard_sigmoid", 0.2, 0.5},
-                    {"hard_swish"},
-                    {"sigmoid"},
-                    {"tanh"},
-                    {"silu"},
-                    {"gelu"},
-                    {"gelu_tanh"}};
-    while (kind_ <= kGeluTanh && __builtin_strcmp(kEntries[kind_].name, name)) ++kind_;
-    OL_CHECK(kind_ <= kGeluTanh, "there is no activation '", name, "'");
-    alpha_ = float(alpha.value_or(kEntries[kind_].alpha));
-    beta_ = float(beta.value_or(kEntries[kind_].beta));
-  }
+                      ol::Optional<double> beta = {})
+      : choice_(activations::choose<float>(name, alpha, beta)) {}
 
-  bool is_none() const { return kind_ == kNone; }
+  bool is_none() const { return choice_.kind == Kind::none; }
 
   __device__ float operator()(float x) const {
-    if (kind_ == kNone) return x;
-    return kind_ == kRelu ? Max()(x, 0.0f) : others(x, kind_, alpha_, beta_);
+    if (choice_.kind == Kind::none) return x;
+    return choice_.kind == Kind::relu ? choice_.formulas.relu(x) : others(x, choice_);
   }
 
  private:
-  enum Kind {
-    kNone,
-    kRelu,
-    kClip,
-    kLeakyRelu,
-    kHardSigmoid,
-    kHardSwish,
-    kSigmoid,
-    kTanh,
-    kSilu,
-    kGelu,
-    kGeluTanh
-  };
+  using Kind = activations::Kind;
 
   // Out of line, since a product would hold a copy for each of its accumulators.
-  static __device__ __noinline__ float others(float x, int kind, float alpha, float beta) {
-    constexpr float kSlope = -2 * 0.7978845608028654f;
-    switch (kind) {
-      case kClip:
-        return clamp(x, alpha, beta);
-      case kLeakyRelu:
-        return x < 0 ? x * alpha : x;
-      case kHardSigmoid:
-        return clamp(fmaf(x, alpha, beta), 0.0f, 1.0f);
-      case kHardSwish:
-        return x * clamp(fmaf(x, 1.0f / 6, 0.5f), 0.0f, 1.0f);
-      case kSigmoid:
-        return 1 / (1 + expf(-x));
-      case kTanh:
-        return tanhf(x);
-      case kSilu:
-        return x / (1 + expf(-x));
-      case kGelu:
-        return x / 2 * (1 + erff(x * 0.7071067811865476f));
-      default:
-        return x / (1 + expf(x * fmaf(x * x, kSlope * 0.044715f, kSlope)));
-    }
+  static __device__ __noinline__ float others(float x, activations::Choice<float> choice) {
+#define APPLY(name, ...) \
+  if (choice.kind == Kind::name) return choice.formulas.name(x);
+    ACTIVATIONS(APPLY)
+#undef APPLY
+    return x;
   }
 
-  int kind_ = kNone;
-  float alpha_, beta_;
+  activations::Choice<float> choice_;
 };
 
 // y = activation(sum + bias + residual) * scale + shift, where y has rows of `width` columns.

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "activation.h"
-#include "numbers.h"
+#include "arithmetic.h"
 
 // The side of a tile. 0 takes the largest that still gives the card enough blocks.
 #define TILE_KNOB(op) OL_VARIANT_KNOB(op, default, tile, 0, 32, 64, 128)

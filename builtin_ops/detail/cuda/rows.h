@@ -4,8 +4,8 @@
 // wide one. A row that is wider still goes by in spans, which are then read again.
 #pragma once
 
+#include "arithmetic.h"
 #include "grid.h"
-#include "numbers.h"
 
 // `block` is the size of a block whose rows each take a warp or less.
 #define ROW_KNOBS(op) OL_KNOB(op, block, 128, 64, 256)

@@ -9,11 +9,12 @@ namespace builtin::chain {
 
 inline constexpr int kMostOperands = 6, kMostWords = 32;
 
-// In the order of Word.
-inline constexpr const char* kNames[] = {
-    "add",  "subtract",   "multiply", "divide", "maximum", "minimum", "abs",  "erf", "exp",
-    "gelu", "hard_swish", "negative", "relu",   "sigmoid", "silu",    "sqrt", "tanh"};
-enum Word {
+// The words are these functions, then the activations in the order of their Kind, then the
+// operands.
+inline constexpr const char* kNames[] = {"add",     "subtract", "multiply", "divide",
+                                         "maximum", "minimum",  "abs",      "erf",
+                                         "exp",     "negative", "sqrt"};
+enum Word : int {
   kAdd,
   kSubtract,
   kMultiply,
@@ -23,18 +24,20 @@ enum Word {
   kAbs,
   kErf,
   kExp,
-  kGelu,
-  kHardSwish,
   kNegative,
-  kRelu,
-  kSigmoid,
-  kSilu,
   kSqrt,
-  kTanh,
-  kOperand  // plus its number
+  kActivation,                                           // plus its Kind
+  kOperand = kActivation + int(activations::Kind::none)  // plus its number
 };
 
 inline int arity(int word) { return word >= kOperand ? 0 : word <= kMinimum ? 2 : 1; }
+
+// Null for an activation with parameters, which a formula has no way to give.
+constexpr const char* name_of(int word) {
+  if (word < kActivation) return kNames[word];
+  const activations::Row& row = activations::kRows[word - kActivation];
+  return row.defaults.has_parameters ? nullptr : row.name;
+}
 
 struct Formula {
   int words[kMostWords], count = 0;
@@ -43,7 +46,8 @@ struct Formula {
 inline int find_word(const char* text, int64_t length, int64_t operands) {
   if (length == 1 && *text >= '0' && *text < '0' + operands) return kOperand + (*text - '0');
   for (int word = 0; word < kOperand; ++word) {
-    if (!__builtin_strncmp(text, kNames[word], length) && !kNames[word][length]) return word;
+    const char* name = name_of(word);
+    if (name && !__builtin_strncmp(text, name, length) && !name[length]) return word;
   }
   return -1;
 }
@@ -58,7 +62,8 @@ inline Formula parse(ol::Str text, int64_t operands) {
     OL_CHECK(word >= 0, "word ", formula.count + 1, " of the formula '", text,
              "' is neither a function nor an operand from 0 to ", operands - 1);
     OL_CHECK(formula.count < kMostWords, "the formula has more than ", kMostWords, " words");
-    OL_CHECK(depth >= arity(word), "in the formula '", text, "', ", kNames[word], " lacks a value");
+    OL_CHECK(depth >= arity(word), "in the formula '", text, "', ", name_of(word),
+             " lacks a value");
     depth += 1 - arity(word);
     formula.words[formula.count++] = word;
   }
@@ -78,8 +83,19 @@ template <class T>
   vector_kernel<T, T, decltype(function), 0>(tile, &function);
 }
 
+template <class T, int kWord, activations::Cost kCost, class F>
+void run_activation(const Tile& tile, F function) {
+  if constexpr (activations::kRows[kWord - kActivation].defaults.has_parameters) {
+    return;
+  } else if constexpr (kCost == activations::kLight) {
+    run<T, 0>(tile, function);
+  } else {
+    run_costly<T>(tile, function);
+  }
+}
+
 template <class T>
-void apply(Word word, const Tile& tile) {
+void apply(int word, const Tile& tile) {
   using V = ol::Vec<T>;
   switch (word) {
     case kAdd:
@@ -98,26 +114,18 @@ void apply(Word word, const Tile& tile) {
       return run<T, 0>(tile, [](V x) { return ol::abs(x); });
     case kNegative:
       return run<T, 0>(tile, [](V x) { return -x; });
-    case kRelu:
-      return run<T, 0>(tile, [](V x) { return builtin::relu(x); });
-    case kHardSwish:
-      return run<T, 0>(tile, [](V x) { return builtin::hard_swish(x); });
     case kSqrt:
       return run<T, 0>(tile, [](V x) { return ol::sqrt(x); });
     case kErf:
       return run_costly<T>(tile, [](V x) { return ol::erf(x); });
     case kExp:
       return run_costly<T>(tile, [](V x) { return ol::exp(x); });
-    case kGelu:
-      return run_costly<T>(tile, [](V x) { return builtin::gelu(x); });
-    case kSigmoid:
-      return run_costly<T>(tile, [](V x) { return builtin::sigmoid(x); });
-    case kSilu:
-      return run_costly<T>(tile, [](V x) { return builtin::silu(x); });
-    case kTanh:
-      return run_costly<T>(tile, [](V x) { return ol::tanh(x); });
-    case kOperand:
-      return;
+#define CASE(name, cost, ...)                                                                \
+  case kActivation + int(activations::Kind::name):                                           \
+    return run_activation<T, kActivation + int(activations::Kind::name), activations::cost>( \
+        tile, [](V x) { return Formulas<T>().name(x); });
+      ACTIVATIONS(CASE)
+#undef CASE
   }
 }
 
@@ -143,7 +151,7 @@ void evaluate(const Tile& tile, const void* state) {
         depth -= arity(word);
         const bool is_last = i + 1 == formula.count;
         T* const to = is_last ? static_cast<T*>(tile.out) + row * tile.n + column : results[depth];
-        apply<T>(Word(word), {stack + depth, to, rows, n});
+        apply<T>(word, {stack + depth, to, rows, n});
         stack[depth] = {to, n, false};
       }
     }

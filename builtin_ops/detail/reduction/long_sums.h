@@ -25,9 +25,9 @@ class Totals {
     for (int64_t i = 0; i < columns_; ++i) to[i] = to[i] * fade + sums[i];
   }
   template <class T>
-  void store(int64_t row, T* y) const {
+  void store(int64_t row, T* y, double divisor = 1) const {
     const double* const from = totals_.data() + row * columns_;
-    for (int64_t i = 0; i < columns_; ++i) y[i] = T(from[i]);
+    for (int64_t i = 0; i < columns_; ++i) y[i] = T(from[i] / divisor);
   }
 
  private:

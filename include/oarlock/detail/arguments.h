@@ -5,6 +5,7 @@
 #include <oarlock/detail/failure.h>
 #include <oarlock/detail/half.h>
 #include <oarlock/detail/target.h>
+#include <oarlock/dtypes.h>
 
 #include <cstdint>
 
@@ -18,20 +19,12 @@ namespace detail {
 // One lane marks an element type; Any has it with zero bits.
 template <class T>
 inline constexpr oarlock_dtype kDType = {0, 0, 0};
-#define OARLOCK_DTYPE(T, code, bits) \
-  template <>                        \
-  inline constexpr oarlock_dtype kDType<T> = {OARLOCK_CODE_##code, bits, 1}
-OARLOCK_DTYPE(Any, INT, 0);
-OARLOCK_DTYPE(f16, FLOAT, 16);
-OARLOCK_DTYPE(bf16, BFLOAT, 16);
-OARLOCK_DTYPE(float, FLOAT, 32);
-OARLOCK_DTYPE(double, FLOAT, 64);
-OARLOCK_DTYPE(int8_t, INT, 8);
-OARLOCK_DTYPE(uint8_t, UINT, 8);
-OARLOCK_DTYPE(int16_t, INT, 16);
-OARLOCK_DTYPE(int32_t, INT, 32);
-OARLOCK_DTYPE(int64_t, INT, 64);
-OARLOCK_DTYPE(bool, BOOL, 8);
+template <>
+inline constexpr oarlock_dtype kDType<Any> = {OARLOCK_CODE_INT, 0, 1};
+#define OARLOCK_DTYPE(id, name, T, kind, code, bits, ...) \
+  template <>                                             \
+  inline constexpr oarlock_dtype kDType<T> = {OARLOCK_CODE_##code, bits, 1};
+OARLOCK_DTYPES(OARLOCK_DTYPE)
 #undef OARLOCK_DTYPE
 
 inline constexpr oarlock_tensor kAbsent = {sizeof(oarlock_tensor), {}, nullptr, nullptr, 0, -1, 0};

@@ -36,18 +36,15 @@ def _import_messages() -> Any:
 
 messages = _import_messages()
 
-# By `TensorProto.DataType`: the schema's dtype, and the field that stands in for raw_data.
-_DTYPES = {
-    1: ("f32", "float_data"),
-    2: ("u8", "int32_data"),
-    3: ("i8", "int32_data"),
-    5: ("i16", "int32_data"),
-    6: ("i32", "int32_data"),
-    7: ("i64", "int64_data"),
-    9: ("bool", "int32_data"),
-    10: ("f16", "int32_data"),
-    11: ("f64", "double_data"),
-    16: ("bf16", "int32_data"),
+_DTYPES = {info.onnx: name for name, info in dtypes.INFO.items() if info.onnx >= 0}
+# The field that stands in for raw_data. Elements of under 4 bytes are in int32_data.
+_FIELDS = {
+    "float32": "float_data",
+    "float64": "double_data",
+    "int32": "int32_data",
+    "int64": "int64_data",
+    "uint32": "uint64_data",
+    "uint64": "uint64_data",
 }
 # The way from a model to its tensors, by onnx.proto's field numbers.
 _CHILDREN = {
@@ -68,7 +65,7 @@ def dtype_of(code: int) -> np.dtype[Any]:
         names = {number: name.lower() for name, number in messages.TensorProto.DataType.items()}
         known = ", ".join(dtypes.NUMPY_NAMES.values())
         raise ModelError(f"the dtype {names.get(code, code)} is not supported, only {known}")
-    return dtypes.to_numpy(_DTYPES[code][0])
+    return dtypes.to_numpy(_DTYPES[code])
 
 
 class Storage:
@@ -165,7 +162,7 @@ class Storage:
 
 def _listed_data(tensor: onnx.TensorProto, dtype: np.dtype[Any]) -> bytes:
     """A narrow element is listed as an int32, which for a 16-bit float holds its bits."""
-    field = _DTYPES[tensor.data_type][1]
+    field = "int32_data" if dtype.itemsize < 4 else _FIELDS[dtype.name]
     numbers = getattr(tensor, field)[:]
     if field != "int32_data":
         return np.array(numbers, dtype).tobytes()

@@ -15,19 +15,7 @@ from oarlock.op_registry import dtypes
 from oarlock.runtime.importers import protobuf
 from oarlock.runtime.ir.graph import Array, ModelError, Spec
 
-# VarType.Type in Paddle's framework.proto.
-_DTYPES = {
-    0: "bool",
-    1: "int16",
-    2: "int32",
-    3: "int64",
-    4: "float16",
-    5: "float32",
-    6: "float64",
-    20: "uint8",
-    21: "int8",
-    22: "bfloat16",
-}
+_DTYPES = {info.paddle: info.numpy_name for info in dtypes.INFO.values() if info.paddle >= 0}
 _MOST_DESCRIPTION_BYTES = 1024
 
 

@@ -31,8 +31,6 @@ enum Presence : int { kRequired = 0, kOptional = 1, kVariadic = 2 };
 enum AttributeType : int { kInt = 1, kInts = 2, kFloat = 3, kFloats = 4, kString = 5 };
 inline constexpr int kAnyElementType = 0;
 inline constexpr int kDefaultMemory = 0;
-// ONNX's number for each core::DType.
-inline constexpr int kElementTypes[] = {10, 16, 1, 11, 3, 2, 5, 6, 7, 9};
 
 using Function = void (*)();
 

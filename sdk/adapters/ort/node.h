@@ -84,12 +84,11 @@ T get(Callee callee, Arguments... arguments) {
 
 using OwnedTensorInfo = std::unique_ptr<TensorInfo, decltype(ReleaseTensorTypeAndShapeInfo)>;
 
-inline int element_type(DType dtype) { return kElementTypes[static_cast<int>(dtype)]; }
+inline int element_type(DType dtype) { return core::info(dtype).onnx; }
 
 // kAny where there is no such dtype.
 inline DType dtype_of(int64_t element_type) {
-  const auto found = std::find(std::begin(kElementTypes), std::end(kElementTypes), element_type);
-  return found == std::end(kElementTypes) ? DType::kAny : static_cast<DType>(found - kElementTypes);
+  return core::find_dtype_if([&](const auto& known) { return known.onnx == element_type; });
 }
 
 // The dtype that a call's tensor has for this input.

@@ -4,7 +4,6 @@
 #include <type_traits>
 
 #include "api.h"
-#include "core/dtype.h"
 
 namespace ours = oarlock::ort;
 
@@ -82,17 +81,3 @@ SAME(kFloats, ORT_OP_ATTR_FLOATS);
 SAME(kString, ORT_OP_ATTR_STRING);
 SAME(kDefaultMemory, OrtMemTypeDefault);
 SAME(kAnyElementType, ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);
-
-#define DTYPE(dtype, name) \
-  SAME(kElementTypes[int(oarlock::core::DType::dtype)], ONNX_TENSOR_ELEMENT_DATA_TYPE_##name)
-DTYPE(kF16, FLOAT16);
-DTYPE(kBF16, BFLOAT16);
-DTYPE(kF32, FLOAT);
-DTYPE(kF64, DOUBLE);
-DTYPE(kI8, INT8);
-DTYPE(kU8, UINT8);
-DTYPE(kI16, INT16);
-DTYPE(kI32, INT32);
-DTYPE(kI64, INT64);
-DTYPE(kBool, BOOL);
-static_assert(std::size(ours::kElementTypes) == oarlock::core::kDTypeCount);

@@ -8,6 +8,7 @@ import pytest
 
 import oarlock as ol
 from oarlock.builder import compiler_command
+from oarlock.op_registry import dtypes
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -197,10 +198,8 @@ CONSTANTS = {
     "kArrayAttribute": "AttrType_ARRAY",
     "kStringAttribute": "AttrType_STRING",
 } | {
-    f"kDataTypes[{index}]": f"DataType_{name}"
-    for index, name in enumerate(
-        ["F16", "BF16", "F32", "F64", "S8", "U8", "S16", "S32", "S64", "PRED"]
-    )
+    str(info.xla): "DataType_" + name.upper().replace("I", "S").replace("BOOL", "PRED")
+    for name, info in dtypes.INFO.items()
 }
 
 

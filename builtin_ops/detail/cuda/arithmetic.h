@@ -3,18 +3,9 @@
 
 #include <oarlock/cuda.h>
 
-#include <limits>
-#include <type_traits>
+#include "../numbers.h"
 
 namespace builtin::cuda {
-
-// The ends of a dtype's range, which for floats are the infinities.
-template <class T>
-inline constexpr T kHighest = std::is_floating_point_v<T> ? std::numeric_limits<T>::infinity()
-                                                          : std::numeric_limits<T>::max();
-template <class T>
-inline constexpr T kLowest =
-    std::is_floating_point_v<T> ? T(-kHighest<T>) : std::numeric_limits<T>::min();
 
 // The type in which + - and * of T cannot overflow.
 template <class T>
@@ -66,20 +57,6 @@ struct Total {
 template <class T>
 __device__ T clamp(T x, T low, T high) {
   return Min()(Max()(x, low), high);
-}
-
-// As static_cast, but a float that is beyond an integer type saturates, and NaN becomes 0.
-template <class To, class From>
-__device__ To convert_number(From x) {
-  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
-                !std::is_same_v<To, bool>) {
-    if (x != x) return 0;
-    return x >= From(kHighest<To>)  ? To(kHighest<To>)
-           : x <= From(kLowest<To>) ? To(kLowest<To>)
-                                    : To(x);
-  } else {
-    return To(x);
-  }
 }
 
 }  // namespace builtin::cuda

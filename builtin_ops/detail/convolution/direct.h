@@ -1,4 +1,4 @@
-// Computes a pass of a convolution: by the GEMM micro-kernel.
+// Direct convolution: computes a pass by the GEMM micro-kernel, with no transform.
 #pragma once
 
 #include "../gemm/gemm.h"
