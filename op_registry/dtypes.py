@@ -22,7 +22,7 @@ class Info(NamedTuple):
     paddle: int
 
 
-INFO = {row[0]: Info(*row) for row in _native.DTYPES}
+INFO: dict[str, Info] = {row[0]: Info(*row) for row in _native.DTYPES}
 NUMPY_NAMES = {name: info.numpy_name for name, info in INFO.items()}
 FLOATS = tuple(name for name, info in INFO.items() if info.kind == "f")
 _SCHEMA_NAMES = {long: short for short, long in NUMPY_NAMES.items()}
