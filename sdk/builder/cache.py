@@ -2,6 +2,7 @@
 
     ROOT/builds-1/STEM-TARGET-SLOT/KEY/{STEM.TARGET.so, build.json}
     ROOT/builds-1/files/DIGEST/NAME    inline sources, and private copies of built libraries
+    ROOT/builds-1/libraries/KEY/NAME   copies of shared libraries that leave their names free
     ROOT/builds-1/graphs/, shipments/  optimised graphs, and what a fleet's worker was sent
     ROOT/builds-1/.work/, .locks/      builds under way
 

@@ -24,11 +24,12 @@ TRIM_INTERVAL_SECONDS = 60
 # The root may hold a user's files too, so only what has these names is ever deleted.
 _DIGEST = "[0-9a-f]{32}"
 _ENTRY = re.compile(
-    rf"builds-\d/(files|graphs|shipments|\w+-\w+-{_DIGEST})/{_DIGEST}"
+    rf"builds-\d/(files|libraries|graphs|shipments|\w+-\w+-{_DIGEST})/{_DIGEST}"
     rf"|failures-\d/[^/]+-{_DIGEST}/(repro_[0-9a-f]{{12}}\.py|(cpu|cuda|cudasim)-\d+-.*\.json)"
 )
 _FILE_NAMES = {
     "files": r".*",
+    "libraries": r"lib.*\.so.*",
     "graphs": rf"files\.json|{_DIGEST}(-[0-9a-f]{{8}})?\.oarlock",
 }
 

@@ -106,18 +106,21 @@ def _nameless_copy(path: str) -> str | None:
     It goes by the file's size and time, since reading so large a file would slow every load.
     """
     key = hashing.digest_of(path, hashing.size_and_time(path))
-    copy = os.path.join(cache.builds_folder(), "files", key, os.path.basename(path))
+    copy = os.path.join(cache.builds_folder(), "libraries", key, os.path.basename(path))
     if mappings.loaded_as(path) and not mappings.loaded_as(copy):
         return None
     with contextlib.suppress(OSError):
         cache.mark_used(os.path.dirname(copy))
         if not os.path.exists(copy):
+            from oarlock.builder import cache_writer
+
             os.makedirs(os.path.dirname(copy), exist_ok=True)
             data = files.read(path) or b""
             elf.targets_in(path, data)  # It may be half written.
             needs = dynamic_section.needs_of(data)
             names = origins_in(path, needs) | {needs.soname: key}
             files.write_file(copy, dynamic_section.renamed(data, names))
+            cache_writer.trim_if_due()
         if not os.statvfs(copy).f_flag & os.ST_NOEXEC:
             return copy
     return None

@@ -52,6 +52,9 @@ def test_onednn_leaves_its_name_to_paddles(shop):
     code = "show(ol.load(sys.argv[1], libraries=sys.argv[2]))\n"
     code += "import ctypes; print(ctypes.CDLL(sys.argv[3]).later())"
     assert shop.run(code, shop.op("dep()", USES), ours, user).split() == ["1.0", "2"]
+    assert list(shop.cache.rglob("libdnnl.so.3"))
+    cache_writer.clear()
+    assert not list(shop.cache.rglob("libdnnl.so.3"))
 
 
 def test_libraries_of_one_name_in_two_folders_stay_apart_at_any_depth(shop):
