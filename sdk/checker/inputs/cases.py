@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import re
 import zlib
@@ -61,7 +60,6 @@ def make_arguments(space: Space, plan: Plan, most_elements: int = MOST_ELEMENTS)
     return arguments
 
 
-@functools.lru_cache(maxsize=64)
 def _drawn(strategy: SearchStrategy[Any] | None, buffer: bytes) -> Any:
     if strategy is None or not (found := strategies.example(strategy, buffer)):
         raise Unfit

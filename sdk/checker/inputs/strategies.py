@@ -12,8 +12,10 @@ import itertools
 import math
 import random
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import hypothesis
 import numpy as np
@@ -29,6 +31,8 @@ _BUFFER_BYTES = 1 << 14
 # As the high bytes of a number, these put it near an end or the middle of an unbounded range.
 _HIGH_BYTES = [bytes(8), b"\0" + b"\xff" * 7, b"\x80" + bytes(14), b"\x7f" + b"\xff" * 14]
 _HIGH_BYTES += [b"\0\x80", b"\0\xff\xf0" + bytes(6)]  # a moderate float, and an infinity
+_START_BYTES = 64
+_SHORT_BYTES = 32
 _MOST_REDRAWS = 16
 _MOST_REPEATS = 60
 _MOST_EDITS = 2000
@@ -36,11 +40,16 @@ _MOST_EDITS = 2000
 _lock = locks.WorkLock()
 
 
-class Example(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Example:
     """A value of a strategy, and the bytes that make it. They are never empty."""
 
     buffer: bytes
     value: Any
+
+
+# Making a large array again would take as long as checking a kernel on it.
+_alive: weakref.WeakValueDictionary[tuple[object, bytes], Example] = weakref.WeakValueDictionary()
 
 
 @functools.lru_cache(maxsize=16)
@@ -67,14 +76,15 @@ def example(strategy: SearchStrategy[Any], buffer: bytes) -> Example | None:
     """What these bytes make, with zeros after them. None if the strategy rejects that."""
     with _lock, warnings.catch_warnings(action="ignore"):
         try:
-            return _fuzz_target(strategy)(buffer)
+            found = _alive.get((strategy, buffer)) or _fuzz_target(strategy)(buffer)
         except HypothesisException as error:
             raise ValueError(f"a strategy in @ol.reference gives no examples: {error}") from error
+        return found and _alive.setdefault((strategy, found.buffer), found)
 
 
 @functools.lru_cache(maxsize=16)
 def examples(strategy: SearchStrategy[Any], count: int, seed: int) -> list[Example]:
-    """About `count` examples: the simplest, the ends of a bounded range, then random ones."""
+    """About `count` examples: the simplest, the ends of bounded ranges, then random ones."""
     rng, lowest = random.Random(seed), example(strategy, b"")
     ends = (lowest, _highest(strategy, lowest)) if lowest else ()
     found = {x.buffer: x for x in ends if not _is_extreme(x.value, 2**64)}
@@ -94,8 +104,8 @@ def examples(strategy: SearchStrategy[Any], count: int, seed: int) -> list[Examp
 
 
 def _highest(strategy: SearchStrategy[Any], found: Example) -> Example:
-    """Sets each bit of a number's buffer, from the first, unless the strategy then draws again."""
-    for bit in range(8 * len(found.buffer) if isinstance(found.value, int | float) else 0):
+    """Sets each bit of a short buffer, from the first, unless the strategy then draws again."""
+    for bit in range(8 * len(found.buffer) if len(found.buffer) <= _SHORT_BYTES else 0):
         buffer = bytearray(found.buffer)
         buffer[bit // 8] |= 0x80 >> bit % 8
         if (higher := example(strategy, bytes(buffer))) and higher.buffer == buffer:
@@ -104,16 +114,21 @@ def _highest(strategy: SearchStrategy[Any], found: Example) -> Example:
 
 
 def _random_example(strategy: SearchStrategy[Any], rng: random.Random) -> Example | None:
-    """Uniform bytes make only extreme numbers of an unbounded range, so most are drawn again."""
+    """Uniform bytes make only extreme numbers of a wide range, so most of those are drawn again."""
     bound = rng.choice((2**12, 2**12, 2**12, 2**17, 2**31, 2**64))
     for redraw in range(_MOST_REDRAWS):
         start = b""
-        if redraw % 4 or rng.random() < 0.15:
+        if redraw % 4:
             high, start = rng.choice(_HIGH_BYTES), rng.randbytes(rng.choice((0, rng.randrange(9))))
             for _ in range(rng.randint(1, 4)):
                 start += high + bytes([rng.randrange(rng.choice((8, 256)))])
+        elif redraw or rng.random() < 0.4:
+            # So few different bytes make small numbers, and sizes that equal each other.
+            palette = bytes(rng.randrange(3)) + rng.randbytes(2)
+            start = bytes(rng.choices(palette, k=_START_BYTES))
         found = example(strategy, start + rng.randbytes(_BUFFER_BYTES))
-        if not found or not _is_extreme(found.value, bound):
+        # Another start would change little of a long example.
+        if not found or len(found.buffer) > 2 * _START_BYTES or not _is_extreme(found.value, bound):
             break
     return found
 

@@ -36,6 +36,7 @@ def test_a_seed_gives_the_same_examples_whatever_is_imported(tmp_path):
     [
         (st.integers(-1000, 777), 0, {-1000, 777}),
         (st.integers(3, 100_000), 3, {3, 100_000}),
+        (st.tuples(st.integers(1, 5000), st.integers(2, 777)), (1, 2), {(5000, 777)}),
         (st.floats(0.25, 3), 0.25, {0.25, 3}),
     ],
 )
@@ -48,6 +49,23 @@ def test_a_range_starts_with_its_simplest_value_and_has_both_ends(strategy, firs
 )
 def test_an_unbounded_range_has_many_small_values(strategy):
     assert len({x for x in values(strategy) if 1 <= abs(x) <= 300}) >= 5
+
+
+def test_a_wide_range_has_small_values_too():
+    assert len({x for x in values(st.integers(0, 2**31 - 1)) if 0 < x < 2**16}) >= 3
+
+
+def test_independent_sizes_are_often_equal():
+    pairs = values(st.tuples(st.integers(1, 256), st.integers(1, 256)))
+    assert 3 <= sum(m == n for m, n in pairs) <= 20
+
+
+def test_a_long_example_is_made_once():
+    made = []
+    long = st.lists(st.floats(-1, 1), min_size=300, max_size=300).map(made.append)
+    for found in strategies.examples(long, 5, 0):
+        strategies.example(long, found.buffer)
+    assert len(made) == 5
 
 
 def failure_of(is_wrong, **narrowed):
