@@ -11,7 +11,6 @@ from oarlock.builder import make_recipe
 from oarlock.checker import checking
 from oarlock.checker.report import Report
 from oarlock.checker.sandbox import cuda_builds, emulation
-from oarlock.checker.shards import DEVICES
 from oarlock.cli.common import add_load_options, add_scheduler_option, load_options, print_json
 from oarlock.op_registry.library import Library
 
@@ -37,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--device",
         dest="devices",
         action="append",
-        choices=DEVICES,
+        choices=checking.DEVICES,
         help="check only on this one; may be repeated (default: all that the files have)",
     )
     parser.add_argument(

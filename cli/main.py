@@ -1,4 +1,4 @@
-"""Picks a command, runs it, and turns its errors into a message and an exit status.
+"""Parses a command, runs it, and turns its errors into a message and an exit status.
 
 A command is a module with `add_arguments(parser)` and `run(args)`, which gives the exit status.
 Only the chosen one is imported. Every command gets `--json`, and then prints with `print_json`.

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from oarlock.op_registry import dtypes, locks, markup
+from oarlock.op_registry import dtypes, locks
 from oarlock.op_registry.files import replacing
 from oarlock.op_registry.text import count, duration, table
 from oarlock.runtime.ir.graph import Graph, Spec
@@ -75,6 +75,8 @@ class Profile:
         return f"{table(cells)}\n{footer}"
 
     def _repr_html_(self) -> str:
+        from oarlock.op_registry import markup
+
         cells, footer = self._layout()
         return markup.block(markup.table(cells, numbers=(3, 4)), markup.paragraph(footer))
 

@@ -11,7 +11,7 @@ from collections import Counter
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from oarlock.op_registry.html_page import add, new_page, page_text
+from oarlock.op_registry.markup import add, new_page, page_text
 from oarlock.op_registry.text import count, duration
 from oarlock.runtime.execution.profiling import Profile
 from oarlock.runtime.ir.graph import Graph, Spec

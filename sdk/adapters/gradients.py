@@ -30,9 +30,9 @@ class Gradient:
         self._saved = {param.name for param in schema.outputs if param.saved}
         derived = schema_of(self.op) if self.op else None
         inputs, outputs = (derived.inputs, derived.outputs) if derived else ((), ())
-        self._picks = {param.name: param.source for param in inputs if param.source}
+        self._needs = {param.name: param.source for param in inputs if param.source}
         # Both by the name of the forward op's parameter.
-        self.takes = {of: name for name, (role, of) in self._picks.items() if role == "grad_output"}
+        self.takes = {of: name for name, (role, of) in self._needs.items() if role == "grad_output"}
         self.yields = {param.source[1]: param for param in outputs if param.source}
         tensors = {param.name for param in schema.inputs if param.kind == "tensor"}
         results = {param.name for param in schema.outputs}
@@ -45,7 +45,7 @@ class Gradient:
         Each `grad_<output>` is None or an empty list, for `arguments` to fill in.
         """
         kept: Values = {}
-        for name, (role, of) in self._picks.items():
+        for name, (role, of) in self._needs.items():
             value = values[of]
             if role == "grad_output":
                 kept[name] = [] if isinstance(value, list) else None

@@ -38,14 +38,7 @@ _VERSION_SCRIPT = "{ global: oarlock_library_entry; local: *; };\n"
 _SETTLED_NS = 2 * 10**9
 _SYSTEM_FOLDERS = ("/usr/lib", "/lib")
 # Options that name a file which the compiler reads, and leaves out of its list.
-_FILE_OPTIONS = (
-    "-specs=",
-    "--specs=",
-    "--config=",
-    "-fplugin=",
-    "-fprofile-use=",
-    "-fauto-profile=",
-)
+_FILE_OPTIONS = ("-specs", "--specs", "--config", "-fplugin", "-fprofile-use", "-fauto-profile")
 
 _log = logging.getLogger("oarlock")
 
@@ -234,7 +227,8 @@ def _publish(
         plan.link.words, toolchain.environment, folder / f"{plan.link.output}.d"
     )
     others = dict.fromkeys(path for path in linked if not Path(path).is_relative_to(folder))
-    others |= dict.fromkeys(x.partition("=")[2] for x in words if x.startswith(_FILE_OPTIONS))
+    settings = (word.partition("=") for word in words)
+    others |= {path: None for option, _, path in settings if path and option in _FILE_OPTIONS}
     others |= dict.fromkeys(includes.hiding_places(texts, _foreign_folders(toolchain, words)))
     others |= dict.fromkeys(includes.embedded(texts, paths_of(words, "-I")))
     foreign = [*compiler.system_dirs, *plan.toolkit_dirs, os.path.realpath(INCLUDE_DIR)]

@@ -17,6 +17,7 @@ from oarlock.op_registry import files
 _INCLUDE = re.compile(
     rb'(?:#[ \t]*include|__has_include[ \t]*\()[ \t]*(?:"([^"\0\n]+)"|<([^>\0\n]+)>)'
 )
+COMMENT = re.compile(rb"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _INCBIN = re.compile(rb'\.incbin\s*\\"([^"\0\n]+)\\"')
 
 Texts = dict[str, bytes | None]

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from oarlock.builder.linking.shared_libraries import SharedLibraries
 
 _DECLARATION = re.compile(rb"\bOL_(?:OP|GRAD)\s*\(")
-_COMMENT = re.compile(rb"//[^\n]*|/\*.*?\*/", re.DOTALL)
 
 # The user's files, as they were when each library was loaded, and its first build.
 _loaded: weakref.WeakKeyDictionary[Library, Contents] = weakref.WeakKeyDictionary()
@@ -125,7 +124,7 @@ def declares_ops(recipe: Recipe) -> bool:
 
 def _declares(texts: includes.Texts) -> bool:
     suspects = (text for text in texts.values() if text and _DECLARATION.search(text))
-    return any(_DECLARATION.search(_COMMENT.sub(b"", text)) for text in suspects)
+    return any(_DECLARATION.search(includes.COMMENT.sub(b"", text)) for text in suspects)
 
 
 def _build_declarations(toolchain: Toolchain, recipe: Recipe, notice: bool) -> tuple[str, Built]:

@@ -22,7 +22,7 @@ class Portable(NamedTuple):
 def rewrite(flags: Iterable[str], origin: str | None = "$ORIGIN") -> Portable:
     """`origin` replaces the run paths. One that is no folder here is for elsewhere, and stays."""
     result, folders = [], []
-    words = iter(_one_linker_word_each(flags))
+    words = iter(one_linker_word_each(flags))
     for word in words:
         folder, name = os.path.split(word)
         if os.path.isabs(word) and is_shared_object(name):  # The linker would record the path.
@@ -45,7 +45,8 @@ def rewrite(flags: Iterable[str], origin: str | None = "$ORIGIN") -> Portable:
     return Portable(result, list(dict.fromkeys(folders)))
 
 
-def _one_linker_word_each(flags: Iterable[str]) -> Iterator[str]:
+def one_linker_word_each(flags: Iterable[str]) -> Iterator[str]:
+    """The flags, with `-Wl,A,B` as `-Xlinker A -Xlinker B`."""
     for flag in flags:
         if flag.startswith("-Wl,"):
             yield from (x for word in flag.split(",")[1:] for x in ("-Xlinker", word))

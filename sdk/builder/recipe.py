@@ -52,6 +52,16 @@ class Recipe:
     def cuda_sources(self) -> tuple[str, ...]:
         return tuple(filter(_is_cuda, self.sources))
 
+    def beside(self, suffix: str) -> list[str]:
+        """Where a file with this suffix may lie: named after a source, or after the library."""
+        stems = [os.path.splitext(source)[0] for source in self.sources]
+        stems.append(os.path.join(os.path.dirname(self.sources[0]), self.name))
+        return [x + suffix for x in dict.fromkeys(stems)]
+
+    @property
+    def shape_rule_files(self) -> list[str]:
+        return [*filter(os.path.isfile, self.beside("_shape_rules.py"))]
+
     def part_for(self, target: str) -> Recipe:
         """As much of it as this target is built from."""
         on_device = target in DEVICE_TARGETS

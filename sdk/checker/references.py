@@ -70,17 +70,11 @@ def reference_files(op: Op) -> list[str]:
     """The files in which the op's reference is looked for, whether or not they exist."""
     library = introspection.library_of(op)
     origin = introspection.origin_of(library)
-    name = introspection.name_of(library)
-    if isinstance(origin, Recipe):
-        stems = [os.path.splitext(source)[0] for source in origin.sources]
-        stems.append(os.path.join(os.path.dirname(origin.sources[0]), name))
-    elif isinstance(origin, str):
-        folder = origin if os.path.isdir(origin) else os.path.dirname(origin)
-        own_name = os.path.basename(origin).partition(".")[0]
-        stems = [os.path.join(folder, stem) for stem in (name, own_name)]
-    else:
-        stems = []
-    return [f"{stem}_ref.py" for stem in dict.fromkeys(stems)]
+    if not isinstance(origin, str):
+        return origin.beside("_ref.py") if isinstance(origin, Recipe) else []
+    folder = origin if os.path.isdir(origin) else os.path.dirname(origin)
+    names = introspection.name_of(library), os.path.basename(origin).partition(".")[0]
+    return [os.path.join(folder, f"{name}_ref.py") for name in dict.fromkeys(names)]
 
 
 def find_reference(op: Op, modules: Modules | None = None) -> Function | None:

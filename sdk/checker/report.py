@@ -114,7 +114,7 @@ class Report:
 
     def _repr_html_(self) -> str:
         return markup.block(
-            markup.table(self._rows()) if self.coverage else "",
+            markup.table(self._rows()) if self.coverage else None,
             *map(markup.verbatim, self._failures()),
             *map(markup.paragraph, self._remarks()),
             markup.paragraph(self._verdict(), strong=True),

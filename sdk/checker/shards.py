@@ -1,16 +1,13 @@
-"""Splits a check into shards, runs them, and draws the conclusion."""
+"""Runs the shards of a check, and draws the conclusion."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
-import math
-import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 from oarlock.builder import Recipe
 from oarlock.builder.cache import builds_folder
@@ -27,93 +24,20 @@ from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
 from oarlock.progress import Progress
 
-# What the trials of a typical op with a gradient take at scale 1. It turns a budget into a count.
-_SECONDS_PER_SCALE = 5.0
-_MOST_SCALE = 200.0
-DEVICES = ("cpu", "cudasim", "cuda")
-
 
 @dataclass(frozen=True)
 class Shard:
-    """A share of one op's check on one device. A process that sees these files can unpickle it."""
+    """A share of one op's check on one device."""
 
     op: Op
     reference: Function | None
     """One that was given, and so cannot be found by its name."""
     effort: Effort
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restore_shard, (serialization.describe(self.op, self.reference), self.effort)
-
-
-def _restore_shard(source: serialization.Source, effort: Effort) -> Shard:
-    op, reference = serialization.restore(source)
-    if op is None:
-        raise ValueError(f"{source['library']} no longer has the op {source['op']}")
-    return Shard(op, reference, effort)
-
-
-def split(
-    target: Op | Library,
-    reference: Function | Mapping[str, Function] | None = None,
-    *,
-    seed: int = 0,
-    budget: float | None = None,
-    sanitizers: bool = True,
-    devices: str | Iterable[str] | None = None,
-    shares: int = 1,
-) -> list[Shard]:
-    """The arguments of `check` as independent shards, `shares` of them for each op and device."""
-    if not isinstance(target, Op | Library):
-        raise TypeError(f"check: expected an op or a library, got {type(target).__name__}")
-    if budget is not None and not 0 < budget < math.inf:
-        raise ValueError(f"check: budget is {budget}, expected a positive number of seconds")
-    ops = list(dict.fromkeys(map(_forward, [target] if isinstance(target, Op) else target)))
-    names = [op.__name__ for op in ops]
-    if not ops:
-        raise ValueError(f"check: {target} has no ops")
-    if isinstance(reference, Mapping):
-        if unknown := [name for name in reference if name not in names]:
-            raise ValueError(
-                f"check: reference names {unknown[0]!r}; the ops are {', '.join(names)}"
-            )
-    elif reference is not None and not (callable(reference) and len(ops) == 1):
-        raise TypeError(f"check: reference must be a function, or a dict for {', '.join(names)}")
-    given = reference if isinstance(reference, Mapping) else {names[0]: reference}
-
-    chosen = _devices(introspection.library_of(ops[0]), devices)
-    effort = Effort(operator.index(seed), sanitizers=sanitizers)
-    if budget is not None:
-        seconds = budget / len(ops) / max(1, sum(x != "cuda" or not cuda.missing() for x in chosen))
-        effort = replace(
-            effort, scale=min(seconds / _SECONDS_PER_SCALE, _MOST_SCALE), seconds=seconds
-        )
-    return [
-        Shard(op, given.get(op.__name__), replace(effort, share=(i, shares), device=device))
-        for device in chosen
-        for op in ops
-        for i in range(shares)
-    ]
-
-
-def _devices(library: Library, wanted: str | Iterable[str] | None) -> list[str]:
-    present = introspection.device_targets_of(library)
-    present = [
-        x for x in DEVICES if x in present or (x == "cpu" and introspection.targets_of(library))
-    ]
-    if wanted is None:
-        return present
-    names = [wanted] if isinstance(wanted, str) else list(wanted)
-    if not names or not set(names) <= set(present):
-        name = introspection.name_of(library)
-        raise ValueError(f"check: devices is {wanted!r}; {name} has {', '.join(present)}")
-    return [device for device in present if device in names]
-
-
-def _forward(op: Op) -> Op:
-    """The op that is checked for this one: a gradient is checked with its forward op."""
-    below = introspection.forward_of(op)
-    return _forward(below) if below else introspection.library_of(op)[op.__name__]
+    @property
+    def source(self) -> serialization.Source:
+        """What a repro script needs to load the op and its reference."""
+        return serialization.describe(self.op, self.reference)
 
 
 def run_shards(shards: Sequence[Shard], progress: Progress = lambda *_: None) -> Iterator[Findings]:
@@ -137,20 +61,17 @@ def run_shards(shards: Sequence[Shard], progress: Progress = lambda *_: None) ->
                 yield _not_simulated(shard, error, shards)
             elif not has_variants(shard.op, device):
                 yield Findings(name)
-            elif problem := _unusable(
-                shard.op, shard.reference or find_reference(shard.op, modules)
-            ):
-                yield Findings(name, [_whole_failure(shard, name, "", "reference", problem)])
             else:
                 reference = shard.reference or find_reference(shard.op, modules)
+                if problem := _unusable(shard.op, reference):
+                    yield Findings(name, [_whole_failure(shard, name, "", "reference", problem)])
+                    continue
                 assert reference is not None
                 builds = builds_of(library, shard.effort.sanitizers, device)
                 subject = make_subject(shard.op, reference, device, modules)
                 title = name if device == "cpu" else f"{name} on {device}"
-                campaign = Campaign(
-                    subject, builds, shard.effort, functools.partial(progress, title)
-                )
-                yield _run(shard, campaign)
+                advance = functools.partial(progress, title)
+                yield _run(shard, Campaign(subject, builds, shard.effort, advance))
 
 
 def _compile_for_a_card(library: Library) -> str | None:
@@ -166,10 +87,8 @@ def _without_running(
     try:
         archs = compiled.result()
     except BuildError as error:
-        findings.failures.append(
-            _whole_failure(shard, name, "", "build", f"nvcc refuses it: {error}")
-        )
-        return findings
+        failure = _whole_failure(shard, name, "", "build", f"nvcc refuses it: {error}")
+        return replace(findings, failures=[failure])
     if any(other.effort.device == "cudasim" for other in shards):
         findings.note("there is no GPU here, so CUDA kernels are left to the simulator (cudasim)")
     else:
@@ -210,8 +129,7 @@ def _unusable(op: Op, reference: Function | None) -> str | None:
 
 
 def _run(shard: Shard, campaign: Campaign) -> Findings:
-    source = serialization.describe(shard.op, shard.reference)
-    device = shard.effort.device
+    source, device = shard.source, shard.effort.device
     campaign.run(saved_failures.load(source, device))
     evidence = campaign.evidence
     if evidence or shard.effort.share[1] == 1:
@@ -219,11 +137,8 @@ def _run(shard: Shard, campaign: Campaign) -> Findings:
     for depth, level in enumerate(campaign.subject.levels):
         for variant in level.variants:
             if found := evidence.get((depth, variant.label)):
-                record = (
-                    saved_failures.encode(found)
-                    if found.alone
-                    else {"effort": asdict(shard.effort)}
-                )
+                whole = {"effort": asdict(shard.effort)}
+                record = saved_failures.encode(found) if found.alone else whole
                 repro = saved_failures.write_script(source, record)
                 failure = Failure(level.name, variant.label, found.kind, found.message, repro)
                 campaign.findings.failures.append(failure)
@@ -232,9 +147,7 @@ def _run(shard: Shard, campaign: Campaign) -> Findings:
 
 def _whole_failure(shard: Shard, op: str, variant: str, kind: str, message: str) -> Failure:
     effort = asdict(replace(shard.effort, share=(0, 1)))
-    repro = saved_failures.write_script(
-        serialization.describe(shard.op, shard.reference), {"effort": effort}
-    )
+    repro = saved_failures.write_script(shard.source, {"effort": effort})
     return Failure(op, variant, kind, message, repro)
 
 
@@ -242,15 +155,13 @@ def conclude(shards: Sequence[Shard], results: Sequence[Findings]) -> Report:
     """The report of a check, from its shards and their findings."""
     merged: dict[tuple[str, str], tuple[Shard, Findings]] = {}
     for shard, findings in zip(shards, results, strict=True):
-        merged.setdefault((shard.op.name, shard.effort.device), (shard, Findings(findings.op)))[
-            1
-        ].add(findings)
+        key = shard.op.name, shard.effort.device
+        merged.setdefault(key, (shard, Findings(findings.op)))[1].add(findings)
     failures: dict[Failure, Failure] = {}
     coverage, notes, skipped, sanitizers = [], [], [], set()
     for shard, findings in merged.values():
-        for found in findings.failures or [
-            _whole_failure(shard, *x) for x in _inconclusive(findings)
-        ]:
+        doubts = (_whole_failure(shard, *x) for x in _inconclusive(findings))
+        for found in findings.failures or doubts:
             failures.setdefault(replace(found, repro=""), found)
         failed = {(failure.op, failure.variant) for failure in findings.failures}
         for key, tally in findings.tallies.items():
@@ -277,9 +188,10 @@ def _inconclusive(findings: Findings) -> Iterator[tuple[str, str, str, str]]:
         return
     total = findings.accepted + findings.rejected
     narrow = "hint: narrow the inputs with `where` in the schema, or with @ol.reference"
+    give = "hint: give @ol.reference(inputs=...)"
     if not total:
         message = f"no input could be made that the op accepts\n{findings.refusal}".strip()
-        yield findings.op, "", "inconclusive", f"{message}\nhint: give @ol.reference(inputs=...)"
+        yield findings.op, "", "inconclusive", f"{message}\n{give}"
     elif 2 * findings.accepted < findings.rejected:
         kind = "inconclusive" if findings.accepted else "reference"
         message = f"the reference failed on {findings.rejected} of {total} inputs: "
@@ -295,10 +207,5 @@ def _inconclusive(findings: Findings) -> Iterator[tuple[str, str, str, str]]:
                 )
                 yield op, variant, "inconclusive", message
             elif not passed:
-                message = "no input reached it that has results to compare"
-                yield (
-                    op,
-                    variant,
-                    "inconclusive",
-                    f"{message}\nhint: give @ol.reference(inputs=...)",
-                )
+                message = f"no input reached it that has results to compare\n{give}"
+                yield op, variant, "inconclusive", message

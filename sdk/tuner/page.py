@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 from xml.etree.ElementTree import Element
 
-from oarlock.op_registry.html_page import add, new_page, page_text
+from oarlock.op_registry.markup import add, new_page, page_text, table
 from oarlock.op_registry.text import count, duration
 from oarlock.tuner.comparison import REFERENCE, TUNED, Comparison
 from oarlock.tuner.plot import COLOURS, Point, Series, draw
@@ -25,9 +25,8 @@ h3 { font: 600 14px ui-monospace, monospace; margin: 2rem 0 .4rem }
 p { margin: .3rem 0; overflow-wrap: anywhere } .faint, svg text { opacity: .7 }
 .failed { color: #d55e00 } .scroll { overflow-x: auto }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { padding: .2rem .6rem; border-bottom: 1px solid var(--rule); text-align: right;
-  white-space: nowrap }
-tr > :first-child, tr > :last-child { text-align: left } tr > :last-child { white-space: normal }
+th, td { padding: .2rem .6rem; border-bottom: 1px solid var(--rule); white-space: nowrap }
+tr > :last-child { white-space: normal }
 figure { margin: 1rem 0 } svg text { font-size: 12px; fill: currentColor }
 .end { text-anchor: end } .middle { text-anchor: middle } .grid { stroke: var(--rule) }
 polyline { fill: none; stroke: var(--c); stroke-width: 2 } circle { fill: var(--c) }
@@ -91,11 +90,7 @@ def _paragraphs(parent: Element, texts: Iterable[str], css: str) -> None:
 
 
 def _table(parent: Element, rows: Sequence[Sequence[str]]) -> None:
-    table = add(add(parent, "div", css="scroll"), "table")
-    for number, cells in enumerate(rows):
-        row = add(table, "tr")
-        for cell in cells:
-            add(row, "td" if number else "th", cell)
+    add(parent, "div", css="scroll").append(table(rows, numbers=range(1, len(rows[0]) - 1)))
 
 
 def _styles(variants: Iterable[str]) -> dict[str, str]:

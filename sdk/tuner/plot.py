@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from oarlock.op_registry.html_page import add
+from oarlock.op_registry.markup import add
 from oarlock.op_registry.text import duration
 
 COLOURS = 8

@@ -152,11 +152,10 @@ class Result:
     def _repr_html_(self) -> str:
         return markup.block(
             markup.paragraph(self._title()),
-            markup.table(self.rows(), numbers=(1, 2, 3)) if self.best else "",
+            markup.table(self.rows(), numbers=(1, 2, 3)) if self.best else None,
             *map(markup.verbatim, self.failures()),
             *(markup.paragraph(f"note: {note}") for note in self.notes),
             markup.paragraph(self.effort()),
             markup.paragraph(self.verdict(), strong=True),
-            markup.paragraph(f"saved to {self.saved_to}") if self.saved_to else "",
-            *(other._repr_html_() for other in self.others),
-        )
+            markup.paragraph(f"saved to {self.saved_to}") if self.saved_to else None,
+        ) + "".join(other._repr_html_() for other in self.others)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from oarlock.builder.portable import one_linker_word_each
 from oarlock.builder.recipe import paths_of
 from oarlock.builder.toolchain import Toolchain
 from oarlock.op_registry import files, locks
@@ -30,7 +31,7 @@ def _lists_inputs(identity: str, command: tuple[str, ...]) -> bool:
 
 def of_link(words: Sequence[str], environment: Mapping[str, str], listing: Path) -> list[str]:
     """The paths, whether or not they exist. The link ran in the listing's folder."""
-    words = list(_for_the_linker(words))
+    words = [word for word in one_linker_word_each(words) if word != "-Xlinker"]
     if listing.exists():
         read = _read_listing(listing)
     else:
@@ -39,12 +40,6 @@ def of_link(words: Sequence[str], environment: Mapping[str, str], listing: Path)
     folders = [*paths_of(words, "-L"), *environment.get("LIBRARY_PATH", "").split(os.pathsep)]
     tried = [os.path.join(folder, name) for name in searched_names(words) for folder in folders]
     return [files.absolute(path) for path in (*read, *tried) if os.path.isabs(path)]
-
-
-def _for_the_linker(words: Sequence[str]) -> Iterator[str]:
-    for word in words:
-        if word != "-Xlinker":
-            yield from word.split(",")[1:] if word.startswith("-Wl,") else [word]
 
 
 def searched_names(words: Sequence[str]) -> Iterator[str]:

@@ -108,7 +108,7 @@ class Allowances:
 
     def _ask(self, arguments: Arguments) -> Tensors | None:
         """The reference's results at other arguments, which it may well reject."""
-        with contextlib.suppress(oracle.Rejected, oracle.Malformed):
+        with contextlib.suppress(oracle.Rejected):
             tensors = oracle.ask(self._schema, self._reference, arguments).tensors
             return {
                 label: x.reshape(self.want[label].shape) if x.size == self.want[label].size else x

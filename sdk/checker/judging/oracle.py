@@ -16,11 +16,7 @@ from oarlock.op_registry.schema import Schema
 
 
 class Rejected(Exception):
-    """The reference raised: the input is outside its domain, and no fault of the kernel."""
-
-
-class Malformed(Exception):
-    """The reference returned something that cannot be the op's results."""
+    """The reference raised, or returned what cannot be the op's results. No kernel is at fault."""
 
 
 class TooSlow(BaseException):
@@ -44,7 +40,7 @@ class _Signals(set[str]):
 
 
 def ask(schema: Schema, reference: Function, arguments: Arguments) -> Answer:
-    """Calls the reference on copies. Raises Rejected or Malformed."""
+    """Calls the reference on copies. Raises Rejected."""
     copies = transform(arguments, lambda _, x: x.copy())
     signals = _Signals()
     try:
@@ -64,13 +60,11 @@ def ask(schema: Schema, reference: Function, arguments: Arguments) -> Answer:
     if lone and not (isinstance(returned, tuple) and len(returned) == 1 and not visible[0].is_list):
         returned = (returned,)
     if visible:
+        counts = len(visible), len(schema.outputs)
         count = len(returned) if isinstance(returned, tuple | list) else 1
-        if not isinstance(returned, tuple | list) or count not in (
-            len(visible),
-            len(schema.outputs),
-        ):
+        if not isinstance(returned, tuple | list) or count not in counts:
             names = ", ".join(param.name for param in visible)
-            raise Malformed(f"it returned {count} value(s), expected a tuple of {names}")
+            raise Rejected(f"it returned {count} value(s), expected a tuple of {names}")
         named = visible if count == len(visible) else schema.outputs
         results.update(zip(named, returned, strict=True))
 
@@ -83,7 +77,7 @@ def ask(schema: Schema, reference: Function, arguments: Arguments) -> Answer:
         elif isinstance(value, list | tuple | np.ndarray):
             tensors |= {f"{param.name}[{i}]": _numbers(param.name, x) for i, x in enumerate(value)}
         else:
-            raise Malformed(f"it returned {type(value).__name__} for {param.name}, expected a list")
+            raise Rejected(f"it returned {type(value).__name__} for {param.name}, expected a list")
     return Answer(tensors, frozenset(signals))
 
 
@@ -96,9 +90,9 @@ def _numbers(name: str, value: Any) -> Array:
             )
             array = array.astype(np.int64 if whole else np.float64)
     except (TypeError, ValueError, OverflowError) as error:
-        raise Malformed(f"what it returned for {name} is not an array: {error}") from error
+        raise Rejected(f"what it returned for {name} is not an array: {error}") from error
     if array.dtype.kind in "OSUc":
-        raise Malformed(f"it returned {value!r:.60} for {name}, expected real numbers")
+        raise Rejected(f"it returned {value!r:.60} for {name}, expected real numbers")
     return array.astype(np.float32) if is_float(array.dtype) and array.itemsize < 4 else array
 
 

@@ -7,19 +7,22 @@ import itertools
 import os
 import re
 import shutil
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple, Self
 
 from oarlock import builder
 from oarlock.builder import Recipe
+from oarlock.checker.arrays import Arguments
 from oarlock.checker.sandbox import cuda_builds
-from oarlock.checker.sandbox.child import Child, ChildError
+from oarlock.checker.sandbox.child import HANG_SECONDS, Child, ChildError
 from oarlock.checker.sandbox.emulation import Emulated, build_proxies
-from oarlock.checker.sandbox.worker import Code
+from oarlock.checker.sandbox.worker import Code, Outcome, Request, Run
 from oarlock.op_registry import files, introspection, locks
 from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.library import Library
+from oarlock.op_registry.op import Op
 
 
 class Sanitizer(NamedTuple):
@@ -54,6 +57,20 @@ class Build(NamedTuple):
     code: Code
     sanitizer: str | None = None
 
+    def run(
+        self, op: str, arguments: Arguments, runs: Sequence[Run], seconds: float = HANG_SECONDS
+    ) -> list[Outcome]:
+        """An outcome for each run, as far as the first that ends the process."""
+        return self.child.ask(Request(self.code, op, arguments, list(runs), seconds))
+
+    def infer(self, op: str, arguments: Arguments) -> Outcome:
+        """What `introspection.infer` gives, which may run the library's shape function."""
+        return self.run(op, arguments, [])[0]
+
+    def apply(self, op: str, task: Callable[[Op], Outcome], seconds: float) -> Outcome:
+        """The outcome that a picklable function makes of the op, or the crash or hang."""
+        return self.child.ask(Request(self.code, op, {}, [], seconds, task))[0]
+
 
 def plain_code(library: Library, device: str = "cpu") -> Code:
     """The library for all of a device's targets, as a child finds it. Builds what is missing."""
@@ -69,18 +86,15 @@ def plain_code(library: Library, device: str = "cpu") -> Code:
         return Code(name, tuple(zip(targets, paths, strict=True)))
     # The CPU's sources declare the ops.
     found = [(target, builder.build([(origin, target)])[0]) for target in targets[:1]]
-    path = (
-        cuda_builds.watched_build(origin)
-        if device == "cudasim"
-        else builder.build([(origin, device)])[0]
-    )
-    return Code(name, (*found, (device, path)))
+    if device == "cudasim":
+        return Code(name, (*found, (device, cuda_builds.watched_build(origin))))
+    return Code(name, (*found, (device, builder.build([(origin, device)])[0])))
 
 
-def start_child(library: Library) -> Child:
+def start_child(library: Library, environment: Mapping[str, str] | None = None) -> Child:
     """A child that can run the library. An op written in Python reaches it by a fork."""
     native = isinstance(introspection.origin_of(library), Recipe | str)
-    return Child() if native else Child(inherit=library)
+    return Child(environment=environment) if native else Child(inherit=library)
 
 
 class Builds:
@@ -94,53 +108,50 @@ class Builds:
         self.sanitizer_targets = targets if _has_target_code(library) else targets[:1]
         """Only the best one, unless the source has code for particular targets."""
         self._origin = introspection.origin_of(library)
-        self._children: dict[str, Child] = {}
-        self._pending: dict[tuple[str, str], Future[Build | str]] = {}
+        self._children: dict[str | None, Child] = {None: start_child(library)}
+        """By sanitizer."""
+        self._pending: dict[tuple[str, str], Future[Build]] = {}
         self._enabled = sanitizers
         self._background = ThreadPoolExecutor(1)
         with contextlib.ExitStack() as stack:
-            child = stack.enter_context(start_child(library))
-            stack.callback(self._stop)
+            stack.push(self)
             for name in SANITIZERS if sanitizers and eager else ():
                 for target in self.sanitizer_targets:
                     self._request(name, target)
-            self.plain = Build(child, plain_code(library, device))
-            self._stack = stack.pop_all()
+            self.plain = Build(self._children[None], plain_code(library, device))
+            stack.pop_all()
 
-    def sanitized(self, name: str, target: str) -> Build | str:
-        """The build for a sanitizer, or why there is none."""
+    def sanitized(self, name: str, target: str) -> Build:
+        """The build for a sanitizer. Raises ChildError, with why there is none."""
         if not self._enabled:
-            return "it was turned off"
+            raise ChildError("it was turned off")
         return self._request(name, target).result()
 
-    def _request(self, name: str, target: str) -> Future[Build | str]:
+    def _request(self, name: str, target: str) -> Future[Build]:
         if (name, target) not in self._pending:
             self._pending[name, target] = self._background.submit(self._prepare, name, target)
         return self._pending[name, target]
 
-    def _prepare(self, name: str, target: str) -> Build | str:
+    def _prepare(self, name: str, target: str) -> Build:
         if not isinstance(self._origin, Recipe):
-            return "the op has no C++ source to build with it"
+            raise ChildError("the op has no C++ source to build with it")
         if isinstance(self._origin, Emulated):
-            return f"the build for {self._origin.triple} runs under qemu"
+            raise ChildError(f"the build for {self._origin.triple} runs under qemu")
         try:
             if name not in self._children:
                 self._children[name] = _start_under(SANITIZERS[name])
             path = _build_with(self._origin, name, target)
         except (BuildError, ChildError) as error:
-            return str(error).strip().splitlines()[0]
+            raise ChildError(str(error).strip().splitlines()[0]) from error
         return Build(self._children[name], Code(self._origin.name, ((target, path),)), name)
-
-    def _stop(self) -> None:
-        self._background.shutdown(cancel_futures=True)
-        for child in self._children.values():
-            child.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        self._background.shutdown(cancel_futures=True)
+        for child in self._children.values():
+            child.close()
 
 
 def _has_target_code(library: Library) -> bool:

@@ -11,16 +11,14 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any
 
-from oarlock.checker.arrays import Arguments
 from oarlock.checker.sandbox import crashes, worker
-from oarlock.checker.sandbox.worker import Code, Outcome, Request, Run, WorkerExit
+from oarlock.checker.sandbox.worker import Outcome, Request, WorkerExit
 from oarlock.op_registry.errors import Error
 from oarlock.op_registry.library import Library
-from oarlock.op_registry.op import Op
 
 HANG_SECONDS = 3.0
 """The CPU time after which a call counts as hung."""
@@ -97,27 +95,6 @@ class Child:
             self._receive()
             self._ready = True
 
-    def infer(self, code: Code, op: str, arguments: Arguments) -> Outcome:
-        """What `introspection.infer` gives, which may run the library's shape function."""
-        return self._ask(Request(code, op, arguments, [], HANG_SECONDS))[0]
-
-    def run(
-        self,
-        code: Code,
-        op: str,
-        arguments: Arguments,
-        runs: Sequence[Run],
-        seconds: float = HANG_SECONDS,
-    ) -> list[Outcome]:
-        """An outcome for each run, as far as the first that ends the process."""
-        return self._ask(Request(code, op, arguments, list(runs), seconds)) if runs else []
-
-    def apply(
-        self, code: Code, op: str, task: Callable[[Op], Outcome], seconds: float = HANG_SECONDS
-    ) -> Outcome:
-        """The outcome that a picklable function makes of the op, or the crash or hang."""
-        return self._ask(Request(code, op, {}, [], seconds, task))[0]
-
     def restart(self) -> None:
         """Replaces the worker, with whatever state kernels have left in it."""
         self.wait_until_ready()
@@ -125,7 +102,8 @@ class Child:
         self._receive()
         self._ready = False
 
-    def _ask(self, request: Request) -> list[Outcome]:
+    def ask(self, request: Request) -> list[Outcome]:
+        """The request's outcomes. If its worker dies, the last says why."""
         self.wait_until_ready()
         self._log.truncate(0)
         self._connection.send(request)
@@ -139,7 +117,7 @@ class Child:
         self._ready = False
         kind, message = crashes.explain(reply.status, self._read_log(), request)
         # Outcomes travel together, so those of the earlier runs have died with the worker.
-        earlier = self._ask(request._replace(runs=request.runs[: reply.run])) if reply.run else []
+        earlier = self.ask(request._replace(runs=request.runs[: reply.run])) if reply.run else []
         return [*earlier, Outcome(kind, message=message)] if len(earlier) == reply.run else earlier
 
     def _receive(self) -> Any:
@@ -164,9 +142,3 @@ class Child:
             os.waitpid(self._pid, 0)
         self._connection.close()
         self._log.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

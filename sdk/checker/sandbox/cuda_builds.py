@@ -22,16 +22,8 @@ _WATCHER = Recipe(
     libraries=("dl",),
 )
 _WATCHED_FLAGS = (
-    *(
-        cudasim.WATCHED,
-        "-O1",
-        "-g1",
-        "-gdwarf-4",
-        "-w",
-        "-fno-plt",
-        "-fno-lto",
-        "-U_FORTIFY_SOURCE",
-    ),
+    cudasim.WATCHED,
+    *("-O1", "-g1", "-gdwarf-4", "-w", "-fno-plt", "-fno-lto", "-U_FORTIFY_SOURCE"),
     *("-fsanitize=thread,alignment", "-fsanitize-recover=alignment"),
 )
 # Every access must be reported as the source has it: none moved, merged or folded away.
@@ -54,7 +46,6 @@ _BEYOND = {
         rb"|mma\.h|cu(?:blas|dnn|rand|fft|sparse|solver|da_pipeline|da_fp8))"
     ),
 }
-_COMMENT = re.compile(rb"//[^\n]*|/\*.*?\*/", re.DOTALL)
 
 
 def watched_build(recipe: Recipe) -> str:
@@ -84,7 +75,7 @@ def why_skipped(recipe: Recipe, error: str) -> str:
     Raises BuildError if they are simply wrong: nvcc decides that, where there is one.
     """
     texts = includes.scan(recipe.part_for("cudasim")).values()
-    code = b"\n".join(_COMMENT.sub(b"", text) for text in texts if text)
+    code = b"\n".join(includes.COMMENT.sub(b"", text) for text in texts if text)
     used = [what for what, pattern in _BEYOND.items() if re.search(pattern, code)]
     if not compile_for_a_card(recipe) and not used:
         raise BuildError(error)

@@ -34,6 +34,7 @@ from oarlock.op_registry.op import Op
 # also ends a call, after this many times as long.
 _CLOCK_FACTOR = 10
 _DEVICE_TARGETS = ("cuda", "cudasim")
+_schema = functools.cache(introspection.schema_of)
 
 
 class Code(NamedTuple):
@@ -170,11 +171,6 @@ def _time_limit(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-@functools.cache
-def _schema(op: Op) -> Any:
-    return introspection.schema_of(op)
-
-
 def call(op: Op, request: Request, shapes: dict[str, Any], run: Run) -> Outcome:
     """One run, in this process. `shapes` is what `introspection.infer` gives."""
     schema = _schema(op)
@@ -208,10 +204,10 @@ def call(op: Op, request: Request, shapes: dict[str, Any], run: Run) -> Outcome:
             outputs[param.name] = [place(f"{param.name}[{i}]", *x) for i, x in enumerate(spec)]
         else:
             outputs[param.name] = own = place(param.name, *spec)
-            over = arguments.get(param.reuses) if run.in_place else None
+            over = arguments.get(param.reuses) if run.in_place and param.reuses else None
             if over is not None and (over.shape, over.dtype) == (own.shape, own.dtype):
                 outputs[param.name] = over
-                writable.add(param.reuses)
+                writable.add(str(param.reuses))
 
     simulated = None
     if run.device == "cudasim" and request.code.paths:

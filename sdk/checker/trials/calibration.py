@@ -16,7 +16,7 @@ from oarlock.checker.sandbox.builds import Build
 from oarlock.checker.trials.trial import Crashed, Subject, Trial
 
 _LINES = 100_000
-_NO_ANSWER = (Unfit, Crashed, oracle.Rejected, oracle.Malformed, oracle.TooSlow)
+_NO_ANSWER = (Unfit, Crashed, oracle.Rejected, oracle.TooSlow)
 
 
 def calibrate(subject: Subject, sweep: Sweep, plain: Build) -> None:
@@ -89,7 +89,7 @@ def _peak_bytes(subject: Subject, arguments: Arguments) -> float:
             _ask(subject, arguments)
         except oracle.TooSlow:
             return float("inf")
-        except (oracle.Rejected, oracle.Malformed) as error:
+        except oracle.Rejected as error:
             if isinstance(error.__cause__, MemoryError):
                 return float("inf")
         return tracemalloc.get_traced_memory()[1] - before

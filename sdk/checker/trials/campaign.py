@@ -162,15 +162,14 @@ class Campaign:
             self._lines += lines
             self.findings.note(f"{self.findings.op}'s reference is too slow for the larger inputs")
             return
-        except (oracle.Rejected, oracle.Malformed) as error:
+        except oracle.Rejected as error:
             shown = "; ".join(messages.inputs(make_arguments(self.subject.space, plan)))
             self.findings.reject(str(error), shown)
             return
         except Crashed as crash:
+            failed = Result("failed", *crash.args)
             for variant in self._live(0):
-                self._fail(
-                    plan, Invocation(0, Run(variant.label)), Result("failed", *crash.args), None
-                )
+                self._fail(plan, Invocation(0, Run(variant.label)), failed, None)
             return
         if _is_very_long(trial) and not self._allows_long_inputs:
             return
@@ -239,13 +238,12 @@ class Campaign:
             results = trial.attempt(build, calls)
             for call, result in zip(calls, results, strict=False):
                 if result.kind == "hang" and _is_very_long(trial):
-                    self._allows_long_inputs = (
-                        False  # The kernel may be quadratic where numpy is not.
-                    )
+                    # The kernel may be quadratic where numpy is not.
+                    self._allows_long_inputs = False
                     return []
                 if result.status != "failed":
                     done.append((call, result))
-                elif (call.level, call.run.variant) not in self.evidence:
+                else:
                     self._fail(trial.plan, call, result, build.sanitizer)
             rest = calls[len(results) :]
             calls = [call for call in rest if (call.level, call.run.variant) not in self.evidence]
@@ -278,12 +276,8 @@ class Campaign:
         for target in self.builds.sanitizer_targets:
             if not chosen or not self._goes_on(True):
                 return
-            build = self.builds.sanitized(name, target)
-            self._allow(time.monotonic(), 0.15)
             try:
-                if isinstance(build, str):
-                    raise ChildError(build)
-                self._try_again(chosen, build, styles)
+                self._try_again(chosen, self.builds.sanitized(name, target), styles)
                 self.findings.sanitizers.add(SANITIZERS[name].title)
             except ChildError as reason:
                 self.findings.note(f"{SANITIZERS[name].title} did not run: {reason}")
@@ -292,6 +286,7 @@ class Campaign:
                 return
 
     def _try_again(self, chosen: list[Accepted], build: Build, styles: Styles) -> None:
+        self._allow(time.monotonic(), 0.15)
         for i, accepted in enumerate(chosen):
             if self._goes_on(accepted.essential or i < 3):
                 with contextlib.suppress(Unfit, Crashed, oracle.Rejected, oracle.TooSlow):

@@ -75,10 +75,7 @@ class Triage:
     def _build(self, sanitizer: str | None, call: Invocation) -> Build:
         if sanitizer is None:
             return self.builds.plain
-        build = self.builds.sanitized(sanitizer, call.run.variant.partition("@")[2])
-        if isinstance(build, str):
-            raise ChildError(build)
-        return build
+        return self.builds.sanitized(sanitizer, call.run.variant.partition("@")[2])
 
     def _in_new_process(self, evidence: Evidence, seconds: float) -> Result | None:
         plan, call, sanitizer, *_ = evidence
@@ -101,7 +98,7 @@ class Triage:
             trial = Trial(self.subject, plan, self.builds.plain)
         except Crashed as crash:
             return Result("failed", *crash.args)
-        except (Unfit, oracle.Rejected, oracle.Malformed, oracle.TooSlow):
+        except (Unfit, oracle.Rejected, oracle.TooSlow):
             return None
         [result] = trial.attempt(self._build(sanitizer, call), [call], seconds)
         return result if result.status == "failed" else None

@@ -157,7 +157,7 @@ class Trial:
 
     def _output_elements(self, level: Level) -> int:
         if any(param.dims is None for param in level.schema.outputs):
-            outcome = self._plain.child.infer(self._plain.code, level.name, self.arguments)
+            outcome = self._plain.infer(level.name, self.arguments)
             if outcome.kind == "refused":
                 raise Unfit(outcome.message)
             if outcome.kind != "returned":
@@ -187,7 +187,7 @@ class Trial:
             return [Result("skipped")] * len(calls)
         name = self.subject.levels[calls[0].level].name
         seconds *= _SANITIZER_SLOWDOWN if build.sanitizer else 1
-        outcomes = build.child.run(build.code, name, arguments, [c.run for c in calls], seconds)
+        outcomes = build.run(name, arguments, [c.run for c in calls], seconds)
         return [self._judge(build, *pair) for pair in zip(calls, outcomes, strict=False)]
 
     def _judge(self, build: Build, call: Invocation, outcome: Outcome) -> Result:
@@ -222,7 +222,7 @@ class Trial:
         if call.level:
             try:
                 judge = Judge(level.schema, level.reference, self._arguments_of(call.after) or {})
-            except (oracle.Rejected, oracle.Malformed):
+            except oracle.Rejected:
                 return Result("inconclusive")
         status, mismatch = judge.verdict(results)
         if mismatch is None:
@@ -249,8 +249,12 @@ class Trial:
             return None
 
         def kernel(arguments: Arguments) -> Outcome:
-            child, code, _ = self._plain
-            return child.run(code, level.name, arguments, [Run(run.variant)])[0]
+            outcome = self._plain.run(level.name, arguments, [Run(run.variant)])[0]
+            if outcome.kind != "refused":
+                return outcome
+            # The variant's condition fails, so a graph would run another one of that target.
+            target = run.variant.partition("@")[2]
+            return self._plain.run(level.name, arguments, [Run(f"@{target}")])[0]
 
         for trait in level.schema.traits:
             if message := declarations.disprove_trait(trait, kernel, self.judge, *given):
@@ -263,8 +267,7 @@ class Trial:
     def _results(self, level: int, arguments: Arguments | None, variant: str) -> Arguments | None:
         if arguments is None:
             return None
-        child, code, _ = self._plain
-        [outcome] = child.run(code, self.subject.levels[level].name, arguments, [Run(variant)])
+        [outcome] = self._plain.run(self.subject.levels[level].name, arguments, [Run(variant)])
         return outcome.results if outcome.kind == "returned" else None
 
     def _derive_arguments(
@@ -331,9 +334,8 @@ class Trial:
             return Result("skipped")
         found = self._differences[call.level].verdict(gradients, coarsest, rerun)
         if isinstance(found, Disagreement):
-            return Result(
-                "failed", "gradient", messages.disagreement(found, gradients[found.label])
-            )
+            message = messages.disagreement(found, gradients[found.label])
+            return Result("failed", "gradient", message)
         return Result(found)
 
     def _exactly(self, after: tuple[str, ...], arguments: Arguments) -> Tensors | None:
@@ -350,17 +352,15 @@ class Trial:
                 narrow = transform(arguments, lambda label, x: x.astype(own[label].dtype))
                 results = self._results(len(after) - 1, narrow, after[-1])
             return results and flatten(results)
-        with contextlib.suppress(oracle.Rejected, oracle.Malformed):
+        with contextlib.suppress(oracle.Rejected):
             return oracle.ask(level.schema, level.reference, arguments).tensors
         return None
 
     def depends_on_poison(self, build: Build, call: Invocation) -> str | None:
         """A sentence, if the results depend on what was in memory before the call."""
         name, arguments = self.subject.levels[call.level].name, self._arguments_of(call.after)
-        runs = [
-            replace(call.run, poison=poison) for poison in (0xFF, 0x7B, 0x3F, call.run.poison, 0xFF)
-        ]
-        outcomes = build.child.run(build.code, name, arguments or {}, runs)
+        runs = [replace(call.run, poison=x) for x in (0xFF, 0x7B, 0x3F, call.run.poison, 0xFF)]
+        outcomes = build.run(name, arguments or {}, runs)
         if len(outcomes) < len(runs) or any(outcome.kind != "returned" for outcome in outcomes):
             return None
         *poisoned, again = (flatten(outcome.results) for outcome in outcomes)

@@ -17,8 +17,7 @@ from typing import Any, Self
 from oarlock.checker.arrays import Arguments, flatten
 from oarlock.checker.judging import oracle
 from oarlock.checker.references import Function
-from oarlock.checker.sandbox.builds import plain_code
-from oarlock.checker.sandbox.child import Child
+from oarlock.checker.sandbox.builds import Build, plain_code, start_child
 from oarlock.checker.sandbox.worker import Outcome, Run
 from oarlock.op_registry import introspection
 from oarlock.op_registry.op import Op
@@ -74,7 +73,7 @@ class Runner:
         library = introspection.library_of(op)
         self._op, self._budget, self._varying = op, budget, varying
         self._card = introspection.card_of(op)
-        self._code = plain_code(library, "cpu" if self._card is None else "cuda")
+        code = plain_code(library, "cpu" if self._card is None else "cuda")
         self.started = self.now()
         """When the builds were done."""
         self.notes: list[str] = []
@@ -86,10 +85,9 @@ class Runner:
         self._limit_is_measured = self._child_has_inputs = False
         self._inputs: list[Arguments] = []
         self._verdicts: list[Verdicts] = []
-        is_native = self._code.paths or self._code.built
-        self._child = Child(environment=_STEADY_HEAP) if is_native else Child(inherit=library)
+        self._build = Build(start_child(library, _STEADY_HEAP), code)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._child)
+            stack.push(self)
             self._add_first_input(arguments)
             if reference is None and self._verdicts:
                 self.notes.append("there is no reference, so results are compared with default's")
@@ -142,7 +140,7 @@ class Runner:
             self.reference = None
             self.notes.append("the reference is too slow at this size, so default replaced it")
             self._add_first_input(arguments)
-        except (oracle.Rejected, oracle.Malformed) as error:
+        except oracle.Rejected as error:
             if self.reference:
                 raise ValueError(
                     f"{self._op.__name__}: its reference fails on these arguments: {error}"
@@ -158,7 +156,7 @@ class Runner:
         for careful in (None, accepts):
             sibling = inputs.sibling(self._op, arguments, careful)
             if sibling and accepts(sibling):
-                with contextlib.suppress(oracle.Rejected, oracle.Malformed, oracle.TooSlow):
+                with contextlib.suppress(oracle.Rejected, oracle.TooSlow):
                     self._add_input(sibling)
                 return
 
@@ -171,12 +169,12 @@ class Runner:
 
     def _run_default(self, arguments: Arguments) -> Outcome:
         name, run = self._op.__name__, Run("default" if self._card is None else "default@cuda")
-        [outcome] = self._child.run(self._code, name, arguments, [run], self._limit)
+        [outcome] = self._build.run(name, arguments, [run], self._limit)
         self._child_has_inputs &= outcome.kind == "returned"
         return outcome
 
     def _verify(self, index: int, run: Run) -> None:
-        self._send_inputs()
+        self._send_inputs()  # Off the clock.
         start = self.now()
         seconds = _CLOCK_FACTOR * self._limit
         task = functools.partial(timing_worker.verify, index, run, self._limit, seconds)
@@ -190,18 +188,16 @@ class Runner:
     def _send_inputs(self) -> None:
         if not self._child_has_inputs:
             task = functools.partial(timing_worker.load_inputs, self._inputs, self._card)
-            self._child_has_inputs = self._ask(task, 60).kind == "returned"
-
-    def _ask(self, task: Callable[[Op], Outcome], seconds: float) -> Outcome:
-        return self._child.apply(self._code, self._op.__name__, task, seconds)
+            outcome = self._build.apply(self._op.__name__, task, 60)
+            self._child_has_inputs = outcome.kind == "returned"
 
     def _apply(self, task: Callable[[Op], Outcome], seconds: float) -> dict[str, Any]:
         self._send_inputs()
-        outcome = self._ask(task, seconds)
+        outcome = self._build.apply(self._op.__name__, task, seconds)
         if outcome.kind == "returned":
             return outcome.results
         # Whatever a failed kernel did to the process must not be blamed on the next one.
-        self._child.restart()
+        self._build.child.restart()
         self._child_has_inputs = False
         stopped = f"it was stopped, with a limit of {self._limit:.2g} s of CPU time for a call"
         message = stopped if outcome.kind == "hang" else outcome.message
@@ -211,7 +207,7 @@ class Runner:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._child.close()
+        self._build.child.close()
 
 
 def _share_of_a_core(seconds: float) -> float:

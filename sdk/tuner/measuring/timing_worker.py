@@ -104,27 +104,23 @@ def _as_node(op: Op, varying: frozenset[str]) -> Callable[..., object]:
     return lambda **arguments: introspection.run(op, arguments, outputs, services=keeper)
 
 
+def _each(function: Callable[[Any], Any], value: Any) -> Any:
+    """The function of a tensor, or of each in a list. An absent one stays None."""
+    if isinstance(value, list):
+        return [_each(function, item) for item in value]
+    return None if value is None else function(value)
+
+
 def _upload(names: Iterable[str], card: int) -> Arguments:
     """Copies of these tensors of the first input."""
-
-    def upload(value: Any) -> Any:
-        if isinstance(value, list):
-            return [upload(item) for item in value]
-        return None if value is None else cuda.to_device(value, card)
-
-    return {name: upload(_inputs[0][name]) for name in names}
+    return {name: _each(lambda x: cuda.to_device(x, card), _inputs[0][name]) for name in names}
 
 
 def _outputs_on(card: int, op: Op) -> Any:
     """An `out=` for the first input."""
-
-    def allocate(spec: Any) -> Any:
-        if isinstance(spec, list):
-            return [allocate(item) for item in spec]
-        return None if spec is None else cuda.empty(spec[0], spec[1], card)
-
     specs = introspection.infer(op, _inputs[0])
-    outputs = [allocate(specs[x.name]) for x in introspection.schema_of(op).outputs if not x.saved]
+    wanted = [specs[x.name] for x in introspection.schema_of(op).outputs if not x.saved]
+    outputs = _each(lambda spec: cuda.empty(spec[0], spec[1], card), wanted)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 

@@ -9,9 +9,9 @@ import random
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
 
 from oarlock.tuner.candidates import Candidate
+from oarlock.tuner.measuring.runner import Runner
 from oarlock.tuner.measuring.verdicts import Failed
 from oarlock.tuner.result import TIE, Trial
 
@@ -22,16 +22,6 @@ _BEYOND_LUCK = 1.3
 _MANY = 10
 
 
-class RunnerProtocol(Protocol):
-    """See `runner.Runner`. Tests of the statistics replace it with a simulated machine."""
-
-    def now(self) -> float: ...
-    def is_busy(self, threads: int) -> bool: ...
-    def verify(self, candidate: Candidate) -> None: ...
-    def vet(self, candidate: Candidate) -> None: ...
-    def sample(self, candidate: Candidate, hopeless: float = ...) -> float: ...
-
-
 def typical(samples: Sequence[float]) -> float:
     """The lower quartile. Noise only adds time, and the very fastest sample is partly luck."""
     return sorted(samples)[len(samples) // 4]
@@ -40,7 +30,7 @@ def typical(samples: Sequence[float]) -> float:
 class SampleLog:
     """A candidate that fails once is never tried again."""
 
-    def __init__(self, runner: RunnerProtocol) -> None:
+    def __init__(self, runner: Runner) -> None:
         self.samples: dict[Candidate, list[float]] = {}
         """Of every candidate that was tried, in that order."""
         self.failures: dict[Candidate, Failed] = {}

@@ -16,8 +16,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from oarlock.tuner.candidates import Candidate
+from oarlock.tuner.measuring.runner import Runner
 from oarlock.tuner.search.cost_model import CostModel
-from oarlock.tuner.search.samples import Round, RunnerProtocol, SampleLog, typical
+from oarlock.tuner.search.samples import Round, SampleLog, typical
 
 SMALL_SPACE = 32
 """Screening gets more of the budget for up to this many candidates, so as to reach them all."""
@@ -79,7 +80,7 @@ class Search:
 
     def __init__(
         self,
-        runner: RunnerProtocol,
+        runner: Runner,
         candidates: Sequence[Candidate],
         seconds: float,
         incumbent: Candidate | None = None,

@@ -15,9 +15,10 @@ import pytest
 import oarlock as ol
 from oarlock.builder import make_recipe, prebuilt
 from oarlock.checker.sandbox import builds, worker
-from oarlock.checker.sandbox.child import Child
-from oarlock.checker.sandbox.worker import Code, Run
-from oarlock.checker.shards import conclude, run_shards, split
+from oarlock.checker.sandbox.builds import Builds
+from oarlock.checker.sandbox.worker import Run
+from oarlock.checker.shards import Shard, conclude, run_shards
+from oarlock.checker.trials.campaign import Effort
 
 QUICK = {"budget": 0.5, "sanitizers": False}
 UNARY = "(x: f32[n]) -> (y: f32[n])"
@@ -188,9 +189,9 @@ def test_an_op_written_in_python_is_checked_in_a_child(function, kind, status_of
 def test_a_deadlock_is_a_hang(monkeypatch):
     monkeypatch.setattr(worker, "_CLOCK_FACTOR", 1)
     op = ol.define(f"sleeps{UNARY}", lambda x: time.sleep(60))
-    with Child(inherit=op._library) as child:
+    with Builds(op._library, sanitizers=False) as builds:
         arguments = {"x": np.ones(1, np.float32)}
-        [outcome] = child.run(Code("python"), "sleeps", arguments, [Run("default")], seconds=0.2)
+        [outcome] = builds.plain.run("sleeps", arguments, [Run("default")], seconds=0.2)
     assert outcome.kind == "hang"
 
 
@@ -239,10 +240,11 @@ def test_a_second_derivative_is_checked_without_float64(factor, passes, corpus):
     )
 
 
-def test_shards_survive_pickling_and_add_up_to_the_whole(corpus):
+def test_shares_of_a_check_add_up_to_the_whole(corpus):
     library = ol.load(corpus.right("midpoint"))
-    shards = split(library, sanitizers=False, shares=3)
-    findings = [next(run_shards([pickle.loads(pickle.dumps(part))])) for part in shards]
+    efforts = [Effort(share=(i, 3), sanitizers=False) for i in range(3)]
+    shards = [Shard(library.midpoint, None, effort) for effort in efforts]
+    findings = [next(run_shards([shard])) for shard in shards]
     merged = conclude(shards, pickle.loads(pickle.dumps(findings)))
     assert merged == ol.check(library, sanitizers=False)
 
