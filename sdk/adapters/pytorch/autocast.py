@@ -7,19 +7,20 @@ Any other runs in float32 if the op can, and else in autocast's dtype.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from oarlock.adapters.gradients import gradient_of
 from oarlock.adapters.marshalling import pinned_variant
 from oarlock.adapters.pytorch.kernels import DTYPES, SCHEMA_NAMES
+from oarlock.adapters.shapes import Values
 from oarlock.op_registry import introspection
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Param
 
-DEVICES = ("cpu", "cuda")
+_DEVICES = ("cpu", "cuda")
+_NARROW = (torch.float16, torch.bfloat16)
 # Autocast itself leaves every other dtype alone, float64 too.
 _CASTABLE = {"f16", "bf16", "f32"}
 
@@ -33,12 +34,15 @@ class Autocast:
     def __init__(self, op: Op) -> None:
         self._op = op
         self._params = {param.name: param for param in introspection.schema_of(op).inputs}
-        self._plans: dict[tuple[Given, str, str, bool], dict[str, Any]] = {}
+        self._plans: dict[tuple[Given, str, str], dict[str, Any]] = {}
 
     def call(self, dispatch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls `dispatch` with the arguments cast."""
-        arguments = dict(zip(self._params, args, strict=False)) | kwargs
-        if not (plan := self._plan(arguments)):
+        """Calls `dispatch` with the arguments cast, if autocast is on for their device."""
+        given, device = self._survey(dict(zip(self._params, args, strict=False)) | kwargs)
+        if device not in _DEVICES or not torch.is_autocast_enabled(device):
+            return dispatch(*args, **kwargs)
+        plan = self._plan(given, device, SCHEMA_NAMES.get(torch.get_autocast_dtype(device), "f32"))
+        if not plan:
             return dispatch(*args, **kwargs)
         copies: dict[tuple[int, Any], Any] = {}  # A tensor that is passed twice stays one tensor.
         changed = []
@@ -62,9 +66,25 @@ class Autocast:
             tensor.copy_(copy)
         return returned
 
-    def _plan(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """The `torch.dtype` for each parameter that needs a cast."""
-        given, device, requires_grad = [], "cpu", False
+    def widen(self, arguments: Values) -> Values:
+        """A gradient op's arguments, in float32 where it has no kernel for their 16-bit dtype.
+
+        The forward call can't choose for it: under `vmap` or reentrant checkpointing, it doesn't
+        know that a backward pass will follow. Autograd narrows the results again.
+        """
+        if not any(map(_is_narrow, arguments.values())):
+            return arguments
+        widened = dict(arguments)
+        for name, dtype in self._plan(*self._survey(arguments), "f32").items():
+            if isinstance(value := arguments[name], list):
+                widened[name] = [item.to(dtype) for item in value]
+            else:
+                widened[name] = value.to(dtype) if isinstance(value, torch.Tensor) else dtype
+        return widened
+
+    def _survey(self, arguments: Values) -> tuple[Given, str]:
+        """The arguments' dtypes, and their type of device."""
+        given, device = [], "cpu"
         for name, param in self._params.items():
             value = arguments.get(name)
             if param.kind == "dtype":
@@ -77,16 +97,15 @@ class Autocast:
                     if isinstance(item, torch.Tensor):
                         given.append((name, SCHEMA_NAMES.get(item.dtype)))
                         device = device if item.is_cpu else item.device.type
-                        requires_grad |= item.requires_grad
-        if device not in DEVICES or not torch.is_autocast_enabled(device):
-            return {}
-        low = SCHEMA_NAMES.get(torch.get_autocast_dtype(device), "f32")
-        key = tuple(given), device, low, requires_grad and torch.is_grad_enabled()
-        if key not in self._plans:
-            self._plans[key] = self._choose(*key)
-        return self._plans[key]
+        return tuple(given), device
 
-    def _choose(self, given: Given, device: str, low: str, records: bool) -> dict[str, Any]:
+    def _plan(self, given: Given, device: str, low: str) -> dict[str, Any]:
+        """The `torch.dtype` for each parameter that needs a cast."""
+        if (plan := self._plans.get(key := (given, device, low))) is None:
+            plan = self._plans[key] = self._choose(*key)
+        return plan
+
+    def _choose(self, given: Given, device: str, low: str) -> dict[str, Any]:
         """Empty if no cast helps, so that the op's own error names the user's dtypes."""
         variables: dict[str, list[tuple[Param, str | None]]] = {}
         fixed = {}
@@ -99,8 +118,6 @@ class Autocast:
         choices = itertools.product(*(_candidates(uses, low) for uses in variables.values()))
         bindings = [dict(zip(variables, choice, strict=True)) for choice in choices]
         bindings = _with_kernels(self._op, device, bindings)
-        if records and (grad := gradient_of(self._op)):
-            bindings = _with_kernels(grad, device, bindings) or bindings
         if not bindings:
             return {}
         chosen = fixed | {p.name: bindings[0][v] for v, uses in variables.items() for p, _ in uses}
@@ -111,13 +128,19 @@ class Autocast:
         }
 
 
+def _is_narrow(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_narrow, value))
+    return getattr(value, "dtype", value) in _NARROW
+
+
 def _candidates(uses: Sequence[tuple[Param, str | None]], low: str) -> list[str | None]:
     """The dtypes that these arguments may all be given, best first."""
     present = {dtype for _, dtype in uses}
     as_it_is = [*present] if len(present) == 1 else []
     if not present <= _CASTABLE:
         return as_it_is
-    if asked := [dtype for param, dtype in uses if param.kind == "dtype"]:
+    if asked := [dtype for param, dtype in uses if _is_asked_for(param)]:
         candidates = asked[:1]
     else:
         candidates = [*as_it_is, "f32", low]
@@ -127,6 +150,11 @@ def _candidates(uses: Sequence[tuple[Param, str | None]], low: str) -> list[str 
         lossless = [*changed, "f32"] if len(changed) == 1 else ["f32"]
         return [dtype for dtype in lossless if not asked or dtype in candidates]
     return candidates
+
+
+def _is_asked_for(param: Param) -> bool:
+    """Whether it is a dtype that the user gave. Those that OL_GRAD adds follow the tensors."""
+    return param.kind == "dtype" and not (param.source and param.source[0] == "dtype")
 
 
 def _with_kernels(

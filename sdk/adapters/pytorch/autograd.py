@@ -188,7 +188,7 @@ class OarlockOp(torch.autograd.Function):  # type: ignore[misc]
             arguments = gradient.arguments(refill(kept, Slot, ctx.saved_tensors), upstream)
             for name in backward.dtypes:
                 arguments[name] = DTYPES.get(arguments[name], arguments[name])
-            wanted = gradient.wanted(needed)
+            arguments, wanted = backward.autocast.widen(arguments), gradient.wanted(needed)
             request = Request(backward.op, backward.schema, arguments, wanted, levels)
             # The engine sums the gradient of an input that wasn't batched.
             found = gradient.spread(backward.call(request), names, needed)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from oarlock.adapters.pytorch import tracer
-from oarlock.adapters.pytorch.autocast import Autocast
 from oarlock.adapters.pytorch.overloads import Overloads
 from oarlock.op_registry.op import Op
 
@@ -18,15 +17,16 @@ _OpOverload: Any = type(torch.ops.aten.clone.default)
 class Operator(_OpOverload):  # type: ignore[misc]
     """An entry of `torch.ops` that follows autocast and TorchScript's tracer, and can be pickled.
 
-    Casting here leaves the dispatcher's autocast keys free: `torch.library.register_autocast`
-    fails on an operator that has a kernel for them.
+    A wrapper won't do, since `torch.library.opcheck` and the like take only PyTorch's own class.
+    Casting here leaves the dispatcher's autocast keys free: in PyTorch 2.9,
+    `torch.library.register_autocast` fails on an operator that has a kernel for them.
     """
 
     @classmethod
     def adopt(cls, overloads: Overloads, to_torch: Callable[[Op], Any]) -> None:
         """Changes the class of the very object in `torch.ops`, which is what graphs call."""
         self = overloads.default
-        self._oarlock_schema, self._oarlock_autocast = overloads.schema, Autocast(overloads.op)
+        self._oarlock_schema, self._oarlock_autocast = overloads.schema, overloads.autocast
         self._oarlock_recipe = to_torch, (overloads.op,)
         self.__class__ = cls
 
@@ -37,7 +37,7 @@ class Operator(_OpOverload):  # type: ignore[misc]
         dispatch = self.op
         if torch.jit.is_tracing():
             dispatch = tracer.following_sizes(dispatch, self.name(), self._oarlock_schema)
-        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled():  # The second is CUDA's.
             return self._oarlock_autocast.call(dispatch, *args, **kwargs)
         return dispatch(*args, **kwargs)
 

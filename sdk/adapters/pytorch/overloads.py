@@ -14,6 +14,7 @@ import torch
 from oarlock.adapters import marshalling, shapes
 from oarlock.adapters.gradients import Gradient
 from oarlock.adapters.pytorch import signatures
+from oarlock.adapters.pytorch.autocast import Autocast
 from oarlock.adapters.pytorch.kernels import Request
 from oarlock.adapters.shapes import Values
 from oarlock.op_registry.introspection import schema_of
@@ -28,6 +29,7 @@ class Overloads:
     def __init__(self, op: Op, name: str, backward: Overloads | None) -> None:
         schema = schema_of(op)
         self.op, self.schema, self.gradient, self.backward = op, schema, Gradient(op), backward
+        self.autocast = Autocast(op)
         self.mutated = {param.name for param in schema.inputs if param.mut}
         if self.mutated and any(output.is_list for output in schema.outputs):
             raise TypeError(

@@ -25,6 +25,18 @@ OL_OP(generic, "(x: T[..., n], w: T[n]) -> (y: T[..., n])", scale<float>, scale<
       scale<ol::bf16>, scale<ol::f16>);
 OL_GRAD(generic, "(x, w, grad_y) -> (grad_x, grad_w)", scale_grad);
 
+// Its gradient sees T only as a dtype to give.
+template <class T>
+void total(ol::In<T> x, ol::Out<float> y) {
+  y[0] = 0;
+  for (int64_t i = 0; i < x.size(); ++i) y[0] += float(x[i]);
+}
+void total_grad(ol::In<float> grad_y, ol::Shape, ol::Out<float> grad_x) {
+  for (int64_t i = 0; i < grad_x.size(); ++i) grad_x[i] = grad_y[0];
+}
+OL_OP(total, "(x: T[n]) -> (y: f32[])", total<float>, total<ol::bf16>);
+OL_GRAD(total, "(grad_y, shape(x)) -> (grad_x)", total_grad);
+
 OL_OP(narrow, "(x: T[..., n], w: T[n]) -> (y: T[..., n])", scale<ol::bf16>, scale<ol::f16>);
 
 template <class T>

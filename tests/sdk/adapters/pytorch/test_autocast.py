@@ -68,13 +68,41 @@ def test_the_dtype_that_an_op_runs_in(mixed, name, given, expected):
             assert op(*ones(*given)).dtype == expected
 
 
-def test_a_dtype_without_a_gradient_kernel_is_avoided_in_training(mixed):
-    x, w = ones(BF16, BF16, requires_grad=True)
+def checkpointed(function):
+    return lambda *args: torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=True)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda f: f, compiled, torch.vmap, checkpointed],
+    ids=["eager", "compiled", "vmap", "checkpointed"],
+)
+def test_a_gradient_without_a_16_bit_kernel_runs_in_float32(mixed, wrap):
+    x = torch.tensor([[1, 2]], dtype=BF16, requires_grad=True)
     with torch.autocast("cpu", BF16):
-        y = mixed.generic(x, w * 3)
-        by_func = torch.func.grad(lambda x: mixed.generic(x, w * 3).sum())(x)
+        y = wrap(lambda x: mixed.generic(x, x.flatten() * 3))(x)
     y.sum().backward()
-    assert x.grad.tolist() == by_func.tolist() == [3, 3]
+    assert y.dtype == x.grad.dtype == BF16
+    assert x.grad.tolist() == [[6, 12]]
+
+
+def test_such_a_gradient_under_func_grad_and_with_a_dtype_to_give(mixed):
+    [x] = ones(BF16)
+    with torch.autocast("cpu", BF16):
+        by_func = torch.func.grad(lambda x: torch.vmap(mixed.generic)(x, x).sum())(x[None])
+        through_f32 = torch.func.grad(lambda x: mixed.total(x))(x)
+    torch.testing.assert_close([by_func, through_f32], [2 * x[None], x])
+
+
+def test_a_graph_that_was_made_in_float32_follows_autocast(mixed):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return mixed.fixed(super().forward(x), self.bias)
+
+    model, x = Model(2, 2), torch.ones(2)
+    graphs = torch.export.export(model, (x,)).module(), torch.fx.symbolic_trace(model)
+    with torch.autocast("cpu", BF16):
+        torch.testing.assert_close([graph(x) for graph in graphs], [model(x)] * 2)
 
 
 def test_nothing_is_cast_outside_autocast_or_from_float64(mixed):
