@@ -64,11 +64,14 @@ class Guest {
 void forward(int function, const oarlock_context* context, void* const* arguments);
 
 // The ABI gives a function no state, so each needs an address of its own.
+template <int I>
+void thunk(const oarlock_context* context, void* const* arguments) {
+  forward(I, context, arguments);
+}
+
 template <int... I>
 constexpr std::array<oarlock_invoke, sizeof...(I)> thunks(std::integer_sequence<int, I...>) {
-  return {[](const oarlock_context* context, void* const* arguments) {
-    forward(I, context, arguments);
-  }...};
+  return {thunk<I>...};
 }
 
 // The guest's records, in this machine's layout.
