@@ -23,6 +23,7 @@ test: $(VENV)/.oarlock $(VENV)/.extra-test  ## The tests that every change must 
 test-peers: $(VENV)/.oarlock $(VENV)/.extra-test peers  ## With the peers, what `make test` skipped
 	$(BIN)/pytest -n auto --dist worksteal --last-skipped
 
+test-all: $(if $(shell command -v bochs),build/bochs/vmlinuz)
 test-all: $(VENV)/.oarlock $(VENV)/.extra-test  ## All the tests, the exhaustive ones too
 	$(BIN)/pytest -n auto --dist worksteal -m ''
 
@@ -53,6 +54,15 @@ format: $(VENV)/.extra-lint
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info op_registry/*.so runtime/*.so
+
+# The kernel that the tests of AVX-512 boot under Bochs. Debian's package is only unpacked.
+build/bochs/vmlinuz:
+	rm -rf $(@D) && mkdir -p $(@D)
+	cd $(@D) && apt-get download -qq $$(apt-cache depends linux-image-cloud-amd64 \
+		| awk '/Depends: linux-image/ { print $$2 }')
+	dpkg-deb --fsys-tarfile $(@D)/*.deb | tar -x -C $(@D) ./boot
+	mv $(@D)/boot/vmlinuz-* $@
+	rm -r $(@D)/boot $(@D)/*.deb
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,5 +1,7 @@
 """What every test shares: a cache of its own, and Hypothesis settings that are seeded and quick."""
 
+import contextlib
+import functools
 import os
 import shutil
 import tempfile
@@ -76,6 +78,17 @@ def pytest_runtest_setup(item):
 def repo():
     """The root of the checkout."""
     return Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def bochs():
+    """`bochs(target)` gives the words that run a program on an emulated CPU with that target."""
+    import bochs_machine
+
+    if problem := bochs_machine.missing():
+        pytest.skip(problem)
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda target: stack.enter_context(bochs_machine.boot(target)))
 
 
 @pytest.fixture

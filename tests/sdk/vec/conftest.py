@@ -3,7 +3,7 @@
 import platform
 import shutil
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,11 +29,15 @@ class Target:
 
     @property
     def is_fused(self):
-        is_arm = self.emulator or platform.machine() == "aarch64"
+        is_arm = self.emulator == QEMU or platform.machine() == "aarch64"
         return bool(is_arm or CPU_FLAGS.keys() & self.command)
 
+    @property
+    def is_under_bochs(self):
+        return bool(self.emulator) and self.emulator != QEMU
+
     def compile(self, source, output, *flags):
-        cross = ["aarch64-linux-gnu-g++"] if self.emulator else []
+        cross = ["aarch64-linux-gnu-g++"] if self.emulator == QEMU else []
         for tool in [self.command[0], *cross]:
             if not shutil.which(tool):
                 pytest.skip(f"{tool} is not installed")
@@ -50,7 +54,7 @@ class Target:
             pytest.skip(f"{self.emulator[0]} is not installed")
         present = set(Path("/proc/cpuinfo").read_text().split())
         for march in CPU_FLAGS.keys() & self.command:
-            if CPU_FLAGS[march] - present:
+            if CPU_FLAGS[march] - present and not self.emulator:
                 pytest.skip(f"this CPU can't run {march}")
         return [*self.emulator, self.compile(HERE / f"{name}.cc", folder / name)]
 
@@ -74,9 +78,18 @@ def targets():
     return TARGETS
 
 
-@pytest.fixture(scope="session", params=TARGETS)
+UNDER_BOCHS = [
+    pytest.param(f"{compiler}-avx512 under Bochs", marks=pytest.mark.exhaustive)
+    for compiler in ("gcc", "clang")
+]
+
+
+@pytest.fixture(scope="session", params=[*TARGETS, *UNDER_BOCHS])
 def target(request):
-    return TARGETS[request.param]
+    if request.param in TARGETS:
+        return TARGETS[request.param]
+    emulator = request.getfixturevalue("bochs")("avx512vnni")
+    return replace(TARGETS[request.param.split()[0]], emulator=tuple(emulator))
 
 
 class Probe:

@@ -42,3 +42,11 @@ def test_the_instruction_is_used_where_there_is_one(
     target.compile(source, tmp_path / "dot.o", "-c")
     if target.emulator or "avx512_vnni" in Path("/proc/cpuinfo").read_text().split():
         assert_exact(target.program("dot", tmp_path))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_vnni_is_exact_under_bochs(targets, bochs, compiler, tmp_path):
+    plain = targets[f"{compiler}-avx512"]
+    target = replace(plain, command=(*plain.command, "-mavx512vnni"), emulator=bochs("avx512vnni"))
+    assert_exact(target.program("dot", tmp_path))

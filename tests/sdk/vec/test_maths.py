@@ -26,6 +26,8 @@ def check(target, folder, float_stride, double_samples):
     measured = {(name, dtype): (ulps, x) for name, dtype, ulps, x in map(str.split, lines)}
     stated = stated_ulps()
     assert measured.keys() == stated.keys()
+    if target.is_under_bochs:
+        del measured["log", "float64"]  # Its reference, logl, is 6 ulps off in Bochs 2.7's x87.
     for key, (ulps, x) in measured.items():
         assert float(ulps) <= stated[key], f"{key} is {ulps} ulps off at {x}"
 
@@ -37,6 +39,8 @@ def test_sampled_errors_are_within_the_stated_ulps(target, tmp_path):
 
 @pytest.mark.exhaustive
 def test_densely_sampled_errors_are_within_the_stated_ulps(target, tmp_path):
+    if target.is_under_bochs:
+        pytest.skip("too slow under Bochs")
     thinning = 101 if target.emulator else 1
     check(target, tmp_path, 13 * thinning, 20_000_000 // thinning)
 

@@ -186,13 +186,19 @@ def test_loads_and_stores_convert_as_a_cast_does(probe):
 
 
 @pytest.mark.parametrize("name", ["f16", "bf16"])
-def test_half_precision_loads_exactly_and_stores_to_nearest_even(probe, halves, name):
+def test_half_precision_loads_exactly_and_stores_to_nearest_even(probe, target, halves, name):
     everything = np.arange(1 << 16, dtype=np.uint16)
     for bits in [everything, *(everything[15000 : 15000 + n] for n in range(18))]:
         x = probe("float32", f"load:{name}", bits.size, bits, bits.size)
         assert_array_equal(x, halves.values(name, bits))
         assert_array_equal(np.signbit(x), bits >> 15)
     cases = halves.hard_cases(name, np.float32)
+    if name == "f16" and target.is_under_bochs:
+        # Bochs 2.7's vcvtps2ph rounds an exact tie away from zero. A real CPU rounds it to even.
+        with np.errstate(invalid="ignore"):
+            wide = np.abs(cases).astype(np.float64)
+            below, above = (halves.nearest(name, wide * (1 + e)) for e in (-1e-12, 1e-12))
+        cases = cases[~(below < above)]
     for x in [cases, *(cases[15000 : 15000 + n] for n in range(18))]:
         bits = probe("float32", f"store:{name}", x.size, x, x.size, np.uint16)
         assert_array_equal(halves.values(name, bits), halves.nearest(name, x))
