@@ -260,10 +260,10 @@ def assign(destination: Any, source: Any, rows: int, op: str) -> None:
         to.assign(source) if rows < 0 else to.first_rows(rows).assign(source.first_rows(rows))
 
 
-def keep_for_replays(card: int, stream: int, tensors: list[Any]) -> None:
-    """Keeps a captured call's tensors for the life of the graph, where their framework won't."""
-    if kept := [x for x in tensors if not _framework(x).knows_graphs]:
-        _native.cuda_keep_for_replays(card, stream, kept)
+def keep_for_replays(card: int, stream: int, tensor: Any) -> None:
+    """Keeps a captured call's tensor for the life of the graph, unless its framework does."""
+    if not _framework(tensor).knows_graphs:
+        _native.cuda_keep_for_replays(card, stream, tensor)
 
 
 def reshape(tensor: Any, shape: Shape) -> Any:

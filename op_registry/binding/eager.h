@@ -25,6 +25,8 @@ void invoke_staged(const Choice& choice, const Call& call, Services& services);
 class EagerCall {
  public:
   explicit EagerCall(const Handle& handle);
+  // With the first two steps taken.
+  EagerCall(const Handle& handle, const py::dict& kwargs, const py::tuple& args = {});
   ~EagerCall();
 
   void pass(PyObject* const* args, size_t count);
@@ -101,9 +103,12 @@ class EagerCall {
   void give_card_memory(Tensor& tensor, py::handle contents, py::handle model);
   void view_on_card(Tensor& output, const Tensor& input);
   void require_capturable() const;
+  [[noreturn]] void refuse_failed_capture() const;
+  void keep_for_replays(py::handle tensor) const;
+  void keep_host_inputs() const;
+  void finish_capture() const;
   void await_other_streams();
   void hand_back_to_other_streams();
-  void finish_capture();
   void write_back_on_card(const Destination& destination);
   py::object result_on_card(const Tensor& tensor, const Destination* directed);
 

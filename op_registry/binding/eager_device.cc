@@ -107,7 +107,9 @@ void EagerCall::move_to_card(int card, void* stream) {
                  name_of(card), ", but ", problem...);
   };
   call_.device = {DeviceKind::kCuda, card, stream};
-  is_captured_ = cuda::capture_of(call_.device) != cuda::Capture::kNone;
+  const cuda::Capture capture = cuda::capture_of(call_.device);
+  if (capture == cuda::Capture::kInvalidated) refuse_failed_capture();
+  is_captured_ = capture == cuda::Capture::kActive;
   call_.form = on_device(handle_.op, DeviceKind::kCuda);
   if (!call_.form) {
     refuse("the op has no CUDA kernel: move the tensors to the CPU, or give it one with OL_CUDA");
@@ -134,13 +136,13 @@ void EagerCall::follow_pin() {
 
 PyArrayObject* EagerCall::accept(Loan loan) {
   PyObject* array = hold(std::move(loan.array));
-  const bool is_on_stream = loan.stream == call_.device.stream;
-  if (!loan.card || (is_on_stream && !is_captured_)) return as_array(array);
-  // Whoever owns this memory may reuse it too soon, not knowing of the call's stream or its graph.
+  if (!loan.card) return as_array(array);
+  if (is_captured_) keep_for_replays(lender_of(array));
+  if (loan.stream == call_.device.stream) return as_array(array);
+  // Whoever owns this memory may reuse it too soon, not knowing of the call's stream.
   if (!strangers_) strangers_ = hold(py::list());
   py::reinterpret_borrow<py::list>(strangers_).append(py::handle(array).attr("base"));
-  if (!is_on_stream && loan.stream &&
-      !std::count(other_streams_.begin(), other_streams_.end(), *loan.stream)) {
+  if (loan.stream && !std::count(other_streams_.begin(), other_streams_.end(), *loan.stream)) {
     other_streams_.push_back(*loan.stream);
   }
   return as_array(array);
@@ -190,22 +192,30 @@ void EagerCall::require_capturable() const {
   }
 }
 
-void EagerCall::finish_capture() {
-  if (cuda::capture_of(call_.device) != cuda::Capture::kActive) {
-    call_.refuse(Fault::kKernel, "the capture of a CUDA graph has failed, in this call or before ",
-                 "it: captured code must not wait for the GPU, call cudaMalloc or use the default ",
-                 "stream");
-  }
-  py::list lenders;
-  for (const py::handle base : py::handle(strangers_)) lenders.append(base[py::int_(0)]);
-  // A captured copy from host memory reads it in every replay.
+void EagerCall::refuse_failed_capture() const {
+  call_.refuse(Fault::kKernel, "the capture of a CUDA graph has failed, in this call or before ",
+               "it: captured code must not wait for the GPU, call cudaMalloc or use the default ",
+               "stream");
+}
+
+// Each tensor is kept as it joins the call, since what a failed call has queued stays in the graph.
+void EagerCall::keep_for_replays(py::handle tensor) const {
+  foreign("keep_for_replays")(call_.device.id, reinterpret_cast<uintptr_t>(call_.device.stream),
+                              tensor);
+}
+
+// A captured copy from host memory reads it in every replay.
+void EagerCall::keep_host_inputs() const {
   for (size_t i = 0; i < call_.schema.input_count; ++i) {
     if (!call_.schema.params[i].host) continue;
-    for (const Tensor* input : call_.tensors(i))
-      lenders.append(py::handle(static_cast<PyObject*>(input->owner)));
+    for (const Tensor* input : call_.tensors(i)) {
+      keep_for_replays(static_cast<PyObject*>(input->owner));
+    }
   }
-  foreign("keep_for_replays")(call_.device.id, reinterpret_cast<uintptr_t>(call_.device.stream),
-                              lenders);
+}
+
+void EagerCall::finish_capture() const {
+  if (cuda::capture_of(call_.device) != cuda::Capture::kActive) refuse_failed_capture();
 }
 
 void EagerCall::await_other_streams() {
@@ -215,7 +225,7 @@ void EagerCall::await_other_streams() {
 }
 
 void EagerCall::hand_back_to_other_streams() {
-  if (!strangers_ || is_captured_) return;
+  if (!strangers_) return;
   auto done = std::make_unique<cuda::Event>(call_.device);
   for (void* stream : other_streams_) done->hold_back({DeviceKind::kCuda, call_.device.id, stream});
   helper("cuda", "keep_until")(py::cast(std::move(done)), py::handle(strangers_));

@@ -168,6 +168,7 @@ void EagerCall::write_back() {
 void EagerCall::run(const Choice& choice, Services& services) {
   if (on_card()) require_capturable();
   place_tensors();
+  if (is_captured_) keep_host_inputs();
   if (on_card()) await_other_streams();
   const bool is_staged = choice.device.kind == DeviceKind::kCuda && choice.kernel && !on_card();
 

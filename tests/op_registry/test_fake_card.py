@@ -83,6 +83,35 @@ def test_a_process_may_make_its_first_call_in_a_capture(machine):
     assert "1 passed" in machine("-m", "pytest", "-q", "-p", "no:cacheprovider", f"{test}[torch]")
 
 
+# The real PyTorch, which is told that its tensors are on the card when a batch is handed over.
+BATCHED_CAPTURE = """
+import runpy, sys, types, weakref
+import numpy as np, torch, oarlock as ol
+from oarlock.adapters.pytorch import kernels
+
+ops, fake = ol.load(sys.argv[1]), runpy.run_path(sys.argv[2])["TorchTensor"]
+kernels._device = lambda _: torch.device("cuda:0")
+torch.empty = lambda *shape, device, dtype: torch.zeros(*shape, dtype=dtype)
+torch.cuda.current_stream = lambda _: types.SimpleNamespace(cuda_stream=fake.stream)
+upload, upload_sizes = ol.to_torch(ops.upload), ol.to_torch(ops.upload_sizes)
+x, values = torch.zeros(2), np.float32([1, 2, 3])
+alive = weakref.ref(values)
+fake.put(values)
+with fake.capture() as graph:
+    ys = [torch.vmap(upload, (0, None))(x, torch.from_numpy(values))]
+    ys += [torch.vmap(lambda x: upload_sizes(x, sizes))(x) for sizes in ([4, 5], [6, 7])]
+del values
+assert alive() is not None and not any(y.any() for y in ys)
+graph.replay()
+assert [y.tolist() for y in ys] == [[[1, 2, 3]] * 2, [[4, 5]] * 2, [[6, 7]] * 2], ys
+"""
+
+
+def test_a_graph_keeps_the_host_inputs_of_a_call_under_vmap(machine):
+    pytest.importorskip("torch")
+    machine("-c", BATCHED_CAPTURE, HERE / "card/placed.cc", HERE / "card/fake_frameworks.py")
+
+
 def test_nothing_opens_the_driver_until_it_is_needed(machine, repo):
     code = f"""
 import numpy as np, oarlock as ol

@@ -132,8 +132,8 @@ def _run_batch(request: Request) -> Values:
     """One native loop over the items. Folding them into `...` would be wrong for many ops."""
     schema, outputs = request.schema, _allocate(request, _infer(request))
     device, params = _device(request), {param.name: param for param in schema.inputs}
-    buffers, changed = [], []
-    for name, tensor in request.tensors():
+    arguments, buffers, changed = _with_host_tensors(request), [], []
+    for name, tensor in leaves(arguments, torch.Tensor):
         if params[name].mut:  # A copy, since it may overlap an input.
             buffers.append(tensor.clone(memory_format=torch.contiguous_format))
             changed.append((tensor, buffers[-1]))
@@ -142,23 +142,29 @@ def _run_batch(request: Request) -> Values:
     buffers += [tensor for _, tensor in leaves(outputs, torch.Tensor)]
     if device.type not in ("cpu", "cuda"):
         raise TypeError(f"{request.op.__name__}: its tensors are on {device}, expected cpu or cuda")
-    arguments = _with_host_arrays(schema, each(request.describe, request.arguments, torch.Tensor))
-    on_card = device.type == "cuda"
+    place = None
+    if device.type == "cuda":
+        place = device.index, torch.cuda.current_stream(device).cuda_stream
+        # A captured copy from host memory reads it in every replay.
+        if (on_host := [x for x in buffers if x.is_cpu]) and _native.cuda_is_captured(*place):
+            _native.cuda_keep_for_replays(*place, on_host)
     _native.run_on_buffers(
         request.op._handle,
-        marshalling.encode(schema, arguments, request.wanted),
+        marshalling.encode(schema, each(request.describe, arguments, torch.Tensor), request.wanted),
         [(x.data_ptr(), SCHEMA_NAMES[x.dtype], x.shape, x.is_cpu) for x in buffers],
-        (device.index, torch.cuda.current_stream(device).cuda_stream) if on_card else None,
+        place,
     )
     for tensor, copy in changed:
         tensor.copy_(copy)
     return outputs
 
 
-def _with_host_arrays(schema: Schema, arguments: Values) -> Values:
+def _with_host_tensors(request: Request) -> Values:
+    """The arguments, with an unbatched tensor for each `host` input that has come as ints."""
+    arguments, unbatched = request.arguments, (None,) * request.levels
     return arguments | {
-        param.name: np.array(arguments[param.name], np.int64)
-        for param in schema.inputs
+        param.name: torch.tensor(arguments[param.name], dtype=torch.int64, device="cpu")[unbatched]
+        for param in request.schema.inputs
         if param.host and not param.is_list and isinstance(arguments[param.name], list)
     }
 

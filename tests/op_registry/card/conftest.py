@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib.util
 import sys
 import types
@@ -67,6 +68,7 @@ def _torch():
 
     @contextlib.contextmanager
     def capture():
+        gc.collect()  # An earlier test's graph, if destroyed during this capture, would fail it.
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         # A capture that fails leaves its stream current.
         with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):

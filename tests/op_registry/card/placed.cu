@@ -115,6 +115,12 @@ void upload(ol::In<float>, ol::In<float> values, bool waits, ol::Out<float> y) {
   if (waits) cudaStreamSynchronize(ol::stream());
 }
 
+void upload_sizes(ol::In<float>, ol::In<int64_t> sizes, ol::Out<int64_t> y) {
+  cudaMemcpyAsync(y.data(), sizes.data(), sizes.size() * 8, cudaMemcpyHostToDevice, ol::stream());
+}
+
+void shape_of_sizes(ol::Shape, ol::In<int64_t> sizes, ol::OutShape y) { y.set({sizes.size()}); }
+
 }  // namespace
 
 OL_VARIANT(scale, hasty, scale<float, 1>);
@@ -129,6 +135,8 @@ OL_OP(outline, "(x: f32[...], absent: f32[] | None = None) -> (facts: i64[8])", 
 OL_OP(add_reversed, "(y: mut f32[...], x: f32[...], factor: host i64[]) -> ()", add_reversed);
 OL_OP(positive, "(x: f32[n]) -> (kept: f32[<=n])", positive);
 OL_OP(upload, "(x: f32[...], values: host f32[n], waits: bool = False) -> (y: f32[n])", upload);
+OL_OP(upload_sizes, "(x: f32[...], sizes: host i64[n]) -> (y: i64[?])", upload_sizes);
+OL_SHAPE(upload_sizes, shape_of_sizes);
 OL_OP(demand,
       "(blocks: int = 1, threads: int = 1, shared_bytes: int = 1, scratch_bytes: int = 0)"
       " -> (y: f32[1])",

@@ -108,11 +108,23 @@ def test_a_graph_keeps_what_its_framework_would_not_until_it_is_destroyed(ops, c
     assert host() is None and driver.fake_blocks() == before
 
 
-def test_an_op_that_waits_for_its_stream_is_named(ops, fakes, driver):
-    x = fakes.TorchTensor.put(X)
-    failure = pytest.raises(ol.KernelError, match=r"^upload: the capture .* must not wait")
-    with failure, x.capture():
-        ops.upload(x, W, waits=True)
+def test_a_graph_keeps_what_a_failed_call_has_queued_a_copy_into(ops, fakes, driver):
+    x, out = fakes.CupyArray.put(X, 1).T, fakes.CupyArray.put(np.zeros(2, np.int64), 1)
+    with x.capture(1) as graph, pytest.raises(ValueError, match="no memory pools"):
+        ops.report(x, out=out)
+    gc.collect()
+    other = fakes.CupyArray.put(X + 100, 1)
+    graph.replay()
+    assert_array_equal(other.get(), X + 100)
+
+
+def test_an_op_that_waits_for_its_stream_is_named_and_so_is_the_next(ops, fakes, driver):
+    x = fakes.CupyArray.put(X)
+    with pytest.raises(RuntimeError, match="the capture has failed"), x.capture():
+        with pytest.raises(ol.KernelError, match=r"^upload: the capture .* must not wait"):
+            ops.upload(x, W, waits=True)
+        with pytest.raises(ol.KernelError, match=r"^report: the capture .* or before it"):
+            ops.report(x)
 
 
 @pytest.mark.parametrize("first", [0, 1])
