@@ -15,8 +15,8 @@ class Library:
 
     __slots__ = ("__dict__", "__weakref__", "_handle", "_origin")
 
-    _reduce: ClassVar[Callable[[Library], tuple[Any, ...]]]
-    """How to open it in another process, which only the floor that loads libraries can say."""
+    _reduce: ClassVar[Callable[[Library | Op], tuple[Any, ...]]]
+    """How to pickle it or an op, which only the floor that loads libraries can say."""
 
     def __init__(self, handle: _native.Library, origin: Any) -> None:
         self._handle = handle

@@ -110,7 +110,7 @@ class Op(_native.Caller):
         return inspect.Signature(parameters, return_annotation=_Text(f"({', '.join(returned)})"))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._library, self.__name__, self._pins, self._handle.card)
+        return type(self._library)._reduce(self)
 
     def __copy__(self) -> Op:
         return self
@@ -122,13 +122,6 @@ class Op(_native.Caller):
     def __repr__(self) -> str:
         pinned = f" using {self._handle.pinned}" if self._handle.pinned else ""
         return f"<op {self.name}{self.schema}{pinned}>"
-
-
-def _restore(library: Library, name: str, pins: tuple[Pin, ...], card: int | None) -> Op:
-    op: Op = getattr(library, name)
-    for variant, knobs in pins:
-        op = op.using(variant, **knobs)
-    return op if card is None else Op(op._handle.on_card(card), library, pins)
 
 
 class _Text(str):

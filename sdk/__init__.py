@@ -61,6 +61,7 @@ __all__ = [
 # Imported on first use, so that `import oarlock` costs no setuptools, Hypothesis or framework.
 _LAZY = {
     "OpExtension": "oarlock.builder.extension",
+    "_unpickle": "oarlock.pickling",
     "build_ext": "oarlock.builder.extension",
     "check": "oarlock.checker.checking",
     "define": "oarlock.python_ops",
@@ -87,10 +88,10 @@ def _provide_builtin(name: str) -> None:
     families.provide(name)
 
 
-def _reduce(library: Library) -> tuple[Any, ...]:
+def _reduce(value: Library | Op) -> tuple[Any, ...]:
     from oarlock import pickling
 
-    return pickling.reduce(library)
+    return pickling.reduce(value)
 
 
 Library._reduce = _reduce

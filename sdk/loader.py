@@ -57,7 +57,7 @@ def load(
                 cuda_archs=cuda_archs,
             )
         )
-    keep_sources(library)
+    sources_of(library)  # For a pickle, before they can be edited.
     register(library)
     return library
 
@@ -94,21 +94,16 @@ def load_inline(
         cuda_archs=cuda_archs,
     )
     library = open_recipe(recipe, restore=store)
-    keep_sources(library)
+    sources_of(library)  # For a pickle, before the cache can evict it.
     register(library)
     return library
-
-
-def keep_sources(library: Library) -> None:
-    """Remembers the user's files, so that the library can be pickled after they were edited."""
-    read = ((path, files.read(path)) for path in own_files(library))
-    _sources[library] = {path: data for path, data in read if data is not None}
 
 
 def sources_of(library: Library) -> dict[str, bytes]:
     """The user's sources and headers by their paths, as they were at the load."""
     if library not in _sources:
-        keep_sources(library)
+        read = ((path, files.read(path)) for path in own_files(library))
+        _sources[library] = {path: data for path, data in read if data is not None}
     return _sources[library]
 
 

@@ -1,13 +1,16 @@
-"""How a library, and so each of its ops, is pickled. It comes back as the same code, or not at all.
+"""How ops and libraries are pickled. One comes back as the same code, or not at all.
 
-| the library      | its pickle holds                                             |
-|------------------|--------------------------------------------------------------|
-| from sources     | the sources as they were at the load, as a fleet's shipment  |
-| built            | its path, and the fingerprint that the files must still have |
-| from `ol.define` | its functions                                                |
-| built in         | its name                                                     |
+A pickle is stored data. All that it names of Oarlock is `oarlock._unpickle`, whose arguments are
+the format's version, one of these kinds, and the plain values that `_RESTORERS` take.
 
-Pickles that users have stored name the `_restore_*` functions and `Identity`.
+| kind       | holds                                                                     |
+|------------|---------------------------------------------------------------------------|
+| op         | its library, or a built-in's name, and what `using` has fixed             |
+| sources    | the recipe, its files as they were at the load, and its shape rules       |
+| built      | the path, and the fingerprint that the files must still have              |
+| python     | a pickle by cloudpickle, in which the library is a `definition`           |
+| definition | the arguments of `ol.define`                                              |
+| builtin    | the name of one of its ops                                                |
 """
 
 from __future__ import annotations
@@ -19,61 +22,77 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any
 
 from oarlock import builder, loader, python_ops
 from oarlock.builder import Recipe, opening, prebuilt, toolchain
 from oarlock.fleet import functions, shipment
 from oarlock.op_registry import files, locks
 from oarlock.op_registry.errors import BuildError
-from oarlock.op_registry.introspection import library_of, name_of, origin_of
+from oarlock.op_registry.introspection import card_of, library_of, name_of, on_card, origin_of
 from oarlock.op_registry.library import Library
+from oarlock.op_registry.op import Op, Pin
 from oarlock.op_registry.registry import loaded, register, registry
 
-Reduced = tuple[Callable[..., Library], tuple[Any, ...]]
+FORMAT_VERSION = 1
 
+Identity = tuple[str, tuple[str, ...], tuple[str | None, ...]]
+"""A library's unit, op names and digests. Libraries that agree in it run the same code."""
 
-class Identity(NamedTuple):
-    """Libraries that agree in this run the same code."""
-
-    unit: str
-    ops: tuple[str, ...]
-    """Their names in the registry."""
-    digests: tuple[str | None, ...]
-
-
-# The compiled libraries that were pickled or unpickled here, registered or not.
+# The libraries that were pickled or unpickled here, registered or not.
 _known: weakref.WeakValueDictionary[Identity, Library] = weakref.WeakValueDictionary()
+# What each unpickled library came from. Its own paths lead into the cache, and would grow longer
+# with each checkpoint that a job resumes from.
+_received: weakref.WeakKeyDictionary[Library, tuple[Any, ...]] = weakref.WeakKeyDictionary()
 
 
-def reduce(library: Library) -> Reduced:
-    """`Library.__reduce__`."""
-    origin, unit = origin_of(library), library._handle.unit
-    if isinstance(origin, functools.partial):
-        return _reduce_python(library, origin)
-    if unit != name_of(library):
-        return _restore_provided, (unit, _op_names(library))
+def reduce(value: Op | Library) -> tuple[Any, ...]:
+    """`__reduce__` of both."""
+    if isinstance(value, Library):
+        return _unpickle, (FORMAT_VERSION, *_describe(value))
+    library = library_of(value)
+    owner = value.name if _is_builtin(library) else library  # A built-in may change its family.
+    return _unpickle, (FORMAT_VERSION, "op", owner, value.__name__, value._pins, card_of(value))
+
+
+def _unpickle(version: int, kind: str, *fields: Any) -> Op | Library:
+    if version > FORMAT_VERSION:
+        raise pickle.UnpicklingError(
+            f"this op was pickled in format {version}, and this Oarlock reads up to "
+            f"{FORMAT_VERSION}: upgrade Oarlock"
+        )
+    return _RESTORERS[kind](*fields)
+
+
+_unpickle.__module__ = "oarlock"  # So that this file may move.
+
+
+def _describe(library: Library) -> tuple[Any, ...]:
+    origin, name = origin_of(library), next(iter(library)).name
+    if _is_builtin(library):
+        return "builtin", name
+    if isinstance(origin, functools.partial) and functions.is_pickling():
+        return "definition", *origin.args  # A function may call its own op, so they share a pickle.
     identity = _identify(library)
     _known[identity] = library
-    if isinstance(origin, Recipe):
-        return _restore_sources, (identity, asdict(origin), loader.sources_of(library))
     if isinstance(origin, str):
-        return _restore_built, (identity, origin)
-    raise pickle.PicklingError(f"cannot pickle {unit}: it was not opened by ol.load")
-
-
-def _reduce_python(library: Library, origin: functools.partial[Library]) -> Reduced:
-    if functions.is_pickling():  # A function may call its own op, so they share one pickle.
-        return python_ops.make_library, origin.args
+        return "built", identity, origin
+    if isinstance(origin, Recipe):
+        return "sources", identity, *(_received.get(library) or _sources(library, origin))
     try:
         pickled = functions.dumps(library, functions.own_modules(origin.args))
     except (pickle.PicklingError, TypeError) as error:
-        raise pickle.PicklingError(f"cannot pickle {_op_names(library)[0]}: {error}") from error
-    return _restore_python, (_identify(library), sys.version_info[:2], pickled)
+        raise pickle.PicklingError(f"cannot pickle {name}: {error}") from error
+    return "python", identity, sys.version_info[:2], pickled
 
 
-def _op_names(library: Library) -> tuple[str, ...]:
-    return tuple(sorted(op.name for op in library))
+def _sources(library: Library, recipe: Recipe) -> tuple[dict[str, Any], dict[str, bytes]]:
+    rules = {path: data for path in recipe.shape_rule_files if (data := files.read(path))}
+    return asdict(recipe), loader.sources_of(library) | rules
+
+
+def _is_builtin(library: Library) -> bool:
+    return isinstance(origin_of(library), Recipe) and library._handle.unit != name_of(library)
 
 
 def _identify(library: Library) -> Identity:
@@ -89,7 +108,7 @@ def _identify(library: Library) -> Identity:
             if digest and path.endswith((".a", ".o"))
             if path in given or os.path.dirname(path) in folders
         ]
-    return Identity(handle.unit, _op_names(library), tuple(digests))
+    return handle.unit, tuple(sorted(op.name for op in library)), tuple(digests)
 
 
 def _stand_in(value: object) -> object:
@@ -102,68 +121,88 @@ def _stand_in(value: object) -> object:
 
 def _restore(identity: Identity, open_library: Callable[[], Library]) -> Library:
     """The process's own library if it is the same. A new one takes no name that is in use."""
-    holders = {library_of(op) for op in map(registry.get, identity.ops) if op}
-    if same := [library for library in holders if _identify(library) == identity]:
-        return same[0]
-    library = _known.get(identity)
+    unit, names, _ = identity
+    holders = {library_of(op) for op in map(registry.get, names) if op}
+
+    def find(wanted: Identity) -> Library | None:
+        candidates = filter(None, [*holders, _known.get(identity)])
+        return next((x for x in candidates if _identify(x) == wanted), None)
+
+    library = find(identity)
     if library is None:
-        library = open_library()
+        opened = open_library()  # A copy of a class may have another digest than its original.
+        library = _known[identity] = find(_identify(opened)) or opened
     with locks.no_fork:
-        if not holders and identity.unit not in loaded():
+        if not holders and unit not in loaded():
             register(library)
     return library
 
 
-def _accept(identity: Identity, library: Library, problem: str) -> Library:
-    if _identify(library) != identity:
-        raise BuildError(f"cannot unpickle {identity.unit}: {problem}")
-    return _known.setdefault(identity, library)
+def _restore_op(owner: Library | str, name: str, pins: tuple[Pin, ...], card: int | None) -> Op:
+    op: Op = getattr(_restore_builtin(owner) if isinstance(owner, str) else owner, name)
+    for variant, knobs in pins:
+        op = op.using(variant, **knobs)
+    return on_card(op, card)
 
 
 def _restore_sources(
     identity: Identity, fields: dict[str, Any], contents: dict[str, bytes]
 ) -> Library:
     def open_library() -> Library:
-        recipe = Recipe(**fields)
-        packed = shipment.Shipment(recipe.name, recipe, "", contents)
-        # Where the files are still in place, the cache has their build.
+        recipe, (fingerprint, *_) = Recipe(**fields), identity[2]
         if all(files.read(path) == data for path, data in contents.items()):
-            library = builder.open_recipe(recipe)
+            library = builder.open_recipe(recipe)  # The cache may have the build of these paths.
         else:
-            library = shipment.open_here(packed)
-        loader.keep_sources(library)
-        return _accept(identity, library, "a header or a static library of it is not what it was")
-
-    return _restore(identity, open_library)
-
-
-def _restore_built(identity: Identity, path: str) -> Library:
-    remedy = "Load or install the build that was pickled, and unpickle it again"
-
-    def open_library() -> Library:
-        if not os.path.exists(path):
-            raise BuildError(f"cannot unpickle {identity.unit}: {path} is gone. {remedy}")
-        library = prebuilt.open_built(path, identity.unit)
-        return _accept(identity, library, f"{path} was since built from other code. {remedy}")
-
-    return _restore(identity, open_library)
-
-
-def _restore_python(identity: Identity, python: tuple[int, int], pickled: bytes) -> Library:
-    def open_library() -> Library:
-        if python != sys.version_info[:2]:
-            raise pickle.UnpicklingError(
-                f"cannot unpickle {identity.ops[0]}: it holds the bytecode of Python "
-                f"{python[0]}.{python[1]}, which only that version runs"
+            library = shipment.unpack(
+                shipment.Shipment(recipe.name, recipe, fingerprint or "", contents)
             )
-        library: Library = pickle.loads(pickled)
+        if _identify(library) != identity:
+            raise BuildError(
+                f"cannot unpickle {recipe.name}: a header or a static library of it has changed"
+            )
+        _received[library] = fields, contents
         return library
 
     return _restore(identity, open_library)
 
 
-def _restore_provided(unit: str, ops: tuple[str, ...]) -> Library:
-    for name in ops:
-        if (op := registry.get(name)) and library_of(op)._handle.unit == unit:
-            return library_of(op)
-    raise pickle.UnpicklingError(f"cannot unpickle {unit}: this Oarlock has no such built-in ops")
+def _restore_built(identity: Identity, path: str) -> Library:
+    def open_library() -> Library:
+        library = prebuilt.open_built(path, identity[0]) if os.path.exists(path) else None
+        if library is None or _identify(library) != identity:
+            problem = "is gone" if library is None else "was since built from other code"
+            raise BuildError(
+                f"cannot unpickle {identity[0]}: {path} {problem}. "
+                "Load or install the build that was pickled, and unpickle it again"
+            )
+        return library
+
+    return _restore(identity, open_library)
+
+
+def _restore_python(identity: Identity, python: tuple[int, int], pickled: bytes) -> Library:
+    if python != sys.version_info[:2]:
+        raise pickle.UnpicklingError(
+            f"cannot unpickle {identity[1][0]}: it holds the bytecode of Python "
+            f"{python[0]}.{python[1]}, which only that version runs"
+        )
+    return _restore(identity, lambda: pickle.loads(pickled))
+
+
+def _restore_builtin(name: str) -> Library:
+    op = registry.get(name)
+    if op is None and name.endswith("_grad"):  # It is loaded with the op whose gradient it is.
+        return _restore_builtin(name.removesuffix("_grad"))
+    if op is None or not _is_builtin(library_of(op)):
+        raise pickle.UnpicklingError(f"cannot unpickle {name}: there is no such built-in op here")
+    return library_of(op)
+
+
+_RESTORERS: dict[str, Callable[..., Op | Library]] = {
+    "op": _restore_op,
+    "sources": _restore_sources,
+    "built": _restore_built,
+    "python": _restore_python,
+    "definition": python_ops.make_library,
+    "builtin": _restore_builtin,
+}

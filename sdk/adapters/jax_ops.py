@@ -45,6 +45,9 @@ def to_jax(op: Op) -> Callable[..., Any]:
     return Form(to_jax, op, function)
 
 
+to_jax.__module__ = "oarlock"  # Stored pickles name it.
+
+
 class _Adapter:
     def __init__(self, op: Op) -> None:
         self.op, self.schema = op, schema_of(op)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
-import inspect
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,15 +75,6 @@ def bind(op: Op, schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any])
 def as_returned(results: Sequence[Any]) -> Any:
     """None, the one result or a tuple, as a direct call gives them."""
     return tuple(results) if len(results) > 1 else results[0] if results else None
-
-
-def named_after(op: Op, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives the function the op's name, help and signature, without `out=`."""
-    functools.update_wrapper(function, op, ("__name__", "__qualname__", "__doc__"), ())
-    signature, inputs = inspect.signature(op), schema_of(op).inputs
-    parameters = [signature.parameters[param.name] for param in inputs]
-    vars(function)["__signature__"] = signature.replace(parameters=parameters)
-    return function
 
 
 def host_array(param: Param, value: Any) -> NDArray[Any]:

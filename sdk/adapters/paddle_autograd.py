@@ -22,13 +22,15 @@ import paddle
 Backward: TypeAlias = Callable[[list[Any]], Sequence[Any]]
 """From each output's gradient, or None if the loss doesn't depend on it, to each input's."""
 
+_zeros: dict[tuple[Any, str, int], Any] = {}
+
 
 def link(inputs: Sequence[Any], outputs: Sequence[Any], backward: Backward) -> list[Any]:
     """Views of the outputs, whose gradients flow to the inputs by `backward`."""
     one = np.ones(())
     node = _Node(backward, len(outputs), weakref.ref(one))
     taps = [
-        _hooked(_view(x), _token(0, x), functools.partial(node.give, index))
+        _hooked(_view(x), _zero(x), functools.partial(node.give, index))
         for index, x in enumerate(inputs)
     ]
     total = paddle.add_n([paddle.cast(tap, paddle.float64) for tap in taps])
@@ -42,7 +44,7 @@ def link(inputs: Sequence[Any], outputs: Sequence[Any], backward: Backward) -> l
 def hollow(tensor: Any) -> Any:
     """A tensor whose gradient flows to this one, but which holds none of its memory."""
     shell = _view(tensor)
-    shell.data = _token(0, tensor, [1] * tensor.ndim)
+    shell.data = _zero(tensor, tensor.ndim)
     return shell
 
 
@@ -76,12 +78,15 @@ class _Keeper(paddle.autograd.PyLayer):  # type: ignore[misc]
     def forward(context: Any, tensors: list[Any], take: Callable[[Any], None]) -> Any:
         context.save_for_backward(*tensors)
         take(context)
-        return paddle.empty([0])
+        return tensors[0].detach()  # A layer must have an output.
 
 
-def _token(value: float, like: Any, shape: Sequence[int] = ()) -> Any:
-    """Paddle wants a hook to keep a gradient's dtype and place."""
-    return paddle.full(shape, value, like.dtype, device=like.place)
+def _zero(like: Any, rank: int = 0) -> Any:
+    """Data that stands in for a tensor's. Nothing writes to it, so all calls share it."""
+    key = like.dtype, str(like.place), rank
+    if key not in _zeros:
+        _zeros[key] = paddle.full([1] * rank, 0, like.dtype, device=like.place)
+    return _zeros[key]
 
 
 def _view(tensor: Any) -> Any:
@@ -112,7 +117,7 @@ class _Node:
         self._was_saved = self._hub_data() is not None  # `saved_tensors_hooks` may save a copy.
         self._upstream.pop(index, None)
         self._upstream[index] = grad
-        return _token(1, grad)
+        return paddle.full([], 1, grad.dtype, device=grad.place)  # A hook must keep these two.
 
     def run(self, token: Any) -> None:
         # The token is twice the number of ports in this pass. Earlier ones are of a failed pass.

@@ -32,6 +32,9 @@ def to_paddle(op: Op) -> Callable[..., Any]:
     return Form(to_paddle, op, function)
 
 
+to_paddle.__module__ = "oarlock"  # Stored pickles name it.
+
+
 def _call_dynamically(adapter: _Adapter, args: tuple[Any, ...], kwargs: Values) -> Any:
     op, schema = adapter.op, adapter.schema
     if not paddle.in_dynamic_mode():

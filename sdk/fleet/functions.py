@@ -95,9 +95,12 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
             counts = value.co_argcount, value.co_kwonlyargcount, value.co_flags
             names = [*value.co_names], [*value.co_varnames]
             return counts, names, value.co_code, value.co_exceptiontable, [*value.co_consts]
+        if type(value) in (set, frozenset) and all(type(item) is str for item in value):
+            return type(value), sorted(value)  # Each process hashes strings in its own way.
         if not isinstance(value, FunctionType | type):
             return self._stand_in(value)
-        if value.__module__ not in self._own and "<" not in value.__qualname__:
+        is_own = value.__module__ in self._own or value.__module__ not in sys.modules
+        if not is_own and "<" not in value.__qualname__:
             return None
         if isinstance(value, type):
             return value.__bases__, [x for x in vars(value).items() if x[0] not in _INCIDENTAL]

@@ -1,4 +1,4 @@
-"""A library as bytes, for a worker that shares no file with this machine."""
+"""A library as bytes, for a worker or a later process that shares no file with this one."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def pack(library: Library, references: Iterable[str]) -> Shipment:
     if isinstance(origin, Recipe):
         builder.require_unchanged(library)
         linked = [path for path in (*origin.libraries, *origin.flags) if os.path.isabs(path)]
-        paths = [*builder.own_files(library), *linked]
+        paths = [*builder.own_files(library), *linked, *origin.shape_rule_files]
     elif isinstance(origin, str):
         paths = prebuilt.files_of(origin)
     else:
@@ -61,16 +61,6 @@ def _imported_from(folder: str) -> list[str]:
 
 
 def unpack(shipment: Shipment) -> Library:
-    """`open_here`, for a worker, whose library must be the client's."""
-    library = open_here(shipment)
-    if library._handle.fingerprint != shipment.fingerprint:
-        raise BuildError(
-            f"{shipment.name} includes other headers on this worker than on the client"
-        )
-    return library
-
-
-def open_here(shipment: Shipment) -> Library:
     """Lays the files out, then builds and opens the library without registering it."""
     root = shipment.root
 
@@ -86,8 +76,12 @@ def open_here(shipment: Shipment) -> Library:
 
     lay_out()
     if isinstance(shipment.origin, str):
-        return prebuilt.open_built(root + shipment.origin, shipment.name)
-    return builder.open_recipe(_relocated(shipment.origin, moved), restore=lay_out)
+        library = prebuilt.open_built(root + shipment.origin, shipment.name)
+    else:
+        library = builder.open_recipe(_relocated(shipment.origin, moved), restore=lay_out)
+    if library._handle.fingerprint != shipment.fingerprint:
+        raise BuildError(f"{shipment.name} includes other headers here than where it was loaded")
+    return library
 
 
 def _relocated(recipe: Recipe, moved: Callable[[str], str]) -> Recipe:

@@ -105,6 +105,19 @@ def test_it_keeps_its_code_when_the_sources_are_edited_or_gone(library, folder):
     assert later(data, "print(pickle.loads(pickle.dumps(unpickle()))(X))") == "[2. 4.]"
 
 
+def test_a_copy_has_the_shape_rules_and_is_pickled_as_it_came(library, folder):
+    rules = folder / "pickled_shape_rules.py"
+    rules.write_text("# The rules.")
+    data = pickle.dumps(library.scale)
+    shutil.rmtree(folder)
+    code = """
+op = unpickle()
+[path] = ol.op_registry.introspection.origin_of(op._library).shape_rule_files
+print(open(path).read(), b"shipments" in pickle.dumps(op))
+"""
+    assert later(data, code) == "# The rules. False"
+
+
 def test_an_op_from_text_needs_nothing_of_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("OARLOCK_CACHE", str(tmp_path / "cache"))
     text = SOURCE.replace('#include "factor.h"', "constexpr float kFactor = 5;")
@@ -125,7 +138,7 @@ def test_a_changed_static_library_is_refused(tmp_path):
     )
     assert later(data, "print(unpickle().scale(X))") == "[2. 4.]"
     compile_factor(3)
-    assert "a static library of it is not what it was" in later(data, "unpickle()")
+    assert "a static library of it has changed" in later(data, "unpickle()")
 
 
 def test_a_built_library_is_found_by_its_path_or_as_a_plugin_unless_it_changed(tmp_path, repo):
@@ -146,10 +159,11 @@ def test_a_built_library_is_found_by_its_path_or_as_a_plugin_unless_it_changed(t
 
 
 DEFINITION = """
-import oarlock as ol
+import dataclasses, oarlock as ol
+@dataclasses.dataclass
 class Factor:
     def get(self): return FACTOR
-def forward(x, unused=None): return Factor().get() * x
+def forward(x, mode="a"): return Factor().get() * x if mode in {"a", "b", "c", "d"} else x
 FACTOR = 2
 op = ol.define("scale(x: f32[n]) -> (y: f32[n])", forward, grad=lambda grad_y: op(grad_y))
 """
@@ -160,6 +174,8 @@ def test_a_python_op_takes_its_functions_along(tmp_path):
     place = {"PYTHONPATH": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
     data = bytes.fromhex(later(b"", "import mine; print(pickle.dumps(mine.op).hex())", **place))
     assert later(data, "op = unpickle(); print(op(X), op.grad(X))") == "[2. 4.] [2. 4.]"
+    code = "data = sys.stdin.buffer.read(); print(pickle.loads(data) is pickle.loads(data))"
+    assert later(data, code) == "True"
     code = "import mine; op = unpickle(); print(op is mine.op, op(X))"
     assert later(data, code, **place) == "True [2. 4.]"
     (tmp_path / "mine.py").write_text(DEFINITION.replace("return FACTOR", "return -FACTOR"))
@@ -192,3 +208,33 @@ def test_a_built_in_goes_by_its_name():
     data = pickle.dumps(ol.ops.reshape)
     assert b"#include" not in data
     assert later(data, "print(unpickle() is ol.ops.reshape)") == "True"
+
+
+def test_a_built_in_gradient_is_found_before_its_family_is_loaded():
+    data = pickle.dumps(ol.ops.relu.grad)
+    assert later(data, "print(unpickle()(X, X))") == "[1. 2.]"
+
+
+@pytest.mark.parametrize("adapt", ["to_jax", "to_paddle", "to_torch"])
+def test_it_names_no_module_that_may_move(library, adapt):
+    pytest.importorskip(adapt.removeprefix("to_"))
+    assert b"oarlock." not in pickle.dumps(getattr(ol, adapt)(library.scale))
+
+
+def test_a_later_format_is_refused():
+    with pytest.raises(pickle.UnpicklingError, match=r"in format 2, .* upgrade Oarlock"):
+        ol._unpickle(2, "builtin", "reshape")
+
+
+def test_a_pickle_of_version_1_opens(repo, tmp_path):
+    """The fixture is never made again. Its files are gone, and its Python was 3.11."""
+    if os.uname().machine != "x86_64":
+        pytest.skip("the stored plugin is for x86-64")
+    stored = pickle.loads((repo / "tests/sdk/fixtures/ops_v1.pickle").read_bytes())
+    assert later(stored["sources"], "print(*(op(X) for op in unpickle()))") == "[2. 4.] [9. 9.]"
+    assert pickle.loads(stored["builtin"]) is ol.ops.reshape
+    [wheel] = repo.glob("tests/sdk/fixtures/stored-*.whl")
+    shutil.unpack_archive(wheel, tmp_path, "zip")
+    assert later(stored["built"], "print(unpickle()(X))", PYTHONPATH=str(tmp_path)) == "[2. 4.]"
+    if sys.version_info[:2] == (3, 11):
+        assert later(stored["python"], "print(unpickle().grad(X))") == "[2. 4.]"

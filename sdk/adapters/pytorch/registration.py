@@ -29,6 +29,9 @@ def to_torch(op: Op) -> Any:
     return _overloads_of(op).default
 
 
+to_torch.__module__ = "oarlock"  # Stored pickles name it.
+
+
 def _overloads_of(op: Op) -> Overloads:
     with _lock:
         name = marshalling.identify(op)

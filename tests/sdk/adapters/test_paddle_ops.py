@@ -238,6 +238,12 @@ def test_recompute_frees_what_the_gradient_needs(ops, name):
         tracemalloc.stop()
 
 
+def test_it_serves_where_a_plain_function_does(ops, monkeypatch):
+    cube, x = ol.to_paddle(ops.cube), tensor([1.0, 2.0])
+    monkeypatch.setattr(paddle.Tensor, "cubed", cube, raising=False)
+    assert x.cubed().tolist() == paddle.jit.to_static(cube)(x).tolist() == [1, 8]
+
+
 def test_the_function_can_be_pickled(ops):
     x = tensor([1.0, 2.0], grad=True)
     pickle.loads(pickle.dumps(ol.to_paddle(ops.cube)))(x).sum().backward()
