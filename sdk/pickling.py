@@ -186,7 +186,7 @@ def _restore_python(identity: Identity, python: tuple[int, int], pickled: bytes)
             f"cannot unpickle {identity[1][0]}: it holds the bytecode of Python "
             f"{python[0]}.{python[1]}, which only that version runs"
         )
-    return _restore(identity, lambda: pickle.loads(pickled))
+    return _restore(identity, lambda: functions.loads(pickled))
 
 
 def _restore_builtin(name: str) -> Library:

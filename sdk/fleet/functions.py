@@ -54,6 +54,23 @@ def dumps(value: object, by_value: Iterable[ModuleType]) -> bytes:
         return bytes(cloudpickle.dumps(value))
 
 
+def loads(pickled: bytes) -> Any:
+    """Unpickles what `dumps` made, with classes of its own.
+
+    cloudpickle would take a class that the process has, and put the pickled methods in it.
+    """
+    return _Unpickler(io.BytesIO(pickled)).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if module.startswith("cloudpickle") and name.startswith("_make_skeleton_"):
+            # Of a class or an enum. The last but one argument is the id by which it is looked up.
+            return lambda *args: found(*args[:-2], None, args[-1])
+        return found
+
+
 def is_pickling() -> bool:
     """Whether this thread is inside `dumps`."""
     return _is_pickling.get()

@@ -191,6 +191,16 @@ def test_each_pickle_has_what_the_function_held_at_the_time():
     assert ol.registry[op.name] is op
 
 
+def test_an_earlier_pickle_leaves_the_users_classes_alone():
+    class Weight:
+        value = 2
+
+    op = ol.define("weigh(x: f32[n]) -> (y: f32[n])", lambda x: Weight.value * x)
+    data = pickle.dumps(op)
+    Weight.value = 3
+    assert (pickle.loads(data)(X).tolist(), op(X).tolist()) == ([2, 4], [3, 6])
+
+
 def test_a_function_that_cannot_be_pickled_is_named():
     lock = threading.Lock()
     op = ol.define("guarded(x: f32[n]) -> (y: f32[n])", lambda x: lock and x)
