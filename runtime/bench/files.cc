@@ -166,7 +166,7 @@ void refuse_to_overwrite(const std::string& output, const std::vector<std::strin
   if (!stat(output.c_str(), &status) && !S_ISREG(status.st_mode)) return;
   for (const std::string& input : inputs) {
     if (!is_same_file(output, input) && !is_same_name(output, input)) continue;
-    capi::refuse(OARLOCK_ERROR_ARGUMENT, "writing ", output, " would overwrite the input ", input);
+    capi::bad_argument("writing ", output, " would overwrite the input ", input);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <deque>
 #include <set>
 
+#include "core/text.h"
 #include "runtime/bench/arrays.h"
 #include "runtime/bench/files.h"
 #include "runtime/bench/options.h"
@@ -17,23 +18,20 @@
 namespace oarlock::bench {
 namespace {
 
+using capi::bad_argument;
 using runtime::Clock;
 
 constexpr int kFailedCheck = 1, kBadInput = 2;
 constexpr double kWarmUpShare = 0.1;
 constexpr size_t kMostProfiledRuns = 100;
 
-template <class... Parts>
-[[noreturn]] void bad_usage(Parts... parts) {
-  capi::refuse(OARLOCK_ERROR_ARGUMENT, parts...);
-}
-
 void require_known_names(const std::vector<oarlock_spec>& specs, const Options& options) {
   std::set<std::string> names;
   for (const oarlock_spec& spec : specs) names.insert(spec.name);
   const auto require = [&](const char* option, const auto& given) {
     for (const auto& [name, _] : given) {
-      if (!names.count(name)) bad_usage(option, ": there is no ", name, " in ", core::join(names));
+      if (!names.count(name))
+        bad_argument(option, ": there is no ", name, " in ", core::join(names));
     }
   };
   require("--input", options.inputs);
@@ -45,7 +43,7 @@ void require_known_names(const std::vector<oarlock_spec>& specs, const Options& 
   require("--shape", options.shapes);
   for (const auto& [name, sizes] : options.shapes) {
     if (sizes.size() > 1 && !inputs.count(name)) {
-      bad_usage("--shape: ", name, " is a dim, which takes one size");
+      bad_argument("--shape: ", name, " is a dim, which takes one size");
     }
   }
 }
@@ -55,7 +53,7 @@ using Sizes = std::map<std::string, std::vector<int64_t>>;
 HostArray make_up_input(const oarlock_spec& spec, const Sizes& sizes) {
   const auto whole = sizes.find(spec.name);
   if (!spec.type || (spec.rank < 0 && whole == sizes.end())) {
-    bad_usage("the model leaves ", spec.name, " open: pass --input ", spec.name, "=FILE.npy");
+    bad_argument("the model leaves ", spec.name, " open: pass --input ", spec.name, "=FILE.npy");
   }
   if (whole != sizes.end()) return made_up(capi::dtype_of(spec.type), whole->second);
   std::vector<int64_t> shape(spec.shape, spec.shape + spec.rank);
@@ -82,8 +80,8 @@ void note_sizes(const oarlock_spec& spec, const std::vector<int64_t>& shape, con
   const auto agree = [&](const char* name, const std::vector<int64_t>& value) {
     const auto asked = options.shapes.find(name);
     if (asked != options.shapes.end() && asked->second != value) {
-      bad_usage("--shape: ", name, " disagrees with the given ", spec.name, ", of shape ",
-                core::format_shape(capi::dims_of(shape)));
+      bad_argument("--shape: ", name, " disagrees with the given ", spec.name, ", of shape ",
+                   core::format_shape(capi::dims_of(shape)));
     }
   };
   agree(spec.name, shape);
@@ -140,7 +138,7 @@ void protect_inputs(const Options& options, size_t output_count) {
 
 void tune(const Options& options, std::vector<HostArray>& inputs, Report& report) {
   const std::string file = report.tuning_file = tuning_file(options);
-  if (file.empty()) bad_usage("OARLOCK_TUNING is off, so --tune needs --tuning FILE");
+  if (file.empty()) bad_argument("OARLOCK_TUNING is off, so --tune needs --tuning FILE");
   // A file gets each record as it comes, and one that cannot be written shows before the search.
   const bool is_file = !is_stream(file);
   if (is_file) save_records(file, {});
@@ -203,11 +201,9 @@ std::vector<NodeTime> profile(const Predictor& predictor, const std::vector<Arra
 
 // getrusage would count the process that started this one too.
 int64_t peak_memory_bytes() {
-  const std::unique_ptr<FILE, int (*)(FILE*)> status(std::fopen("/proc/self/status", "re"),
-                                                     std::fclose);
   long kibibytes = 0;
-  for (char line[256]; status && std::fgets(line, sizeof line, status.get());) {
-    std::sscanf(line, "VmHWM: %ld", &kibibytes);
+  for (const std::string& line : core::lines_of("/proc/self/status")) {
+    std::sscanf(line.c_str(), "VmHWM: %ld", &kibibytes);
   }
   return int64_t{kibibytes} * 1024;
 }

@@ -14,7 +14,7 @@ using Value = const std::string&;
 
 template <class... Parts>
 [[noreturn]] void expected(Value text, Parts... parts) {
-  capi::refuse(OARLOCK_ERROR_ARGUMENT, "got '", text, "', expected ", parts...);
+  capi::bad_argument("got '", text, "', expected ", parts...);
 }
 
 int64_t to_count(Value text, int64_t least) {
@@ -118,7 +118,7 @@ Options parse_options(const std::vector<std::string>& words) {
     }
   }
   if (options.model.empty() && !options.help && !options.version) {
-    capi::refuse(OARLOCK_ERROR_ARGUMENT, "name a .oarlock model; see --help");
+    capi::bad_argument("name a .oarlock model; see --help");
   }
   return options;
 }

@@ -1,5 +1,7 @@
 // `oarlock.runtime._executor`: the executor, on the core that `op_registry`'s module lends it.
 #define OARLOCK_IMPORTS_NUMPY
+#include <pybind11/stl.h>
+
 #include "binding/bridge.h"
 #include "binding/unwinding.h"
 #include "runtime/core/executor.h"
@@ -10,6 +12,8 @@ namespace {
 namespace py = pybind11;
 using binding::as_array;
 using binding::checked;
+
+using Shape = std::vector<int64_t>;
 
 const binding::Bridge* bridge = nullptr;
 
@@ -22,13 +26,6 @@ struct Model {
 template <class Work>
 void without_gil(const Work& work) {
   binding::without_gil(work, bridge->release_gil, bridge->take_gil);
-}
-
-template <class T>
-std::vector<T> to_vector(py::handle items) {
-  std::vector<T> vector;
-  for (const py::handle item : items) vector.push_back(item.cast<T>());
-  return vector;
 }
 
 DType to_dtype(py::handle name) {
@@ -68,51 +65,48 @@ Constant to_constant(const Param& param, py::handle value) {
   if (param.kind == Kind::kStr) return value.cast<std::string>();
   if (param.kind == Kind::kDType) return to_dtype(value);
   if (param.kind == Kind::kFloat) {
-    return param.is_list ? Constant(to_vector<double>(value)) : value.cast<double>();
+    return param.is_list ? Constant(value.cast<std::vector<double>>()) : value.cast<double>();
   }
   const bool is_list = param.is_list || param.kind == Kind::kShape;
-  return is_list ? Constant(to_vector<int64_t>(value)) : value.cast<int64_t>();
+  return is_list ? Constant(value.cast<Shape>()) : value.cast<int64_t>();
 }
 
-// (op, name, {param: [value]}, {param: attribute}), with the params by their indices.
-Node to_node(const py::tuple& fields) {
-  Node node{fields[0].cast<const binding::Handle&>().op, fields[1].cast<std::string>(), {}};
+// Parameters go by their indices.
+Node to_node(py::handle op, const std::string& name, const py::dict& values,
+             const py::dict& attributes) {
+  Node node{op.cast<const binding::Handle&>().op, name, {}};
   const std::vector<Param>& params = node.schema().params;
   node.arguments.resize(params.size());
-  for (const auto& [param, values] : py::dict(fields[2])) {
-    node.arguments.at(param.cast<size_t>()).values = to_vector<int>(values);
+  for (const auto& [param, numbers] : values) {
+    node.arguments.at(param.cast<size_t>()).values = numbers.cast<std::vector<int>>();
   }
-  for (const auto& [param, value] : py::dict(fields[3])) {
+  for (const auto& [param, value] : attributes) {
     const size_t index = param.cast<size_t>();
     node.arguments.at(index).attribute = to_constant(params[index], value);
   }
   return node;
 }
 
-// (name, value, dtype, shape, the shape's text)
-Input to_input(const py::tuple& fields) {
-  Input input{fields[0].cast<std::string>(), fields[1].cast<int>(), to_dtype(fields[2]),
-              std::nullopt, fields[4].cast<std::string>()};
-  if (!fields[3].is_none()) input.shape = to_vector<int64_t>(fields[3]);
-  return input;
-}
+template <class... Fields>
+using Rows = std::vector<std::tuple<Fields...>>;
 
-Model make_model(int value_count, const py::list& inputs, const py::list& outputs,
-                 const py::list& nodes, const py::list& weights, int threads,
-                 const std::string& target, int card) {
+Model make_model(
+    int value_count,
+    const Rows<std::string, int, py::object, std::optional<Shape>, std::string>& inputs,
+    const std::vector<int>& outputs, const Rows<py::object, std::string, py::dict, py::dict>& nodes,
+    const Rows<std::string, int, py::object, bool>& weights, int threads, const std::string& target,
+    int card) {
   Model model;
-  Graph graph;
-  graph.value_count = value_count;
-  graph.outputs = to_vector<int>(outputs);
-  for (const py::handle input : inputs) graph.inputs.push_back(to_input(input.cast<py::tuple>()));
-  for (const py::handle node : nodes) graph.nodes.push_back(to_node(node.cast<py::tuple>()));
-  for (const py::handle weight : weights) {  // (name, value, array, whether it is mapped)
-    const auto fields = weight.cast<py::tuple>();
-    py::object object = fields[2];
-    Array array = to_array(object, "the constant ", fields[0].cast<std::string>(), DType::kAny);
-    const bool mapped = fields[3].cast<bool>() && object.is(py::object(fields[2]));
-    graph.weights.push_back({fields[1].cast<int>(), std::move(array), mapped});
-    model.weights.append(object);
+  Graph graph{value_count, {}, outputs, {}, {}};
+  for (const auto& [name, value, dtype, shape, shape_text] : inputs) {
+    graph.inputs.push_back({name, value, to_dtype(dtype), shape, shape_text});
+  }
+  for (const auto& node : nodes) graph.nodes.push_back(std::apply(to_node, node));
+  for (const auto& [name, value, given, is_mapped] : weights) {
+    py::object dense = given;
+    Array array = to_array(dense, "the constant ", name, DType::kAny);
+    graph.weights.push_back({value, std::move(array), is_mapped && dense.is(given)});
+    model.weights.append(dense);
   }
   without_gil([&] {
     model.executor = std::make_unique<Executor>(bridge->engine, std::move(graph), threads,
@@ -121,15 +115,7 @@ Model make_model(int value_count, const py::list& inputs, const py::list& output
   return model;
 }
 
-Dims dims_of(const Array& array) {
-  return {array.shape.data(), static_cast<int64_t>(array.shape.size())};
-}
-
-py::tuple shape_of(const Array& array) {
-  py::tuple shape(array.shape.size());
-  for (size_t i = 0; i < array.shape.size(); ++i) shape[i] = array.shape[i];
-  return shape;
-}
+py::tuple shape_of(const Array& array) { return py::tuple(py::cast(array.shape)); }
 
 // An array, or on the device (dtype, shape, address, owner).
 py::object to_python(Result& result) {
@@ -141,7 +127,8 @@ py::object to_python(Result& result) {
   }
   const py::capsule owner(result.buffer.get(), [](void* data) { Free()(data); });
   void* data = result.buffer.release();
-  return bridge->view_of(data, result.array.dtype, dims_of(result.array), nullptr, true, owner);
+  return bridge->view_of(data, result.array.dtype, dims_of(result.array.shape), nullptr, true,
+                         owner);
 }
 
 // For each, (dtype, shape) or None.
@@ -163,35 +150,29 @@ py::tuple to_python(const Event& event) {
                         nanoseconds(event.end), to_python(event.outputs));
 }
 
-// (dtype, shape, address)
-Array to_resident(py::handle description) {
-  const auto fields = description.cast<py::tuple>();
-  void* data = reinterpret_cast<void*>(fields[2].cast<uintptr_t>());
-  return {to_dtype(fields[0]), to_vector<int64_t>(fields[1]), data, kDevice};
-}
+// By a feed's index: its dtype, shape and address on the device.
+using Resident = std::map<size_t, std::tuple<py::object, Shape, uintptr_t>>;
 
-// `resident` is None, or else describes by their indices the feeds that are on the device, and
-// ready on its default stream. The results then stay there.
-py::list run(Model& model, const py::list& feeds, const py::object& timeout,
-             const py::object& profile, const py::object& resident) {
+// With `resident`, which are ready on the device's default stream, the results stay there.
+py::list run(Model& model, const py::list& feeds, std::optional<double> timeout,
+             const py::object& profile, const std::optional<Resident>& resident) {
   const std::vector<Input>& inputs = model.executor->graph().inputs;
   std::vector<py::object> held;
   std::vector<Array> arrays;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    py::object& feed = held.emplace_back(feeds[i]);
-    arrays.push_back(!resident.is_none() && resident.contains(i)
-                         ? to_resident(resident[py::int_(i)])
-                         : to_array(feed, "the input ", inputs[i].name, inputs[i].dtype));
+    if (resident && resident->count(i)) {
+      const auto& [dtype, shape, address] = resident->at(i);
+      arrays.push_back({to_dtype(dtype), shape, reinterpret_cast<void*>(address), kDevice});
+    } else {
+      py::object& feed = held.emplace_back(feeds[i]);
+      arrays.push_back(to_array(feed, "the input ", inputs[i].name, inputs[i].dtype));
+    }
   }
   std::vector<Event> events;
   RunOptions options;
-  if (!resident.is_none()) options.stream = nullptr;
+  if (resident) options.stream = nullptr;
   if (!profile.is_none()) options.events = &events;
-  if (!timeout.is_none()) {
-    constexpr double kCentury = 3e9;  // and the clock cannot count three
-    const std::chrono::duration<double> seconds(std::min(timeout.cast<double>(), kCentury));
-    options.deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(seconds);
-  }
+  if (timeout) options.deadline = deadline_after(Clock::now(), *timeout);
   std::vector<Result> results;
   without_gil([&] { results = model.executor->run(arrays, options); });
   for (const Event& event : events) py::list(profile).append(to_python(event));
@@ -200,12 +181,9 @@ py::list run(Model& model, const py::list& feeds, const py::object& timeout,
   return outputs;
 }
 
-py::list describe(Model& model, const py::list& feeds) {
+py::list describe(Model& model, const Rows<py::object, Shape>& feeds) {
   std::vector<Array> arrays, values;
-  for (const py::handle feed : feeds) {  // (dtype, shape)
-    const auto fields = feed.cast<py::tuple>();
-    arrays.push_back({to_dtype(fields[0]), to_vector<int64_t>(fields[1]), nullptr});
-  }
+  for (const auto& [dtype, shape] : feeds) arrays.push_back({to_dtype(dtype), shape, nullptr});
   without_gil([&] { values = model.executor->describe(arrays); });
   return to_python(values);
 }

@@ -31,11 +31,6 @@ namespace {
 
 using runtime::Clock;
 
-template <class... Parts>
-[[noreturn]] void bad_argument(Parts... parts) {
-  refuse(OARLOCK_ERROR_ARGUMENT, parts...);
-}
-
 template <class T>
 T& required(T* pointer, const char* name) {
   if (!pointer) bad_argument(name, " is null");
@@ -207,9 +202,7 @@ oarlock_result run_model(const Model& model, const oarlock_array* inputs, size_t
   runtime::RunOptions settings;
   if (options.profile) settings.events = &events;
   if (options.timeout_seconds) {
-    constexpr double kCentury = 3e9;  // and the clock cannot count three
-    const std::chrono::duration<double> seconds(std::min(options.timeout_seconds, kCentury));
-    settings.deadline = start + std::chrono::duration_cast<Clock::duration>(seconds);
+    settings.deadline = runtime::deadline_after(start, options.timeout_seconds);
   }
   std::vector<Bytes> copies;
   const auto feeds = to_feeds(model.signature->inputs, inputs, count, copies);

@@ -25,9 +25,9 @@ std::vector<int64_t> integers(const Json& owner, std::string_view name) {
 }
 
 runtime::Array read_tensor(const Json& fields, std::string_view data, std::vector<Extent>& used) {
-  std::string stored = fields.field("dtype", Json::kString).text;
-  for (char& c : stored) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
-  runtime::Array array{core::find_dtype(stored), integers(fields, "shape")};
+  const std::string& stored = fields.field("dtype", Json::kString).text;
+  const auto is_stored = [&](const auto& x) { return x.safetensors_name == stored; };
+  runtime::Array array{core::find_dtype_if(is_stored), integers(fields, "shape")};
   const std::vector<int64_t> span = integers(fields, "data_offsets");
   if (array.dtype == DType::kAny || array.shape.size() > OARLOCK_MAX_RANK || span.size() != 2 ||
       span[0] < 0 || span[1] < span[0] ||
@@ -56,10 +56,7 @@ bool tile(std::vector<Extent> extents, int64_t size) {
 }  // namespace
 
 DType dtype_named(std::string_view name) {
-  for (const core::DTypeInfo& known : core::kDTypes) {
-    if (known.numpy_name == name) return core::find_dtype(known.name);
-  }
-  return core::find_dtype(name);
+  return core::find_dtype_if([&](const auto& x) { return x.numpy_name == name || x.name == name; });
 }
 
 int64_t bytes_of(DType dtype, core::Dims shape) {

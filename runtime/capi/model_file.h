@@ -8,6 +8,8 @@
 
 namespace oarlock::capi {
 
+using runtime::dims_of;
+
 struct ModelFile {
   Json graph;
   std::map<std::string, runtime::Array> tensors;  // their data is in the file, maybe misaligned
@@ -21,9 +23,5 @@ core::DType dtype_named(std::string_view name);
 
 // What a tensor takes, or -1 if a dim is negative or the product of the others overflows.
 int64_t bytes_of(core::DType dtype, core::Dims shape);
-
-inline core::Dims dims_of(const std::vector<int64_t>& shape) {
-  return {shape.data(), static_cast<int64_t>(shape.size())};
-}
 
 }  // namespace oarlock::capi

@@ -20,6 +20,11 @@ template <class... Parts>
   throw Refusal(status, concat(parts...));
 }
 
+template <class... Parts>
+[[noreturn]] void bad_argument(Parts... parts) {
+  refuse(OARLOCK_ERROR_ARGUMENT, parts...);
+}
+
 // Keeps the message of the exception that is being handled, and allocates nothing.
 oarlock_status report_exception() noexcept;
 

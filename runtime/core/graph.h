@@ -20,6 +20,10 @@ inline Side side_of(const Device& device) {
   return device.kind == DeviceKind::kCpu ? kHost : kDevice;
 }
 
+inline Dims dims_of(const std::vector<int64_t>& shape) {
+  return {shape.data(), static_cast<int64_t>(shape.size())};
+}
+
 // Dense, and aligned to its element. The data is borrowed.
 struct Array {
   DType dtype = DType::kAny;

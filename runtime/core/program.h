@@ -1,6 +1,7 @@
 // What all the plans and runs of one graph share.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <list>
@@ -16,6 +17,12 @@ namespace oarlock::runtime {
 
 using Clock = std::chrono::steady_clock;
 inline constexpr Clock::time_point kNever = Clock::time_point::max();
+
+inline Clock::time_point deadline_after(Clock::time_point start, double seconds) {
+  constexpr double kCentury = 3e9;  // and the clock cannot count three
+  const std::chrono::duration<double> span(std::min(seconds, kCentury));
+  return start + std::chrono::duration_cast<Clock::duration>(span);
+}
 
 struct Timeout : std::runtime_error {
   using std::runtime_error::runtime_error;

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import mmap
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from oarlock.builtin_ops import families
 from oarlock.op_registry import _native, dtypes
@@ -15,6 +12,7 @@ from oarlock.op_registry.errors import KernelError
 from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Schema
 from oarlock.runtime._executor import Executor
+from oarlock.runtime.ir.constants import is_mapped
 from oarlock.runtime.ir.graph import Graph, ModelError, Node, Spec
 from oarlock.runtime.ir.schemas import builtin_name, plain_attribute
 from oarlock.runtime.ir.validation import node_name, validate
@@ -59,13 +57,12 @@ def build_families(graph: Graph, also: Iterable[str] = ()) -> None:
 
 def lower(graph: Graph, threads: int = ANY_THREADS, device: Device = CPU) -> Lowered:
     """Validates the graph. The executor keeps the code that the registry has now."""
-    validate(graph)
+    schemas = validate(graph)
     build_families(graph)
     if device != CPU:
         families.build_for_device(_builtins(graph), device.kind)
     _native.follow_tuning_file()
-    handles = {op: registry[op]._handle for op in {node.op for node in graph.nodes}}
-    schemas = {op: handle.schema() for op, handle in handles.items()}
+    handles = {op: registry[op]._handle for op in schemas}
     written = (name for node in graph.nodes for name in node.writes())
     names = itertools.chain((spec.name for spec in graph.inputs), graph.constants, written)
     numbers = {name: number for number, name in enumerate(names)}
@@ -76,7 +73,7 @@ def lower(graph: Graph, threads: int = ANY_THREADS, device: Device = CPU) -> Low
     ]
     inputs = [_input(spec, numbers[spec.name]) for spec in graph.inputs]
     outputs = [numbers[spec.name] for spec in graph.outputs]
-    weights = [(name, numbers[name], x, _is_mapped(x)) for name, x in graph.constants.items()]
+    weights = [(name, numbers[name], x, is_mapped(x)) for name, x in graph.constants.items()]
     try:
         executor = Executor(next(spare), inputs, outputs, nodes, weights, threads, *device)
     except (TypeError, ValueError, MemoryError, KernelError) as error:
@@ -116,10 +113,3 @@ def _dtype(spec: Spec) -> str | None:
 
 def _sizes(shape: tuple[int | str | None, ...]) -> tuple[int, ...]:
     return tuple(-1 if dim is None or isinstance(dim, str) else int(dim) for dim in shape)
-
-
-def _is_mapped(array: Any) -> bool:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    source = array.obj if isinstance(array, memoryview) else array
-    return isinstance(source, mmap.mmap) and memoryview(source).readonly

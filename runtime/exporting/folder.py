@@ -7,6 +7,7 @@ import importlib.metadata
 import os
 import shlex
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from string import Template
@@ -74,7 +75,8 @@ def export(
         float64,
         sorted(op for library in linked for op in library.ops),
     )
-    with linking.linker_for(platform, toolchain) as linker:
+    with tempfile.TemporaryDirectory(prefix="oarlock-export-") as work:
+        linker = linking.Linker(platform, toolchain, Path(work))
         [bench] = linker.compile(linked, [sources.bench_recipe()])
         with _staging(out) as folder:
             for name in ("bin", *_TEMPLATES.values()):

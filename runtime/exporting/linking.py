@@ -5,11 +5,9 @@ The compiles go through the builder, so each is cached. The links take a moment,
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shlex
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -149,13 +147,6 @@ class Linker:
             log = (done.stdout + done.stderr).decode(errors="replace")
             what = f"running {shlex.quote(os.path.basename(words[0]))} for {self.platform.triple}"
             raise BuildError(ninja_run.explain_failure(log, what))
-
-
-@contextlib.contextmanager
-def linker_for(platform: cross.Platform, toolchain: Toolchain) -> Iterator[Linker]:
-    """A linker with a work folder of its own."""
-    with tempfile.TemporaryDirectory(prefix="oarlock-export-") as work:
-        yield Linker(platform, toolchain, Path(work))
 
 
 def _holds_code(library: str) -> bool:

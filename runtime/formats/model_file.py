@@ -13,7 +13,6 @@ from typing import Any
 from oarlock.op_registry import dtypes
 from oarlock.op_registry.schema import Schema
 from oarlock.runtime.formats import SUFFIXES, tensor_file
-from oarlock.runtime.formats.snapshots import snapshot
 from oarlock.runtime.formats.tensor_file import METADATA, checked, compact_json, field, parse_json
 from oarlock.runtime.ir.graph import Array, Graph, ModelError, Node, Spec, Values
 from oarlock.runtime.ir.schemas import plain_attribute
@@ -37,11 +36,6 @@ def write(graph: Graph, path: str | os.PathLike[str]) -> None:
     tensor_file.write(path, tensors, {"oarlock.version": str(VERSION), "oarlock.graph": text})
 
 
-def read(path: Path, *, mmap: bool = False) -> Graph:
-    """The graph, with read-only constants. With `mmap`, they are mapped from the file itself."""
-    return decode(snapshot(path, mmap=mmap))
-
-
 def decode(data: memoryview) -> Graph:
     """The graph of a file's contents, of which its constants are views."""
     file = tensor_file.TensorFile(data)
@@ -57,7 +51,6 @@ def _key(name: str) -> str:
 
 
 def _encode_graph(graph: Graph, schemas: dict[str, Schema]) -> dict[str, Any]:
-    params = {op: {param.name: param for param in schema.inputs} for op, schema in schemas.items()}
     return {
         "libraries": sorted({op.rpartition(".")[0] for op in schemas}),
         "inputs": [_encode_spec(spec) for spec in graph.inputs],
@@ -70,7 +63,7 @@ def _encode_graph(graph: Graph, schemas: dict[str, Schema]) -> dict[str, Any]:
                 "op": _STORED_AS.get(node.op, node.op),
                 "inputs": node.inputs,
                 "attributes": {
-                    name: _encode_value(plain_attribute(params[node.op][name], value))
+                    name: _encode_value(plain_attribute(schemas[node.op].params[name], value))
                     for name, value in node.attributes.items()
                 },
                 "outputs": node.outputs,

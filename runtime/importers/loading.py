@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from oarlock.runtime.formats import SUFFIXES, Sources, model_file
+from oarlock.runtime.formats.snapshots import snapshot
 from oarlock.runtime.ir.graph import Graph, ModelError, errors_prefixed
 
 
@@ -27,7 +28,7 @@ def load_listing(path: str | os.PathLike[str], sources: Sources, mmap: bool = Fa
         # A process pays only for the importer that it uses, and onnx is an optional extra.
         match "paddle" if file.is_dir() else SUFFIXES.get(file.suffix.lower()):
             case "oarlock":
-                return model_file.read(file, mmap=mmap)
+                return model_file.decode(snapshot(file, mmap=mmap))
             case "onnx":
                 from oarlock.runtime.importers.onnx import importer as onnx_importer
 

@@ -16,10 +16,10 @@ from oarlock.op_registry.op import Op
 from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Param, Schema
 from oarlock.runtime.ir.dtype_inference import param_dtype
-from oarlock.runtime.ir.graph import Array, Graph, ModelError, Node, Spec
+from oarlock.runtime.ir.graph import Array, Graph, ModelError, Node, Spec, mapped
 from oarlock.runtime.ir.schemas import bind, builtin_name, by_output, plain_attribute, schema_of
 from oarlock.runtime.ir.shape_inference import infer
-from oarlock.runtime.ir.values import Operands, Operation, Value, as_returned, listed, mapped
+from oarlock.runtime.ir.values import Operands, Operation, Value, as_returned, listed
 
 _RULE_ERRORS = (Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
@@ -57,6 +57,12 @@ class Builder:
         x = Value(self, None, name)
         x.set_array(np.asarray(data, dtype))
         return x
+
+    def returned_by(self, rule: str, result: Any) -> Value:
+        """A rule's result as a value. It may be an array."""
+        if not isinstance(result, Value | np.ndarray):
+            raise ModelError(f"{rule} returned {result!r}, expected the result of an op")
+        return result if isinstance(result, Value) else self.constant(result)
 
     def call(self, op: str, /, *args: Any, list_size: int = 0, **kwargs: Any) -> Any:
         """Records a call of `library.op`. `list_size` is the length of an output that is a list."""
@@ -105,10 +111,7 @@ class Builder:
             self._name, self._origin = node.name, len(self.operations)
             schema = schema_of(node.op)
             attributes = {
-                name: plain_attribute(param, value)
-                for name, value in node.attributes.items()
-                for param in schema.inputs
-                if param.name == name
+                k: plain_attribute(schema.params[k], x) for k, x in node.attributes.items()
             }
             for name in node.writes():
                 named[name] = Value(self, None, name)
@@ -265,11 +268,9 @@ def _holds(constant: Value, numbers: Any) -> bool:
 def _evaluate(call: Operation) -> None:
     """Runs an operation whose inputs have their arrays, and gives the outputs theirs."""
     results = registry[call.op](**mapped(call.inputs, attrgetter("array")), **call.attributes)
-    for param, part in by_output(call.schema, results).items():
-        if part is not None and param in call.outputs:
-            arrays = part if isinstance(call.outputs[param], list) else [part]
-            for y, array in zip(listed(call.outputs[param]), arrays, strict=True):
-                y.set_array(array)
+    for y, array in zip(call.writes, call.per_output(by_output(call.schema, results)), strict=True):
+        if array is not None:
+            y.set_array(array)
 
 
 class Names:

@@ -24,14 +24,21 @@ def sealed(array: Array) -> Array:
     return owner.view(np.ndarray)
 
 
-def is_sealed(array: Any) -> bool:
+def is_sealed(array: Array) -> bool:
     """Whether it is from `sealed`, is of bytes, or lies in a model that was mapped on request."""
+    return isinstance(_memory_of(array), (_Sealed, bytes)) or is_mapped(array)
+
+
+def is_mapped(array: Array) -> bool:
+    """Whether it lies in a read-only mapping of a file."""
+    memory = _memory_of(array)
+    return isinstance(memory, mmap.mmap) and memoryview(memory).readonly
+
+
+def _memory_of(array: Any) -> Any:
     while type(array) is np.ndarray:
         array = array.base
-    source = array.obj if isinstance(array, memoryview) else array
-    if isinstance(source, mmap.mmap):
-        return memoryview(source).readonly
-    return isinstance(source, (_Sealed, bytes))
+    return array.obj if isinstance(array, memoryview) else array
 
 
 def read_only(array: Array) -> Array:

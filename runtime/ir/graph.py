@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,6 +16,8 @@ from oarlock.op_registry.errors import Error
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Values: TypeAlias = dict[str, str | list[str]]
 """For each of an op's tensor parameters, the name of its value, or a list's names."""
+
+_LISTS = list, tuple
 
 
 class ModelError(Error):
@@ -75,7 +77,7 @@ class Node:
 
     def reads(self) -> Iterator[str]:
         """The names of the values that it takes."""
-        return _flatten(self.inputs)
+        return iter(flat(self.inputs))
 
     def operands(self) -> Iterator[tuple[str, str]]:
         """Each value that it takes, as the names of the parameter and of the value."""
@@ -85,14 +87,11 @@ class Node:
 
     def arguments(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords for a direct call of its op, given the values by their names."""
-        return self.attributes | {
-            param: values[names] if isinstance(names, str) else [values[name] for name in names]
-            for param, names in self.inputs.items()
-        }
+        return self.attributes | mapped(self.inputs, values.__getitem__)
 
     def writes(self) -> Iterator[str]:
         """The names of the values that it gives."""
-        return _flatten(self.outputs)
+        return iter(flat(self.outputs))
 
 
 @dataclass(eq=False, repr=False)
@@ -123,9 +122,16 @@ class Graph:
         return f"<graph ({inputs}) -> ({outputs}), {len(self.nodes)} nodes>"
 
 
-def _flatten(values: Mapping[str, str | list[str]]) -> Iterator[str]:
-    for names in values.values():
-        if isinstance(names, str):
-            yield names
-        else:
-            yield from names
+def flat(operands: Mapping[str, Any]) -> list[Any]:
+    """The values of these parameters, or their names, in order."""
+    return [
+        x for part in operands.values() for x in (part if isinstance(part, _LISTS) else (part,))
+    ]
+
+
+def mapped(operands: Mapping[str, Any], function: Callable[[Any], Any]) -> dict[str, Any]:
+    """The same parameters, with the function applied to each single operand and each list item."""
+    return {
+        param: [*map(function, part)] if isinstance(part, _LISTS) else function(part)
+        for param, part in operands.items()
+    }

@@ -16,7 +16,8 @@ from oarlock.op_registry.expressions import UNDEFINED, Algebra, Bindings
 from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Param
 from oarlock.runtime.ir.dtype_inference import param_dtype
-from oarlock.runtime.ir.values import MAX_RANK, Operation, Value, mapped
+from oarlock.runtime.ir.graph import mapped
+from oarlock.runtime.ir.values import MAX_RANK, Operation, Value
 from oarlock.sizes import UNKNOWN, Size, Sizes, Undecided, broadcast, is_known, minimum
 
 # The rule has given up, or the node is wrong, which the executor reports.

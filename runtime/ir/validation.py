@@ -139,18 +139,17 @@ class _Form:
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
-        self.inputs = {param.name: param for param in schema.inputs}
-        self.tensors = {k: x for k, x in self.inputs.items() if x.kind in ("tensor", "shape")}
-        self.needed = {k: x for k, x in self.inputs.items() if x.mut or not _may_lack(x)}
+        self.tensors = {k: x for k, x in schema.params.items() if x.kind in ("tensor", "shape")}
+        self.needed = {k: x for k, x in schema.params.items() if x.mut or not _may_lack(x)}
         self.outputs = {param.name: param for param in schema.outputs}
 
 
 def _arguments(node: Node, form: _Form) -> Iterator[str]:
-    schema, inputs = form.schema, form.inputs
+    schema = form.schema
     yield from _connections(node.inputs, form.tensors, "tensor input")
     yield from _connections(node.outputs, form.outputs, "output")
     for name, value in node.attributes.items():
-        param = inputs.get(name)
+        param = schema.params.get(name)
         if param is None or param.kind == "tensor" or (param.kind == "shape" and param.is_list):
             yield f"there is no attribute {name}: {schema.text}"
             continue

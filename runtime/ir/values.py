@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol, TypeAlias
 
@@ -15,7 +15,7 @@ from oarlock.builtin_ops import catalog
 from oarlock.op_registry import locks
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Schema
-from oarlock.runtime.ir.graph import Array
+from oarlock.runtime.ir.graph import Array, flat
 from oarlock.sizes import Sizes, Symbol
 
 Dims: TypeAlias = tuple[int | None, ...]
@@ -33,16 +33,17 @@ class Recorder(Protocol):
         """Records a direct call of an op, such as `ol.ops.relu(value)`."""
 
 
-def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
+def operator_for(name: str, *, reflected: bool = False) -> Callable[..., Any]:
+    """The method of a Python operator that calls this built-in."""
     if reflected:
         return lambda self, other: self._operate(name, other, self)
-    return lambda self, *other: self._operate(name, self, *other)
+    return lambda self, other: self._operate(name, self, other)
 
 
 class Value:
     """A symbolic tensor. Ops and Python's operators on it add operations to its builder.
 
-    None stands for what is not known.
+    None stands for what is not known. It has no `<`, since `if x < 0` would always be taken.
     """
 
     def __init__(
@@ -124,15 +125,18 @@ class Value:
         return self.builder.call(f"{catalog.LIBRARY}.{builtin}", *operands)
 
     __array_priority__ = 100  # numpy's operators then leave `array + value` to this class
-    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
-    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __neg__, __abs__ = _operator("negative"), _operator("abs")
+    __add__, __radd__ = operator_for("add"), operator_for("add", reflected=True)
+    __sub__, __rsub__ = operator_for("subtract"), operator_for("subtract", reflected=True)
+    __mul__, __rmul__ = operator_for("multiply"), operator_for("multiply", reflected=True)
+    __truediv__, __rtruediv__ = operator_for("divide"), operator_for("divide", reflected=True)
+    __matmul__, __rmatmul__ = operator_for("matmul"), operator_for("matmul", reflected=True)
+    __pow__, __rpow__ = operator_for("power"), operator_for("power", reflected=True)
+
+    def __neg__(self) -> Any:
+        return self._operate("negative", self)
+
+    def __abs__(self) -> Any:
+        return self._operate("abs", self)
 
     def __pos__(self) -> Value:
         return self
@@ -171,6 +175,11 @@ class Operation:
         """Every parameter's attribute or default."""
         return {param.name: param.default for param in self.schema.inputs} | self.attributes
 
+    def per_output(self, results: dict[str, Any]) -> list[Any]:
+        """What is given by the outputs' names, in the order of `writes`."""
+        parts = [(results[param], isinstance(y, list)) for param, y in self.outputs.items()]
+        return [item for part, is_list in parts for item in (part if is_list else [part])]
+
     def add_output(self, param: str, y: Value) -> None:
         """Connects an output that was left out, such as one that is saved for the gradient."""
         self.outputs[param], y.writer = y, self
@@ -191,16 +200,3 @@ def as_returned(outputs: Iterable[Any]) -> Any:
     """One output alone, and several as a tuple. A list is copied, as the caller may change it."""
     parts = [y[:] if isinstance(y, list) else y for y in outputs]
     return parts[0] if len(parts) == 1 else tuple(parts)
-
-
-def flat(operands: Mapping[str, Value | list[Value]]) -> list[Value]:
-    """The values of these parameters, in order."""
-    return [x for part in operands.values() for x in (part if isinstance(part, list) else (part,))]
-
-
-def mapped(operands: Mapping[str, Any], function: Callable[[Any], Any]) -> dict[str, Any]:
-    """The same parameters, with the function applied to each single operand and each list item."""
-    return {
-        param: [*map(function, part)] if isinstance(part, list) else function(part)
-        for param, part in operands.items()
-    }

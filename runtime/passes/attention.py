@@ -7,12 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.runtime.ir.operands import from_front, operand_pairs, permutation, scalar
 from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor
+from oarlock.runtime.passes.operands import (
+    from_front,
+    is_bare,
+    is_float,
+    operand_pairs,
+    permutation,
+    scalar,
+)
 from oarlock.runtime.passes.qdq import side_by_side
 from oarlock.runtime.passes.reshaping import MOST_STEPS, RESHAPES
-from oarlock.runtime.passes.simplifying import is_float
 from oarlock.runtime.passes.strides import View, dense
 from oarlock.sizes import Sizes, broadcast
 
@@ -48,17 +54,16 @@ def _unscaled(x: Value, scale: float = 1.0) -> tuple[Value, float]:
     return x, scale
 
 
-def _is_bare(product: Operation) -> bool:
+def _only_multiplies(product: Operation) -> bool:
     """Whether a matmul only multiplies, and its operands are matrices that a run computes."""
-    is_plain = len(product.reads) == 2 and product["activation"] == "none"
     are_matrices = all((x.ndim or 0) >= 2 and x.array is None for x in product.reads)
-    return is_plain and are_matrices and not product["transpose_a"]
+    return is_bare(product) and are_matrices and not product["transpose_a"]
 
 
 def _scores(x: Value, room: int = _MOST_MASKS) -> _Scores | None:
     unscaled, scale = _unscaled(x)
     if product := unscaled.only_from("matmul"):
-        return _Scores(product, scale, []) if _is_bare(product) else None
+        return _Scores(product, scale, []) if _only_multiplies(product) else None
     masking = x.only_from("add", "where")
     if not masking or not room:
         return None
@@ -106,7 +111,7 @@ def decomposed(g: Editor, call: Operation) -> Any:
     """At the matmul that ends `softmax(q @ k.mT * scale + mask) @ v`."""
     weights = call["a"]
     softmax = _softmax_of(weights)
-    if not softmax or not is_float(weights) or not _is_bare(call) or call["transpose_b"]:
+    if not softmax or not is_float(weights) or not _only_multiplies(call) or call["transpose_b"]:
         return None
     scores = _scores(softmax["x"])
     if not scores or from_front([softmax["axis"]], weights.ndim) != [weights.ndim - 1]:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from oarlock.builtin_ops import catalog
-from oarlock.runtime.ir.operands import is_repeated
 from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor, Rules
-from oarlock.runtime.passes.simplifying import is_float
+from oarlock.runtime.passes.operands import is_float, is_repeated
 
 # The words and the limits of the built-in `elementwise`.
 _BINARY = ("add", "divide", "maximum", "minimum", "multiply", "subtract")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from oarlock.runtime.ir.builder import Builder
-from oarlock.runtime.ir.graph import Graph
-from oarlock.runtime.ir.values import Operation, Value, flat, mapped
+from oarlock.runtime.ir.graph import Graph, flat, mapped
+from oarlock.runtime.ir.values import Operation, Value
 
 Rule: TypeAlias = Callable[["Editor", Operation], Any]
 """Gives what replaces a call's outputs, a value or a list of them, or None to leave it alone."""

@@ -14,18 +14,18 @@ import numpy as np
 
 from oarlock.builtin_ops import catalog
 from oarlock.runtime.ir.graph import Array
-from oarlock.runtime.ir.operands import (
+from oarlock.runtime.ir.values import Operation, Value
+from oarlock.runtime.passes.editing import Editor, Rules
+from oarlock.runtime.passes.operands import (
     from_front,
+    is_float,
     is_repeated,
     operand_pairs,
     per_axis,
     permutation,
     scalar,
 )
-from oarlock.runtime.ir.values import Operation, Value
-from oarlock.runtime.passes.editing import Editor, Rules
 from oarlock.runtime.passes.reshaping import product_of_rows
-from oarlock.runtime.passes.simplifying import is_float
 
 _PRODUCTS = ("conv", "conv_transpose", "matmul")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from oarlock.builtin_ops import catalog
 from oarlock.runtime.ir.values import Value
+from oarlock.runtime.passes.operands import is_float
 from oarlock.runtime.passes.patterns import Rewrite, Term, either
-from oarlock.runtime.passes.simplifying import is_float
 
 
 def _builtin(name: str) -> Callable[..., Any]:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from oarlock.op_registry import traits
 from oarlock.op_registry.schema import Trait
-from oarlock.runtime.ir.operands import permutation
+from oarlock.runtime.ir.graph import flat, mapped
 from oarlock.runtime.ir.shape_inference import bindings_of
-from oarlock.runtime.ir.values import Operation, Value, flat, listed, mapped
+from oarlock.runtime.ir.values import Operation, Value, listed
 from oarlock.runtime.passes.editing import ANY_OP, Editor, Rules
+from oarlock.runtime.passes.operands import permutation
 from oarlock.runtime.passes.simplifying import merge_transposes
 
 

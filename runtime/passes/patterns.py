@@ -15,14 +15,13 @@ from oarlock.op_registry import locks
 from oarlock.op_registry.op import Op
 from oarlock.runtime.ir.builder import Builder
 from oarlock.runtime.ir.graph import ModelError
-from oarlock.runtime.ir.operands import from_front
 from oarlock.runtime.ir.schemas import bind, builtin_name, plain_attribute, schema_of
 from oarlock.runtime.ir.values import Operands, Operation, Value
 from oarlock.runtime.passes.editing import Editor
+from oarlock.runtime.passes.operands import COMMUTATIVE, from_front
 
 MOST_CALLS = 64
 """In a pattern, counting each time that a shared part is read."""
-_COMMUTATIVE = ("add", "equal", "logical_and", "logical_or", "maximum", "minimum", "multiply")
 
 
 class Term(Value):
@@ -159,13 +158,11 @@ class Rewrite:
             with g.node(call.name, f"the rewrite rule {self._name}"):
                 result = self._replacement(*tensors, **constants)
                 if result is not None:
-                    return _checked(g.constant(result) if type(result) is np.ndarray else result, y)
+                    return _checked(g.returned_by("the replacement", result), y)
         return None
 
 
-def _checked(new: Any, old: Value) -> Value:
-    if not isinstance(new, Value):
-        raise ModelError(f"the replacement returned {new!r}, expected the result of an op")
+def _checked(new: Value, old: Value) -> Value:
     pairs = [(new.dtype, old.dtype), (new.ndim, old.ndim)]
     pairs += zip(new.shape or (), old.shape or (), strict=False)
     if any(a is not None and b is not None and a != b for a, b in pairs):
@@ -217,7 +214,7 @@ def _may_match(wanted: Any, x: Any) -> bool:
 
 def _call_matches(wanted: Operation, call: Operation, match: _Match) -> Iterator[_Match]:
     orders: list[Any] = [wanted]
-    if call.builtin in _COMMUTATIVE and call["a"] is not call["b"]:
+    if call.builtin in COMMUTATIVE and call["a"] is not call["b"]:
         orders.append({"a": wanted["b"], "b": wanted["a"]})
     implicit = _implicit_parameters(call)
     params = [

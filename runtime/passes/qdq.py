@@ -1,7 +1,7 @@
 """Canonicalises quantised layers to QDQ form: a float product of dequantised operands.
 
 The other passes know that form, so they fuse its bias, residual and activation as they do in
-float. `integers` then makes it a product of integers.
+float. `integer_layers` then makes it a product of integers.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.runtime.ir.graph import Array
-from oarlock.runtime.ir.operands import from_front, operand_pairs, permutation
 from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor, Rule, Rules
+from oarlock.runtime.passes.operands import from_front, is_bare, operand_pairs, permutation
 
 OPERANDS: dict[str | None, tuple[str, str]] = {"conv": ("x", "weight"), "matmul": ("a", "b")}
 """Each product's input and weight."""
@@ -149,7 +149,7 @@ def _integer_product(g: Editor, call: Operation) -> Any:
         return None
     narrowing = sums.only_from("cast")
     product = narrowing["x"].only_from("conv") if narrowing else sums.only_from("matmul")
-    if not product or not _is_bare(product):
+    if not product or not is_bare(product):
         return None
     params = OPERANDS[product.builtin]
     left, right = (_uncentered(product[param]) for param in params)
@@ -166,17 +166,12 @@ def _integer_product(g: Editor, call: Operation) -> Any:
     return g.again(moved, x=y) if moved else y
 
 
-def _is_bare(product: Operation) -> bool:
-    extras = product.arguments.get("scale", 1) != 1 or product.arguments.get("shift")
-    return len(product.reads) == 2 and product["activation"] == "none" and not extras
-
-
 def _scaled_product(g: Editor, call: Operation) -> Any:
     """The factors after such a product are the scales of its operands."""
     for x, factor in operand_pairs(call):
         moved = x.only_from("transpose")
         product = (moved["x"] if moved else x).only_from(*map(str, OPERANDS))
-        if not product or not _is_bare(product) or product.arguments.get("transpose_b"):
+        if not product or not is_bare(product) or product.arguments.get("transpose_b"):
             continue
         params = OPERANDS[product.builtin]
         source, weight = product[params[0]].written_by("dequantize"), weight_of(product)

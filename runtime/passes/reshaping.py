@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from oarlock.runtime.ir.operands import permutation
 from oarlock.runtime.ir.values import Operation, Value
 from oarlock.runtime.passes.editing import Editor
+from oarlock.runtime.passes.operands import permutation
 from oarlock.runtime.passes.strides import View, dense
 from oarlock.sizes import Size, Sizes, quotient
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from oarlock.op_registry.errors import Error
 from oarlock.op_registry.registry import registry
-from oarlock.runtime.ir.operands import FLOATS, permutation
+from oarlock.runtime.ir.graph import mapped
 from oarlock.runtime.ir.schemas import by_output
-from oarlock.runtime.ir.values import Operation, Value, is_half, mapped
+from oarlock.runtime.ir.values import Operation, Value, is_half
 from oarlock.runtime.passes.editing import ANY_OP, Editor, Rule, Rules
+from oarlock.runtime.passes.operands import is_float, permutation
 from oarlock.runtime.passes.reshaping import RESHAPES, product_of_rows, shorter_reshape
 
 SPARE_BYTES = 1 << 20
@@ -35,7 +36,7 @@ def folding(constant_bytes: int) -> Rule:
         op = registry[call.op]
         freed = sum(x.array.nbytes for x in reads if x.array is not None and x.readers == 1)
         try:
-            planned = _of_writes(call, op._handle.infer(arguments))
+            planned = call.per_output(op._handle.infer(arguments))
             growth = sum(math.prod(shape) * dtype.itemsize for shape, dtype in planned) - freed
             if growth > allowance or len(planned) != len(call.writes):
                 return None
@@ -43,17 +44,12 @@ def folding(constant_bytes: int) -> Rule:
         except (Error, TypeError, ValueError, MemoryError):
             return None  # The executor reports it, with the node's name.
         allowance -= growth
-        made = [*map(g.constant, _of_writes(call, by_output(call.schema, results)))]
+        made = [*map(g.constant, call.per_output(by_output(call.schema, results)))]
         if call.builtin == "cast" and is_half(reads[0].dtype):
             made[0].stored_as = reads[0].dtype
         return made
 
     return fold
-
-
-def _of_writes(call: Operation, results: dict[str, Any]) -> list[Any]:
-    parts = [(results[param], isinstance(y, list)) for param, y in call.outputs.items()]
-    return [item for part, is_list in parts for item in (part if is_list else [part])]
 
 
 def _known_items(g: Editor, call: Operation) -> Any:
@@ -89,11 +85,6 @@ def _square(g: Editor, call: Operation) -> Any:
     if exponent is None or exponent.size != 1 or exponent.ndim > (x.ndim or 0):
         return None
     return g.multiply(x, x) if is_float(x) and exponent.item() == 2 else None
-
-
-def is_float(x: Value) -> bool:
-    """Whether it is known to have one of the dtypes that every fused op takes."""
-    return x.dtype is not None and x.dtype in FLOATS
 
 
 def merge_transposes(g: Editor, call: Operation) -> Any:

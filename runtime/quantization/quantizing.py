@@ -62,16 +62,13 @@ def quantize(
     seen: dict[str, calibration.Statistics] = {}
     samples: list[Feeds] = []
     if calibration_feeds is not None:
-        products = [layer for layer in found if layer.has_integer_form]
-        residuals = {
-            str(x.node.inputs["residual"]) for x in products if "residual" in x.node.inputs
-        }
-        watched = {layer.input for layer in products} | (residuals & _results(products))
+        watched = rounding.values_in_bytes([layer for layer in found if layer.has_integer_form])
         seen, samples = calibration.calibrate(fused, calibration_feeds, watched)
     plans = [rounding.plan_for(layer, seen.get(layer.input), weight_bits) for layer in found]
 
     def grids_for(plans: Sequence[Plan]) -> Grids:
-        choose, names = calibration.RANGES[ranges], rounding.values_in_bytes(plans)
+        choose = calibration.RANGES[ranges]
+        names = rounding.values_in_bytes([plan.layer for plan in plans if plan.mode == "static"])
         return {name: calibration.grid_over(*choose(seen[name], percentile)) for name in names}
 
     if report or keep_worst:
@@ -86,10 +83,6 @@ def quantize(
     # The passes leave some arrays shared with the caller's graph.
     quantized.constants = {name: array.copy() for name, array in quantized.constants.items()}
     return quantized
-
-
-def _results(products: Iterable[layers.Layer]) -> set[str]:
-    return {name for layer in products for name in layer.node.writes()}
 
 
 def _opened(model: Model) -> Graph:

@@ -5,7 +5,7 @@ The result is what a QDQ file of ONNX holds, so the same passes make integer lay
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,12 +78,11 @@ def _rounded(weight: Array, axis: int, limit: int) -> tuple[Array, Array]:
     return np.rint(weight / scale).astype(np.int8, order="C"), scale.astype(np.float32).ravel()
 
 
-def values_in_bytes(plans: Collection[Plan]) -> set[str]:
-    """The inputs of static layers, and the residuals that one of them hands to another."""
-    nodes = [plan.layer.node for plan in plans if plan.mode == "static"]
-    residuals = {str(node.inputs.get("residual")) for node in nodes}
-    handed = residuals & {name for node in nodes for name in node.writes()}
-    return handed | {plan.layer.input for plan in plans if plan.mode == "static"}
+def values_in_bytes(static: Collection[Layer]) -> set[str]:
+    """The inputs of these layers, and the residuals that one of them hands to another."""
+    residuals = {str(layer.node.inputs.get("residual")) for layer in static}
+    handed = residuals & {name for layer in static for name in layer.node.writes()}
+    return handed | {layer.input for layer in static}
 
 
 def with_conversions(graph: Graph, plans: Collection[Plan], grids: Grids) -> Graph:
@@ -103,9 +102,12 @@ def with_conversions(graph: Graph, plans: Collection[Plan], grids: Grids) -> Gra
         key = call.op, call[layer.weight_param].name, layer.axis, plan.mode == "weights"
         shared = weights.setdefault(key, g.constant(codes))
         changes[layer.weight_param] = _beside(g.dequantize(shared, plan.scale, None, axis))
-        changes[layer.input_param] = _INPUTS[plan.mode](g, x, grids, len(codes))
-        if plan.mode == "static" and call["residual"] and call["residual"].name in grids:
-            changes["residual"] = _statically(g, call["residual"], grids)
+        if plan.mode == "dynamic":
+            changes[layer.input_param] = _dynamically(g, x, len(codes))
+        elif plan.mode == "static":
+            changes[layer.input_param] = _statically(g, x, grids)
+            if call["residual"] and call["residual"].name in grids:
+                changes["residual"] = _statically(g, call["residual"], grids)
         if plan.correction is not None and (not bias or call["bias"].array is not None):
             changes["bias"] = plan.correction + (call["bias"].array if bias else 0)
         return g.again(call, **changes)
@@ -121,18 +123,11 @@ def _beside(y: Any) -> Any:
     return y
 
 
-def _statically(g: Editor, x: Value, grids: Grids, width: int = 0) -> Any:
+def _statically(g: Editor, x: Value, grids: Grids) -> Any:
     grid = grids[str(x.name)]
     return _beside(g.dequantize(_beside(g.quantize(x, *grid)), *grid))
 
 
-def _dynamically(g: Editor, x: Value, grids: Grids, width: int) -> Any:
+def _dynamically(g: Editor, x: Value, width: int) -> Any:
     codes, scale, zero_point = g.dynamic_quantize(x, per_row=True)
     return _beside(g.dequantize(_beside(codes), scale, zero_point, block_size=width))
-
-
-_INPUTS: dict[str, Callable[[Editor, Value, Grids, int], Any]] = {
-    "static": _statically,
-    "dynamic": _dynamically,
-    "weights": lambda g, x, grids, width: x,
-}

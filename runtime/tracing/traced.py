@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from oarlock.runtime.ir.graph import Array
-from oarlock.runtime.ir.values import Recorder, Value
+from oarlock.runtime.ir.values import Recorder, Value, operator_for
 from oarlock.runtime.tracing.dynamic_dims import RANK
 
 
@@ -84,6 +84,8 @@ class Traced(Value):
 
     __array__ = __float__ = __index__ = __getitem__ = __setitem__ = __iter__ = _refuse
     __eq__ = __ne__ = _refuse
+    __lt__, __le__ = operator_for("less"), operator_for("less_equal")
+    __gt__, __ge__ = operator_for("greater"), operator_for("greater_equal")
     __hash__ = object.__hash__
 
 

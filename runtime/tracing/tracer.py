@@ -85,7 +85,7 @@ class Recording(Builder):
             raise TypeError(f"{op.__name__}: a traced value was kept past the end of its trace")
         if (schema := self._schemas.get(op)) is None:
             schema = self._schemas[op] = op._handle.schema()
-        params = {param.name: param for param in schema.inputs}
+        params = schema.params
         given = dict(zip(params, args, strict=False), **kwargs)
         if "out" not in params and given.pop("out", None) is not None:
             raise TypeError(f"trace: {op.name} has an out=, but a graph owns its memory")

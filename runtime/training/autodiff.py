@@ -13,9 +13,9 @@ from oarlock.op_registry.schema import Param
 from oarlock.runtime.execution.lowering import lower
 from oarlock.runtime.ir.builder import Builder
 from oarlock.runtime.ir.dtype_inference import param_dtype
-from oarlock.runtime.ir.graph import Graph, ModelError, Spec
+from oarlock.runtime.ir.graph import Graph, ModelError, Spec, mapped
 from oarlock.runtime.ir.schemas import schema_of
-from oarlock.runtime.ir.values import Operands, Operation, Value, listed, mapped
+from oarlock.runtime.ir.values import Operands, Operation, Value, listed
 
 # Inputs whose gradient is the output's own wherever they aren't broadcast, which saves a copy.
 _PASSED_ON = {"oarlock.add": ("a", "b"), "oarlock.subtract": ("a",)}
@@ -188,9 +188,8 @@ class _Backward:
             self._narrowed[x] = self._g.cast(x, self._stored)
         return self._g.cast(self._narrowed[x], "float32")
 
-    def _full_like(self, x: Value, number: int) -> Value:
-        y: Value = self._g.full(self._shape(x), np.array(number, x.dtype))
-        return y
+    def _full_like(self, x: Value, number: int) -> Any:
+        return self._g.full(self._shape(x), np.array(number, x.dtype))
 
     def _shape(self, x: Value) -> Any:
         shape = _static_shape(x)

@@ -14,6 +14,7 @@ import pytest
 import oarlock as ol
 from oarlock import runtime as rt
 from oarlock.cli.main import main
+from oarlock.runtime.execution import graph_cache
 
 SOURCE = """
 #include <oarlock/op.h>
@@ -112,15 +113,25 @@ def test_the_tuning_file_never_replaces_an_input(capsys, monkeypatch, read):
     assert contents() == before
 
 
-def test_a_page_never_replaces_a_models_external_data(capsys, tmp_path, monkeypatch):
+@pytest.mark.parametrize("body", ["Relu(w)", "own.Rectify(w)"])
+@pytest.mark.parametrize(
+    "line", ["run --html", "run --trace", "bench --html", "tune --html", "quantize --out"]
+)
+def test_no_output_replaces_a_models_external_data(capsys, tmp_path, monkeypatch, line, body):
     onnx = pytest.importorskip("onnx")
     monkeypatch.chdir(tmp_path)
-    model = onnx.parser.parse_model('<opset_import: ["": 17]> g () => (float[4] w) {}')
+    monkeypatch.setattr(graph_cache, "_SETTLED_SECONDS", 0)
+    text = f'<opset_import: ["": 17, "own": 1]> g () => (float[4] y) {{ y = {body} }}'
+    if "own" in body:
+        text += '<domain: "own", opset_import: ["": 17]> Rectify (a) => (b) { b = Relu(a) }'
+    model, data = onnx.parser.parse_model(text), "weights.oarlock"
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(4, "f"), "w"))
-    onnx.save(model, "m.onnx", save_as_external_data=True, location="weights", size_threshold=0)
-    assert main(["run", "m.onnx", "--html", "weights"]) == 2
-    assert "weights, which this command reads" in capsys.readouterr().err
-    assert np.fromfile("weights", "f").tolist() == [1, 1, 1, 1]
+    onnx.save(model, "m.onnx", save_as_external_data=True, location=data, size_threshold=0)
+    name, option = line.split()
+    for _ in ("imported", "from the cache of graphs"):
+        assert main([name, "m.onnx", option, data]) == 2
+        assert f"{data}, which this command reads" in capsys.readouterr().err
+        assert np.fromfile(data, "f").tolist() == [1, 1, 1, 1]
 
 
 def test_two_options_cannot_name_one_file(capsys):

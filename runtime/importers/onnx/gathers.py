@@ -1,4 +1,4 @@
-"""ONNX's gathers along several axes, as rules in the form that `onnx_rules` describes."""
+"""ONNX's gathers along several axes, as rules in the form that `rules.py` describes."""
 
 from __future__ import annotations
 

@@ -9,8 +9,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.registry import registry
 from oarlock.runtime.formats import Sources
@@ -20,7 +18,7 @@ from oarlock.runtime.importers.onnx.model_proto import Storage, dtype_of, messag
 from oarlock.runtime.importers.onnx.rules import OnnxBuilder, Rule
 from oarlock.runtime.ir.graph import Graph, ModelError, Spec
 from oarlock.runtime.ir.schemas import schema_of
-from oarlock.runtime.ir.values import Value
+from oarlock.runtime.ir.values import Value, listed
 
 if TYPE_CHECKING:
     import onnx
@@ -182,17 +180,14 @@ def _call_op(op: str, g: OnnxBuilder, /, *inputs: Value | None, **attributes: An
     singles = sum(not (output.is_list or output.saved) for output in schema.outputs)
     results = g.call(op, list_size=g.output_count - singles, **attributes)
     parts = results if isinstance(results, tuple) else [results]
-    return [value for part in parts for value in (part if isinstance(part, list) else [part])]
+    return [value for part in parts for value in listed(part)]
 
 
 def _results(g: OnnxBuilder, returned: Any, count: int) -> list[Value]:
     results = list(returned) if isinstance(returned, list | tuple) else [returned]
     if len(results) < count:
         raise ModelError(f"it has {count} outputs, but its rule gives {len(results)}")
-    for result in results:
-        if not isinstance(result, Value | np.ndarray):
-            raise ModelError(f"its rule returned {result!r}, expected the result of an op")
-    return [result if isinstance(result, Value) else g.constant(result) for result in results]
+    return [g.returned_by("its rule", result) for result in results]
 
 
 def _without_trailing_gaps(names: Iterable[str]) -> list[str]:

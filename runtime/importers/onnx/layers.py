@@ -1,4 +1,4 @@
-"""ONNX's products, windows and normalisations, as rules in the form that `onnx_rules` describes.
+"""ONNX's products, windows and normalisations, as rules in the form that `rules.py` describes.
 
 Oarlock's convolution and pooling are channels-last. Each stands between two transposes here, and
 the passes cancel those that meet.

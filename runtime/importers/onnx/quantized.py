@@ -1,4 +1,4 @@
-"""ONNX's operators on 8-bit integers, as rules in the form that `onnx_rules` describes.
+"""ONNX's operators on 8-bit integers, as rules in the form that `rules.py` describes.
 
 Each is spelled out as its definition, and the passes make integer layers of those.
 """

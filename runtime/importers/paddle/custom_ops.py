@@ -15,7 +15,7 @@ from oarlock.runtime.importers.paddle import legacy_ops
 from oarlock.runtime.importers.paddle.program import Inputs, Operator, Slot
 from oarlock.runtime.ir.builder import Builder
 from oarlock.runtime.ir.graph import ModelError
-from oarlock.runtime.ir.schemas import schema_of
+from oarlock.runtime.ir.schemas import by_output, schema_of
 from oarlock.runtime.ir.values import Value
 
 # What Paddle calls an operator's result, beside what it keeps for training.
@@ -83,8 +83,7 @@ def _call_op(rule: Op, g: Builder, op: Operator, inputs: Inputs) -> dict[str, An
             given[name] = [value]
     longest = max((len(slot.keys) for slot in op.outputs), default=0)
     returned = g.call(rule.name, list_size=longest, **op.attributes | given)
-    names = [output.name for output in schema.outputs if not output.saved]
-    return dict(zip(names, returned if len(names) != 1 else [returned], strict=True))
+    return by_output(schema, returned)
 
 
 def _by_parameter(

@@ -37,6 +37,7 @@ RULES = {**rules.RULES, **layers.RULES}
 DOMAIN = "paddle"
 _PARSERS = {".json": json_format.parse, ".pdmodel": proto_format.parse}
 _WEIGHTS = ".pdiparams"
+_GARBLED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 Step: TypeAlias = Callable[[Builder, Operator, Inputs], Iterable[tuple[Slot, Any]]]
 """Records an operator, and pairs its outputs with their results."""
@@ -80,14 +81,7 @@ def _model_in(folder: Path) -> Path:
 def _parse(file: Path) -> Program:
     try:
         program = _PARSERS[file.suffix.lower()](file.read_bytes())
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as e:
+    except _GARBLED as e:
         problem = f"it lacks the field {e}" if isinstance(e, KeyError) else e
         raise ModelError(f"it is truncated, garbled or not a Paddle program: {problem}") from None
     if not program.outputs:
@@ -131,7 +125,8 @@ def _call(rule: Callable[..., Any], g: Builder, inputs: list[Any], named: dict[s
 
 def _ours(g: Builder, op: Operator, inputs: Inputs) -> Iterable[tuple[Slot, Any]]:
     rule = RULES[op.type.removesuffix("_")]
-    return _in_order(op.outputs, _call(rule, g, [value for _, value in inputs], op.attributes))
+    returned = _call(rule, g, [value for _, value in inputs], op.attributes)
+    return zip(op.outputs, returned if isinstance(returned, tuple) else [returned], strict=False)
 
 
 def _legacy(g: Builder, op: Operator, inputs: Inputs) -> Iterable[tuple[Slot, Any]]:
@@ -145,10 +140,6 @@ def _legacy(g: Builder, op: Operator, inputs: Inputs) -> Iterable[tuple[Slot, An
     renamed = {new: given[old] for old, new in form.renamed.items() if given.get(old, []) != []}
     result = _call(RULES[form.rule], g, first, op.attributes | renamed)
     return [(slot, result) for slot in op.outputs if slot.name == form.output]
-
-
-def _in_order(outputs: list[Slot], returned: Any) -> Iterable[tuple[Slot, Any]]:
-    return zip(outputs, returned if isinstance(returned, tuple) else [returned], strict=False)
 
 
 def _convert(program: Program, steps: list[Step], weights: dict[Hashable, Array]) -> Graph:
@@ -193,9 +184,7 @@ def _convert(program: Program, steps: list[Step], weights: dict[Hashable, Array]
 
 def _as_declared(g: Builder, result: Any, spec: Spec) -> Value:
     """The model's own shapes tell later rules the ranks, and the sizes that are fixed."""
-    value = g.constant(result) if isinstance(result, np.ndarray) else result
-    if not isinstance(value, Value):
-        raise ModelError(f"its rule returned {result!r}, expected the result of an op")
+    value = g.returned_by("its rule", result)
     if value.name is None:
         value.name, shape = spec.name or None, spec.shape
         fits = shape is not None and len(shape) <= MAX_RANK and value.ndim in (None, len(shape))

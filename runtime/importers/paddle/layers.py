@@ -1,4 +1,4 @@
-"""Paddle's products, windows and normalisations, as rules in the form of `paddle_rules`."""
+"""Paddle's products, windows and normalisations, as rules in the form of `rules.py`."""
 
 from __future__ import annotations
 

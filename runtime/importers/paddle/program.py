@@ -60,9 +60,9 @@ class Program:
 def dtype_of(code: int | str) -> np.dtype[Any]:
     """The dtype of Paddle's number or name for it."""
     name = _DTYPES.get(code) if isinstance(code, int) else code
-    if (parsed := name in _DTYPES.values() and dtypes.parse(name)) and isinstance(parsed, str):
-        return dtypes.to_numpy(parsed)
-    raise ModelError(f"the dtype {code!r} is not supported, only {', '.join(_DTYPES.values())}")
+    if name not in _DTYPES.values():
+        raise ModelError(f"the dtype {code!r} is not supported, only {', '.join(_DTYPES.values())}")
+    return dtypes.to_numpy(str(dtypes.parse(name)))
 
 
 def message(data: memoryview) -> dict[int, list[Any]]:

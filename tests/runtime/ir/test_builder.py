@@ -18,7 +18,7 @@ def run(graph):
 
 
 def every_operator(x):
-    return {"y": (2 - abs(-x) ** 2 / 4) @ (+x) * x + 1, "less": x < 3, "more": 3 <= x}  # noqa: SIM300
+    return {"y": (2 - abs(-x) ** 2 / 4) @ (+x) * x + 1}
 
 
 def test_operators_give_a_built_graph_and_a_traced_one_the_same_nodes():
@@ -30,6 +30,22 @@ def test_operators_give_a_built_graph_and_a_traced_one_the_same_nodes():
     for name, expected in every_operator(X).items():
         np.testing.assert_allclose(run(built)[name], expected, rtol=1e-6)
         np.testing.assert_allclose(run(traced)[name], expected, rtol=1e-6)
+
+
+def test_a_rule_cannot_branch_on_a_value_by_mistake():
+    with pytest.raises(TypeError, match="'>' not supported"):
+        max(Builder().input(rt.Spec("x", F32)), 0)
+
+
+def test_a_power_takes_no_modulus():
+    with pytest.raises(TypeError):
+        rt.trace(lambda x: pow(x, 2, 3), X)
+
+
+def test_a_node_may_name_a_list_of_values_with_a_tuple():
+    node = rt.Node("oarlock.concat", {"xs": ("x", "x")}, {"axis": 0}, {"y": "y"})
+    graph = rt.Graph([rt.Spec("x", F32, (2, 2))], [rt.Spec("y")], [node])
+    np.testing.assert_array_equal(rt.Predictor(graph).run({"x": X})["y"], [*X, *X])
 
 
 def test_a_graph_may_be_inlined_twice():

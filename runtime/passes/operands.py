@@ -1,4 +1,4 @@
-"""Questions about an operation's operands that shape inference and the passes share."""
+"""Questions about an operation's operands that the passes share."""
 
 from __future__ import annotations
 
@@ -8,8 +8,19 @@ import numpy as np
 
 from oarlock.runtime.ir.values import Operation, Value
 
-FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
-"""The dtypes that every fused op takes."""
+_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+COMMUTATIVE = ("add", "equal", "logical_and", "logical_or", "maximum", "minimum", "multiply")
+
+
+def is_float(x: Value) -> bool:
+    """Whether it is known to have one of the dtypes that every fused op takes."""
+    return x.dtype is not None and x.dtype in _FLOATS
+
+
+def is_bare(product: Operation) -> bool:
+    """Whether a convolution or a matmul has nothing fused into it."""
+    extras = product.arguments.get("scale", 1) != 1 or product.arguments.get("shift")
+    return len(product.reads) == 2 and product["activation"] == "none" and not extras
 
 
 def from_front(axes: Sequence[int] | None, rank: int | None) -> list[int] | None:
@@ -31,7 +42,7 @@ def permutation(transpose: Operation) -> list[int] | None:
 def operand_pairs(call: Operation) -> Iterator[tuple[Value, Value]]:
     """A binary op's operands, and then the other way round if that is the same."""
     yield call["a"], call["b"]
-    if call.builtin in ("add", "multiply"):
+    if call.builtin in COMMUTATIVE:
         yield call["b"], call["a"]
 
 
