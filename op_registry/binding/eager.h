@@ -26,7 +26,7 @@ class EagerCall {
  public:
   explicit EagerCall(const Handle& handle);
   // With the first two steps taken.
-  EagerCall(const Handle& handle, const py::dict& kwargs, const py::tuple& args = {});
+  EagerCall(const Handle& handle, const py::dict& kwargs, const py::tuple& args = py::tuple());
   ~EagerCall();
 
   void pass(PyObject* const* args, size_t count);

@@ -20,6 +20,13 @@ EagerCall::EagerCall(const Handle& handle)
       call_(handle.op.definition()),
       given_(call_.arena.filled<PyObject*>(call_.schema.input_count, nullptr)) {}
 
+EagerCall::EagerCall(const Handle& handle, const py::dict& kwargs, const py::tuple& args)
+    : EagerCall(handle) {
+  pass(PySequence_Fast_ITEMS(args.ptr()), args.size());
+  for (const auto& [name, value] : kwargs) pass(name.ptr(), value.ptr());
+  infer();
+}
+
 EagerCall::~EagerCall() {
   let_go();
   for (size_t i = 0; attributes_ && i < call_.schema.input_count; ++i) Py_XDECREF(attributes_[i]);

@@ -8,11 +8,6 @@
 namespace oarlock::binding {
 namespace {
 
-void pass(EagerCall& eager, const py::dict& arguments) {
-  for (const auto& [name, value] : arguments) eager.pass(name.ptr(), value.ptr());
-  eager.infer();
-}
-
 py::list variants(const Handle& self, const std::optional<std::string>& only) {
   const Library& library = *self.op.library;
   if (only && library.find_target(*only) < 0) {
@@ -72,9 +67,7 @@ std::string describe_pin(const Handle& self) {
 }
 
 py::tuple explain_call(const Handle& self, const py::tuple& args, const py::dict& kwargs) {
-  EagerCall eager(self);
-  eager.pass(PySequence_Fast_ITEMS(args.ptr()), args.size());
-  pass(eager, kwargs);
+  EagerCall eager(self, kwargs, args);
   follow_tuning_file();
   const Choice choice = eager.choose(num_threads());
   py::dict knobs;
@@ -86,8 +79,7 @@ py::tuple explain_call(const Handle& self, const py::tuple& args, const py::dict
 }
 
 py::dict infer(const Handle& self, const py::dict& arguments) {
-  EagerCall eager(self);
-  pass(eager, arguments);
+  EagerCall eager(self, arguments);
   const Call& call = eager.call();
   py::dict outputs;
   for (size_t i = call.schema.input_count; i < call.schema.params.size(); ++i) {
@@ -106,8 +98,7 @@ py::dict infer(const Handle& self, const py::dict& arguments) {
 
 py::dict run(const Handle& self, const py::dict& arguments, const py::dict& outputs, int threads,
              Services* services) {
-  EagerCall eager(self);
-  pass(eager, arguments);
+  EagerCall eager(self, arguments);
   const Schema& schema = eager.call().schema;
   for (const auto& [key, destination] : outputs) {
     const std::string name = key.cast<std::string>();
@@ -128,8 +119,7 @@ py::dict run(const Handle& self, const py::dict& arguments, const py::dict& outp
 }
 
 double time_on_card(const Handle& self, const py::dict& arguments, int repeats) {
-  EagerCall eager(self);
-  pass(eager, arguments);
+  EagerCall eager(self, arguments);
   for (int output : self.saved) eager.drop_output(output);
   return eager.time_on_card(eager.choose(1), repeats);
 }

@@ -11,19 +11,13 @@ namespace oarlock::binding {
 namespace {
 
 std::optional<int> card_of(const Handle& handle, const py::tuple& args, const py::dict& kwargs) {
-  EagerCall eager(handle);
-  eager.pass(PySequence_Fast_ITEMS(args.ptr()), args.size());
-  for (const auto& [name, value] : kwargs) eager.pass(name.ptr(), value.ptr());
-  eager.infer();
+  EagerCall eager(handle, kwargs, args);
   const Device& device = eager.call().device;
   return device.kind == DeviceKind::kCuda ? std::optional(device.id) : std::nullopt;
 }
 
 py::dict copy_arguments(const Handle& handle, const py::tuple& args, const py::dict& kwargs) {
-  EagerCall eager(handle);
-  eager.pass(PySequence_Fast_ITEMS(args.ptr()), args.size());
-  for (const auto& [name, value] : kwargs) eager.pass(name.ptr(), value.ptr());
-  eager.infer();
+  EagerCall eager(handle, kwargs, args);
   const Call& call = eager.call();
   py::dict copies;
   for (size_t i = 0; i < call.schema.input_count; ++i) {
@@ -42,9 +36,7 @@ py::dict copy_arguments(const Handle& handle, const py::tuple& args, const py::d
 }
 
 std::string key_of(const Handle& handle, const py::dict& arguments, int threads) {
-  EagerCall eager(handle);
-  for (const auto& [name, value] : arguments) eager.pass(name.ptr(), value.ptr());
-  eager.infer();
+  EagerCall eager(handle, arguments);
   const Call& call = eager.call();
   return tuning_key(handle.op, call, untuned_variant(*call.form, call), threads);
 }

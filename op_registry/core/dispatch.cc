@@ -164,7 +164,6 @@ Choice choose(const Op& op, Call& call, const Pin& pin, int threads) {
               tuned->prepare,
               tuned->knobs.data(),
               std::min(tuned->threads, threads),
-              Reason::kTuned,
               call.device};
     }
   }
@@ -183,11 +182,8 @@ Choice choose(const Op& op, Call& call, const Pin& pin, int threads) {
     }
     knobs = values;
   }
-  const Reason reason = !pin.empty()        ? Reason::kPinned
-                        : variant.condition ? Reason::kCondition
-                                            : Reason::kDefault;
-  return {&variant, kernel,     find_function(variant.prepares, call.dtypes), knobs, threads,
-          reason,   call.device};
+  const Function* prepare = find_function(variant.prepares, call.dtypes);
+  return {&variant, kernel, prepare, knobs, threads, call.device};
 }
 
 std::string explain(const Op& op, const Call& call, const Pin& pin, int threads) {

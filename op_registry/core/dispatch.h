@@ -24,15 +24,12 @@ struct Pin {
 Pin make_pin(const Op& op, std::string_view label,
              std::vector<std::pair<std::string, int64_t>> knobs);
 
-enum class Reason { kDefault, kCondition, kTuned, kPinned };
-
 struct Choice {
   const Variant* variant;
   const Function* kernel;   // null for an op of views
   const Function* prepare;  // or null
   const int64_t* knobs;     // in the order of the variant's
   int threads;
-  Reason reason;
   Device device = {};
 };
 

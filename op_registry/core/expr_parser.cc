@@ -29,6 +29,9 @@ class ExprParser {
  public:
   explicit ExprParser(Lexer& lexer) : lexer_(lexer) {}
 
+  // As after `where`, a comma means `and`.
+  Expr conditions() { return chain({{",", Expr::kAnd}}, &ExprParser::disjunction); }
+
   Expr disjunction() { return chain({{"or", Expr::kOr}}, &ExprParser::conjunction); }
 
   Expr dim() {
@@ -219,5 +222,13 @@ class ExprParser {
 
 Expr parse_expr(Lexer& lexer) { return ExprParser(lexer).disjunction(); }
 Expr parse_dim(Lexer& lexer) { return ExprParser(lexer).dim(); }
+
+Expr parse_condition(const Schema& schema, std::string_view text) {
+  Lexer lexer(text);
+  Expr condition = ExprParser(lexer).conditions();
+  lexer.expect_end();
+  resolve_condition(condition, schema, lexer);
+  return condition;
+}
 
 }  // namespace oarlock::core

@@ -20,9 +20,8 @@ constexpr AttributeType kAttributeTypes[] = {
 // A reference takes its arguments by name, so Python's keywords can't be names.
 constexpr std::string_view kReserved =
     " False None True and as assert async await break class continue def del elif else except"
-    " finally for from global if import in inf is lambda nonlocal not or pass raise return try "
-    "while"
-    " with yield ";
+    " finally for from global if import in inf is lambda nonlocal not or pass raise return try"
+    " while with yield ";
 
 int intern(std::vector<std::string>& names, std::string_view name) {
   const auto found = std::find(names.begin(), names.end(), name);
@@ -338,28 +337,6 @@ int Schema::find_input(std::string_view param) const {
 
 Schema parse_schema(std::string_view text, bool derived) {
   return SchemaParser(text, derived).parse();
-}
-
-Expr parse_condition(const Schema& schema, std::string_view text) {
-  Lexer lexer(text);
-  Expr all = parse_expr(lexer);
-  // As after `where`, a comma means `and`.
-  while (lexer.accept(",")) {
-    Expr both;
-    both.op = Expr::kAnd;
-    both.args.push_back(std::move(all));
-    both.args.push_back(parse_expr(lexer));
-    both.depth = 1 + std::max(both.args[0].depth, both.args[1].depth);
-    both.text = lexer.since(0);
-    if (both.depth > kMaxNesting) {
-      lexer.fail_at(both.args[1].offset,
-                    concat("a condition nests at most ", kMaxNesting, " deep"));
-    }
-    all = std::move(both);
-  }
-  lexer.expect_end();
-  resolve_condition(all, schema, lexer);
-  return all;
 }
 
 }  // namespace oarlock::core

@@ -24,7 +24,7 @@ bool is_permutable(const Param& param) {
 bool is_same_dim(const Expr& a, const Expr& b) {
   return a.op == b.op && a.name == b.name &&
          std::is_permutation(a.args.begin(), a.args.end(), b.args.begin(), b.args.end(),
-                             [](const Expr& x, const Expr& y) { return x.name == y.name; });
+                             is_same_dim);
 }
 
 bool has_dims_of(const Param& param, const Param& model) {
