@@ -83,8 +83,8 @@ def cuda_forms() -> frozenset[str]:
 
 @functools.cache
 def shape_rule(name: str) -> Callable[..., Any] | None:
-    """The function of the op's name in `FAMILY_shapes.py`, if there is one."""
-    module = f"{entries()[name].family}_shapes"
+    """The function of the op's name in `FAMILY_shape_rules.py`, if there is one."""
+    module = f"{entries()[name].family}_shape_rules"
     if not (FOLDER / f"{module}.py").exists():
         return None
     return getattr(importlib.import_module(f"{__package__}.{module}"), name, None)

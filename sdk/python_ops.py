@@ -49,12 +49,11 @@ def define(
         raise SchemaError(f"the schema must start with the op's name, as in: scale{parsed.text}")
     if any(output.view for output in parsed.outputs):
         raise SchemaError(f"{name}: a view has no function, so ol.define cannot make one")
-    open_shapes = [output for output in parsed.outputs if output.dims is None]
-    if open_shapes and not (shape or shape_rule):
-        raise SchemaError(f"{name}: the shape of {open_shapes[0].name} is [?], so it needs shape=")
+    if (open_outputs := parsed.open_outputs) and not (shape or shape_rule):
+        raise SchemaError(f"{name}: the shape of {open_outputs[0]} is [?], so it needs shape=")
     _require_parameters(name, function, parsed)
-    picks, gradient = (_picks(parsed, grad), grad) if callable(grad) else grad or (None, None)
-    defined = make_library(library, schema, function, shape, picks, gradient, shape_rule)
+    takes, gradient = (_grad_string(parsed, grad), grad) if callable(grad) else grad or (None, None)
+    defined = make_library(library, schema, function, shape, takes, gradient, shape_rule)
     register(defined)
     return defined[name]
 
@@ -64,12 +63,12 @@ def make_library(
     schema: str,
     function: Function,
     shape: Function | None,
-    picks: str | None,
+    takes: str | None,
     gradient: Function | None,
     shape_rule: Function | None,
 ) -> Library:
     """The library of a checked definition, unregistered. Its origin is this call, as a partial."""
-    arguments = library, schema, function, shape, picks, gradient, shape_rule
+    arguments = library, schema, function, shape, takes, gradient, shape_rule
     name, parsed = _native.parse_schema(schema)
     open_shapes = [output for output in parsed.outputs if output.dims is None]
     if shape_rule and not shape:
@@ -80,7 +79,7 @@ def make_library(
         schema,
         _kernel(name, function, bounded),
         _shape_function(name, shape, open_shapes) if shape else None,
-        picks,
+        takes,
         _kernel(f"{name}_grad", gradient, set()) if gradient else None,
     )
     return Library(handle, origin=functools.partial(make_library, *arguments))
@@ -97,10 +96,10 @@ def _require_parameters(name: str, function: Function, schema: Schema) -> None:
         pass  # Some built-in functions don't tell their signature.
 
 
-def _picks(schema: Schema, grad: Function) -> str:
+def _grad_string(schema: Schema, grad: Function) -> str:
     """OL_GRAD's string for a function that says by its parameters what it needs."""
     declared = {param.name for param in schema.inputs + schema.outputs}
-    picked = [
+    taken = [
         f"shape({name.removeprefix('shape_')})"
         if name.startswith("shape_") and name not in declared
         else name
@@ -115,7 +114,7 @@ def _picks(schema: Schema, grad: Function) -> str:
         and not param.mut
         and (param.dtype in dtypes.FLOATS or param.variable in variables)
     ]
-    return f"({', '.join(picked)}) -> ({', '.join(yielded)})"
+    return f"({', '.join(taken)}) -> ({', '.join(yielded)})"
 
 
 def _each(name: str, returned: Any, count: int) -> Sequence[Any]:

@@ -1,6 +1,6 @@
 """Finds and calls shape rules: Python functions that give an op's `[?]` shapes on symbolic sizes.
 
-A library's rules are in `NAME_shapes.py` beside its source, under the names of its ops.
+A library's rules are in `NAME_shape_rules.py` beside its source, under the names of its ops.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.builder import prebuilt
-from oarlock.op_registry import files, introspection
+from oarlock.op_registry import introspection
 from oarlock.op_registry.errors import SchemaError
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Schema
@@ -25,11 +25,6 @@ ShapeRule = Callable[..., Any]
 _MOST_DIMS = 32  # OARLOCK_MAX_RANK
 
 
-def file_of(op: Op) -> str | None:
-    """The file that holds the rules of a compiled op's library, if there is one."""
-    return prebuilt.shape_rules_file(introspection.origin_of(introspection.library_of(op)))
-
-
 def find(op: Op) -> ShapeRule | None:
     """The op's rule, as its file is now."""
     if not introspection.schema_of(op).open_outputs:
@@ -37,13 +32,12 @@ def find(op: Op) -> ShapeRule | None:
     origin = introspection.origin_of(introspection.library_of(op))
     if isinstance(origin, functools.partial):  # ol.define's
         return None if introspection.forward_of(op) else origin.args[-1]
-    path = file_of(op)
-    source = files.read(path) if path else None
-    return None if source is None else _definitions(path, source).get(op.__name__)
+    rules = (_definitions(*file).get(op.__name__) for file in prebuilt.shape_rules_of(origin))
+    return next(filter(callable, rules), None)
 
 
 @functools.lru_cache(maxsize=64)
-def _definitions(path: str, source: bytes) -> dict[str, Any]:
+def _definitions(path: str, source: str) -> dict[str, Any]:
     names = {"__file__": path, "__name__": "oarlock_shape_rules"}
     try:
         exec(compile(source, path, "exec"), names)
@@ -96,11 +90,7 @@ def as_sizes(shape: Iterable[Any] | None) -> Sizes | None:
     """A shape from a rule, with a new symbol for each size that it doesn't know."""
     if shape is None or shape is UNKNOWN:
         return None
-    sizes = list(shape)
-    for n in sizes:
-        if type(n) is not Symbol and (type(n) is not int or n < 0):
-            sizes = [n if type(n) is Symbol else _size(n) for n in sizes]
-            break
+    sizes = [n if type(n) is Symbol or (type(n) is int and n >= 0) else _size(n) for n in shape]
     return tuple(sizes) if len(sizes) <= _MOST_DIMS else None
 
 

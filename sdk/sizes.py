@@ -27,12 +27,15 @@ class _Opaque:
     def _unknown(self, *_: Any) -> Any:
         return UNKNOWN
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, UNKNOWN
+
     def _undecided(self, *_: Any) -> NoReturn:
         raise Undecided
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __abs__ = _unknown
     __floordiv__ = __rfloordiv__ = __truediv__ = __rtruediv__ = __mod__ = __rmod__ = _unknown
-    __pow__ = __rpow__ = __floor__ = __ceil__ = __round__ = _unknown
+    __pow__ = __rpow__ = __floor__ = __ceil__ = __round__ = __lshift__ = __rshift__ = _unknown
     __lt__ = __le__ = __gt__ = __ge__ = __index__ = __float__ = _undecided
 
 

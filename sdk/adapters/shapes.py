@@ -120,10 +120,8 @@ class Symbols:
                 self._dtypes[param.variable] = dtypes.parse(value)
             for _, spec in leaves({param.name: value}, Spec):
                 self._dtypes[param.variable] = spec.dtype
-            if value is not None and param.kind in ("tensor", "shape"):
-                shapes[param.name] = (
-                    self._shapes(param) if param.is_list else self._shapes(param)[0]
-                )
+            if found := self._shapes(param):
+                shapes[param.name] = found if param.is_list else found[0]
         self._bindings = expressions.bind_call(schema, {**arguments, **shapes})
 
     def dtype(self, output: Param) -> str | None:

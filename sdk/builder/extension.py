@@ -111,8 +111,7 @@ class build_ext(setuptools_build_ext):
         """What an sdist needs: also the headers and shape rules that lie inside the project."""
         texts = {path: text for x in self._ops for path, text in includes.scan(x._recipe()).items()}
         paths = [os.path.relpath(path) for path, text in texts.items() if text is not None]
-        rules = (prebuilt.shape_rules_file(x._recipe()) for x in self._ops)
-        paths += map(os.path.relpath, filter(None, rules))
+        paths += [os.path.relpath(path) for x in self._ops for path in x._recipe().shape_rule_files]
         return super().get_source_files() + [x for x in paths if not x.startswith(os.pardir)]
 
     def get_outputs(self) -> list[str]:

@@ -12,6 +12,8 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.util import decode_source
+from pathlib import Path
 from typing import NamedTuple
 
 from oarlock.builder import cache, hashing, portable
@@ -30,7 +32,6 @@ from oarlock.op_registry.library import Library, open_library
 
 FORMAT_VERSION = 1
 MANIFEST_SUFFIX = ".oarlock.json"
-_RULES_SUFFIX = "_shapes.py"
 
 _File = tuple[str, bytes]
 
@@ -53,7 +54,8 @@ class _Manifest(NamedTuple):
     """The paths of the shared libraries that came along."""
     installed: Sequence[str] = ()
     """The places of those that did not."""
-    shape_rules: str | None = None
+    shape_rules: Sequence[str] = ()
+    """The text of each file of rules."""
 
 
 def targets_for(recipe: Recipe) -> list[str]:
@@ -87,12 +89,11 @@ def write_libraries(outputs: Sequence[tuple[Recipe, str]], *, notice: bool = Fal
         }
         if on_card := found.get(Job(recipe, "cuda")):
             manifest["cuda"] = {"fingerprint": on_card.fingerprint, "ops": declares_ops(recipe)}
-        code = {name: _contents(found[Job(recipe, x)].path) for x, name in targets.items()}
+        code = {name: Path(found[Job(recipe, x)].path).read_bytes() for x, name in targets.items()}
         libraries, places = _libraries_for(toolchain, recipe, code.values())
         manifest |= {"libraries": list(libraries), "installed": places}
-        if rules := shape_rules_file(recipe):
-            manifest["shape_rules"] = name = recipe.name + _RULES_SUFFIX
-            libraries = {**libraries, name: (rules, _contents(rules))}
+        if rules := shape_rules_of(recipe):
+            manifest["shape_rules"] = [text for _, text in rules]
         for name, (path, data) in libraries.items():
             # The user's own file may be in the folder already.
             if os.path.realpath(path) != os.path.realpath(os.path.join(folder, name)):
@@ -102,8 +103,7 @@ def write_libraries(outputs: Sequence[tuple[Recipe, str]], *, notice: bool = Fal
         with replacing_together() as replace:
             replace(os.path.join(folder, manifest_name)).write(text.encode())
             for name, data in code.items():
-                mode = 0o666 if name.endswith(_RULES_SUFFIX) else 0o777
-                replace(os.path.join(folder, name), mode).write(data)
+                replace(os.path.join(folder, name), 0o777).write(data)
 
 
 def _libraries_for(
@@ -121,16 +121,14 @@ def _libraries_for(
     return bundling.bundle(names, folders, places), sorted(places)
 
 
-def shape_rules_file(origin: object) -> str | None:
-    """The `NAME_shapes.py` beside a recipe's sources, or the one that came with a built library."""
+def shape_rules_of(origin: object) -> list[tuple[str, str]]:
+    """The place and the text of each file of rules: beside the sources, or in a manifest."""
     if isinstance(origin, Recipe):
-        stems = [os.path.splitext(source)[0] for source in origin.sources]
-        stems.append(os.path.join(os.path.dirname(origin.sources[0]), origin.name))
-        return next(filter(os.path.isfile, (stem + _RULES_SUFFIX for stem in stems)), None)
+        return [(x, decode_source(Path(x).read_bytes())) for x in origin.shape_rule_files]
     with contextlib.suppress(OSError, ValueError):  # It may be gone since it was loaded.
         if isinstance(origin, str) and (os.path.isdir(origin) or origin.endswith(MANIFEST_SUFFIX)):
-            return _read_manifest(_manifest_in(origin)).shape_rules
-    return None
+            return [(origin, text) for text in _read_manifest(_manifest_in(origin)).shape_rules]
+    return []
 
 
 def open_built(path: str, name: str | None = None) -> Library:
@@ -193,9 +191,7 @@ def _cpu_builds(library: Library) -> dict[str, _File]:
     toolchain, known = current_toolchain(), loaded_contents(library)
     recipe = library._origin
     jobs = [Job(recipe.part_for(target), target) for target in every_target(recipe)]
-    found = {
-        job: cache.find(toolchain, cache.slot_of(toolchain, job, known), known) for job in jobs
-    }
+    found = {x: cache.find(toolchain, cache.slot_of(toolchain, x, known), known) for x in jobs}
     if missing := [job for job in jobs if not found[job]]:
         try:
             require_unchanged(library)
@@ -207,12 +203,7 @@ def _cpu_builds(library: Library) -> dict[str, _File]:
                 raise
             lacking, cause = ", ".join(job.target for job in missing), str(error).partition("\n")[0]
             warnings.warn(f"{library._handle.name} will lack {lacking}: {cause}", stacklevel=4)
-    return {job.target: (x.path, _contents(x.path)) for job, x in found.items() if x}
-
-
-def _contents(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
+    return {job.target: (x.path, Path(x.path).read_bytes()) for job, x in found.items() if x}
 
 
 def files_of(path: str) -> list[str]:
@@ -220,8 +211,7 @@ def files_of(path: str) -> list[str]:
     if not (os.path.isdir(path) or path.endswith(MANIFEST_SUFFIX)):
         return [path]
     manifest = _read_manifest(file := _manifest_in(path))
-    rules = filter(None, [manifest.shape_rules])
-    return [file, *manifest.paths.values(), *manifest.libraries, *rules]
+    return [file, *manifest.paths.values(), *manifest.libraries]
 
 
 def _manifest_in(path: str) -> str:
@@ -239,8 +229,7 @@ def _manifest_in(path: str) -> str:
 
 
 def _read_manifest(path: str) -> _Manifest:
-    with open(path, "rb") as file:
-        text = file.read()
+    text = Path(path).read_bytes()
     try:
         manifest = json.loads(text)
         if manifest["version"] != FORMAT_VERSION:
@@ -253,9 +242,8 @@ def _read_manifest(path: str) -> _Manifest:
         read = _Manifest(checked_name(manifest["name"]), str(manifest["fingerprint"]), paths)
         libraries = [os.path.join(folder, name) for name in manifest.get("libraries", ())]
         places = list(map(os.fspath, manifest.get("installed", ())))
-        read = read._replace(libraries=libraries, installed=places)
-        if rules := manifest.get("shape_rules"):
-            read = read._replace(shape_rules=os.path.join(folder, rules))
+        rules = list(map(str, manifest.get("shape_rules", ())))
+        read = read._replace(libraries=libraries, installed=places, shape_rules=rules)
         if "cuda" not in paths:
             return read
         fingerprint, has_ops = str(manifest["cuda"]["fingerprint"]), manifest["cuda"]["ops"]
@@ -265,8 +253,7 @@ def _read_manifest(path: str) -> _Manifest:
 
 
 def _read_shared_object(path: str) -> _Manifest:
-    with open(path, "rb") as file:
-        data = file.read()
+    data = Path(path).read_bytes()
     needed = elf.targets_in(path, data)
     known = (*DOT_TARGETS.values(), *_native.TARGETS, "cuda")
     target = next((x for x in known if x in needed), "baseline")
@@ -279,11 +266,8 @@ def _runnable(path: str, targets: Iterable[str]) -> list[str]:
     allowed = _native.cpu_targets(dot=True)
     runnable = [target for target in allowed if target in targets]
     if not runnable:
-        cause = (
-            "OARLOCK_MAX_ISA and this CPU allow"
-            if os.getenv("OARLOCK_MAX_ISA")
-            else "this CPU runs"
-        )
+        is_capped = os.getenv("OARLOCK_MAX_ISA")
+        cause = "OARLOCK_MAX_ISA and this CPU allow" if is_capped else "this CPU runs"
         raise BuildError(
             f"{path} was built for {', '.join(targets) or 'no target'}, "
             f"and {cause} only {', '.join(allowed)}"

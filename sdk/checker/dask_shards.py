@@ -13,8 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from oarlock import shape_rules
-from oarlock.checker import saved_failures, serialization
+from oarlock.checker import saved_failures
 from oarlock.checker.references import find_reference, reference_files
 from oarlock.checker.report import Findings
 from oarlock.checker.shards import Shard, run_shards
@@ -39,7 +38,7 @@ def run_on_fleet(
         if shard.reference is None:
             find_reference(shard.op)  # Imports what it needs, so that this is packed too.
     beside = {x for shard in shards for x in reference_files(shard.op)}
-    packed = shipment.pack(library, {*beside, *filter(None, [shape_rules.file_of(shards[0].op)])})
+    packed = shipment.pack(library, beside)
     references = [shipment.pickle_function(shard.reference) for shard in shards]
 
     def job(device: cluster.Device, share: tuple[int, int]) -> cluster.Job:
@@ -94,7 +93,7 @@ def _with_local_scripts(
     shard: Shard, findings: Findings, scripts: Sequence[dict[str, Any]]
 ) -> Findings:
     """Repro scripts must be on this machine, and load the user's own files."""
-    source = serialization.describe(shard.op, shard.reference)
+    source = shard.source
     findings.failures = [
         replace(failure, repro=saved_failures.write_script(source, script))
         for failure, script in zip(findings.failures, scripts, strict=True)

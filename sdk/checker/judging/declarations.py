@@ -40,7 +40,7 @@ def disprove_trait(
 
     `kernel` gives the outcome of a run.
     """
-    bindings = expressions.bind_call(schema, _with_shapes(arguments))
+    bindings = expressions.bind_call(schema, _replaced(arguments, lambda _, x: x.shape))
     if trait.name == "channels_last" or not traits.holds(trait, schema, bindings):
         return None
     operands = {name: arguments[name] for name in traits.operands(trait, schema)}
@@ -146,9 +146,8 @@ def disprove_shape_rule(
         if problem:
             taken = [name for name in shape_rules.parameters(rule) if name in given]
             call = ", ".join(f"{name}={given[name]!r}" for name in taken)
-            return f"{problem}\nhint: the rule was given {call}" + "; ? is a symbolic size" * bool(
-                values
-            )
+            legend = "; ? is a symbolic size" if values else ""
+            return f"{problem}\nhint: the rule was given {call}{legend}"
     return None
 
 
@@ -185,8 +184,6 @@ def _symbolic(
     """The arguments as a graph may know them, and what each symbol stands for."""
     values: dict[Symbol, int] = {}
     is_mixed = 0 < share < 1
-    # A symbolic 0 in the `shape` of an empty tensor is the exception that docs/passes.md makes.
-    least = int(any(x.size == 0 for x in flatten(arguments).values()))
 
     def size(n: int) -> Any:
         if rng.random() >= share:
@@ -195,7 +192,7 @@ def _symbolic(
         values[symbol := twins[0] if twins else Symbol()] = n
         return symbol
 
-    def number(n: Any) -> Any:
+    def number(n: Any, least: int = 0) -> Any:
         if is_mixed and rng.random() < _UNKNOWN_SHARE:
             return UNKNOWN
         return size(n) if type(n) is int and n >= least else n
@@ -205,14 +202,12 @@ def _symbolic(
         if (is_mixed and rng.random() < _UNKNOWN_SHARE) or (is_host and x.ndim > 1):
             return UNKNOWN
         if is_host:
-            return tuple(map(number, x.tolist())) if x.ndim else number(x.item())
+            # Two sizes of 0 in a shape are the exception that docs/passes.md makes.
+            least = int(np.count_nonzero(x == 0) > 1)
+            return tuple(number(n, least) for n in x.tolist()) if x.ndim else number(x.item())
         return tuple(map(size, x.shape))
 
     return _replaced(arguments, tensor), values
-
-
-def _with_shapes(arguments: Arguments) -> Arguments:
-    return _replaced(arguments, lambda _, x: x.shape)
 
 
 def _replaced(arguments: Arguments, function: Callable[[str, Array], Any]) -> Arguments:

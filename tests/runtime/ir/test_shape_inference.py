@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from odd_graphs import WORLDS, OddGraph
 from random_graphs import Maker
+from rewriting import graph_of, run
 
 import oarlock as ol
 from oarlock import runtime as rt
@@ -170,17 +171,29 @@ def test_a_comparison_of_symbols_in_a_dim_proves_nothing():
     assert y.shape == (None, None, 3) and y.sizes[1] is x.sizes[0] + 1
 
 
-def test_a_compiled_op_has_its_rule_beside_its_source_and_in_its_built_library(tmp_path):
-    (tmp_path / "ruled.cc").write_text("""#include <oarlock/op.h>
-    void shape(ol::Shape x, ol::OutShape y) { y.set({{x.size()}}); }
-    OL_OP(ravel, "(x: T[?]) -> (y: view(x) T[?])");
-    OL_SHAPE(ravel, shape);""")
-    op = ol.load(tmp_path / "ruled.cc").ravel
+def test_a_computed_size_of_0_copies_a_dim_before_and_after_the_passes():
+    def rows_and_back(g, x):
+        return g.reshape(g.flatten(x, 0, 2), g.concat([g.shape(x, 0, 2), [-1]]), False)
+
+    graph, feeds = graph_of(rows_and_back, (None, None, 4)), {"x0": np.ones((3, 0, 4), "f")}
+    assert run(optimize(graph), feeds)["y0"].shape == run(graph, feeds)["y0"].shape == (3, 4, 0)
+
+
+def test_each_source_has_its_rules_beside_it_and_in_the_built_library(tmp_path):
+    for name in ("first", "ravel"):
+        (tmp_path / f"{name}.cc").write_text(f"""#include <oarlock/op.h>
+        static void shape(ol::Shape x, ol::OutShape y) {{ y.set({{{{x.size()}}}}); }}
+        OL_OP({name}, "(x: T[?]) -> (y: view(x) T[?])");
+        OL_SHAPE({name}, shape);""")
+    (tmp_path / "ravel_shapes.py").write_text("raise SystemExit('a file of the same user')")
+    (tmp_path / "first_shape_rules.py").write_text("first = lambda x: None")
+    sources = [str(tmp_path / "first.cc"), str(tmp_path / "ravel.cc")]
+    op = ol.load(sources).ravel
     assert inferred(traced(op))[1].sizes is None
-    (rules := tmp_path / "ruled_shapes.py").write_text("ravel = lambda x: [x[0] * x[1]]")
+    (rules := tmp_path / "ravel_shape_rules.py").write_text("ravel = lambda x: [x[0] * x[1]]")
     x, y = inferred(traced(op))
     assert y.sizes == (3 * x.sizes[0],)
-    assert main(["build", str(tmp_path / "ruled.cc"), "--out", str(tmp_path / "out")]) == 0
+    assert main(["build", *sources, "--out", str(tmp_path / "out")]) == 0
     rules.unlink()
     x, y = inferred(traced(ol.load(tmp_path / "out").ravel))
     assert y.sizes == (3 * x.sizes[0],)

@@ -55,6 +55,19 @@ def test_a_true_trait_passes(schema, function):
     assert failures(schema, function, budget=0.5) == []
 
 
+def test_a_variant_whose_condition_fails_on_the_rearranged_input_disproves_nothing():
+    """The variant rounds differently, since results that were seen before are not tested again."""
+    source = """#include <oarlock/op.h>
+    template <bool kDivides>
+    void third(ol::In<float> x, ol::Out<float> y) {
+      for (int64_t i = 0; i < x.size(); ++i) y[i] = kDivides ? x[i] / 3 : x[i] * (1.f / 3);
+    }
+    OL_OP(third, "(x: f32[n]) -> (y: f32[n]) elementwise", third<true>);
+    OL_VARIANT_IF(third, even, "n % 2 == 0", third<false>);"""
+    op = ol.load_inline(source, name="thirds").third
+    assert ol.check(op, lambda x: x / 3, budget=1).failures == []
+
+
 def doubled(x):
     return np.concatenate([x, x])
 
@@ -87,9 +100,10 @@ def test_a_false_shape_rule_fails(rule, words):
     [
         lambda x: (2 * x[0], *broadcast(x[1:], ())),
         lambda x: [UNKNOWN] * len(x),
+        lambda x: (divmod(x[0] << 2, 2)[0], *x[1:]),
         lambda x: (2 * max(x[0], 0), *x[1:]),
     ],
-    ids=["whole", "rank", "gives-up"],
+    ids=["whole", "rank", "other-operators", "gives-up"],
 )
 def test_a_true_shape_rule_passes(rule):
     assert doubling(rule, budget=0.5) == []

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from oarlock.sizes import UNKNOWN, Shape, is_known
+from oarlock.sizes import UNKNOWN, Shape, Symbol, is_known
 
 
 def reshape(x: Shape, shape: Shape, allowzero: bool) -> Shape:
@@ -12,21 +12,25 @@ def reshape(x: Shape, shape: Shape, allowzero: bool) -> Shape:
     count = UNKNOWN if x is UNKNOWN else math.prod(x)
     if len(shape) == 1 and count is not UNKNOWN:
         return (count,)
-    y = [n if allowzero else _unless_zero(n, x, i, count) for i, n in enumerate(shape)]
+    y = [n if allowzero else _unless_zero(x, count, shape, i) for i, n in enumerate(shape)]
     for i, n in enumerate(y):
         if n is not UNKNOWN and n == -1:
             y[i] = count // math.prod(y[:i] + y[i + 1 :])
     return y
 
 
-def _unless_zero(size: Any, x: Shape, axis: int, count: Any) -> Any:
-    """A 0 stands for the size that `x` has there. A factor of `count` is 0 only if that is."""
-    if is_known(size):
+def _unless_zero(x: Shape, count: Any, shape: Shape, axis: int) -> Any:
+    """A 0 stands for the size that `x` has there, and a symbol may turn out to be 0."""
+    if is_known(size := shape[axis]):
         return size or x[axis]
     if x is UNKNOWN or size is UNKNOWN:
         return UNKNOWN
-    is_safe = axis >= len(x) or x[axis] is size or count // size is not UNKNOWN
-    return size if is_safe else UNKNOWN
+    if axis >= len(x) or (isinstance(x[axis], Symbol) and {*size.factors} <= {*x[axis].factors}):
+        return size
+    # If it is 0, `x` is empty. The call then fails, unless a -1 or a second 0 empties the result.
+    # The second 0 is the exception in docs/passes.md.
+    is_refused = count // size is not UNKNOWN and all(n is not UNKNOWN and n != -1 for n in shape)
+    return size if is_refused else UNKNOWN
 
 
 def squeeze(x: Shape, axes: Shape) -> Shape:

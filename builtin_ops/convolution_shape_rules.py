@@ -1,6 +1,6 @@
 """Shape rules for convolution.cc."""
 
-from oarlock.builtin_ops.pooling_shapes import windows
+from oarlock.builtin_ops.pooling_shape_rules import windows
 from oarlock.sizes import UNKNOWN, Shape
 
 
