@@ -119,7 +119,7 @@ void upload_sizes(ol::In<float>, ol::In<int64_t> sizes, ol::Out<int64_t> y) {
   cudaMemcpyAsync(y.data(), sizes.data(), sizes.size() * 8, cudaMemcpyHostToDevice, ol::stream());
 }
 
-void shape_of_sizes(ol::Shape, ol::In<int64_t> sizes, ol::OutShape y) { y.set({sizes.size()}); }
+void shape_of_sizes(ol::Shape, ol::In<int64_t> sizes, ol::OutShape y) { y.set(ol::Shape(sizes)); }
 
 }  // namespace
 
