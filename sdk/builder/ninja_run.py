@@ -25,6 +25,10 @@ rule step
 _ERROR = re.compile(r"\berror: |undefined reference|multiple definition|cannot find")
 _MAX_LOG_LINES = 60
 
+# By the number of usable CPUs, those on which no thread of this process runs a compiler.
+_free_cpus: dict[int, threading.Semaphore] = {}
+os.register_at_fork(after_in_child=_free_cpus.clear)
+
 
 class Step(NamedTuple):
     """A command that takes `-o`. `output` and `needs` are plain names in the build's folder."""
@@ -83,32 +87,13 @@ def read_dependencies(path: Path) -> list[str]:
     return [re.sub(r"\\([ \t#])", r"\1", word).replace("$$", "$") for word in words]
 
 
-class _Budget:
-    """The compilers that this process's threads are running."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.running = 0
-        self.changed = threading.Condition()
-
-
-_budget = _Budget()
-os.register_at_fork(after_in_child=_budget.reset)
-
-
 @contextlib.contextmanager
 def _cpus(wanted: int) -> Iterator[int]:
     """Takes up to `wanted` of the usable CPUs, and waits while other builds have them all."""
     usable = _native.usable_cpus()
-    with _budget.changed:
-        _budget.changed.wait_for(lambda: _budget.running < usable)
-        count = min(wanted, usable - _budget.running)
-        _budget.running += count
+    free = _free_cpus.setdefault(usable, threading.Semaphore(usable))
+    count = sum(free.acquire(blocking=not taken) for taken in range(wanted))
     try:
         yield count
     finally:
-        with _budget.changed:
-            _budget.running -= count
-            _budget.changed.notify_all()
+        free.release(count)

@@ -100,7 +100,7 @@ class Space:
 
     def _options(self, param: Param, reference: Function) -> list[Any]:
         if param.name in self.pools:
-            return _distinct(map(frozen, (x.value for x in self.pools[param.name])))
+            return list(dict.fromkeys(frozen(x.value) for x in self.pools[param.name]))
         default = frozen(param.default) if param.has_default else None
         named = self.constants_near(param.name, self.conditions)
         values: list[Any]
@@ -123,7 +123,7 @@ class Space:
                 tuple(rng.choices(values[:9], k=k)) for k in (0, 1, 2, 3, 4, *lengths[:3])
             ]
         first = [] if default is None else [default]
-        return _distinct([*first, *values[:1], *[None] * param.optional, *values])
+        return list(dict.fromkeys([*first, *values[:1], *[None] * param.optional, *values]))
 
     def can_evaluate(self, expr: Expr) -> bool:
         """False for a gradient's condition that reads what only the gradient has."""
@@ -270,10 +270,6 @@ def frozen(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
-
-
-def _distinct(values: Any) -> list[Any]:
-    return list(dict.fromkeys(values))
 
 
 def _compared_strings(function: Function, name: str) -> list[str]:

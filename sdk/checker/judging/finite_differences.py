@@ -127,9 +127,8 @@ class FiniteDifferences:
         @functools.cache
         def rise(step: float) -> tuple[float, bool]:
             """How much the weighted sum grows, and whether any output moved."""
-            side = self._function(
-                transform(arguments, functools.partial(_add, label, step * direction))
-            )
+            shifted = transform(arguments, lambda k, x: x + step * direction if k == label else x)
+            side = self._function(shifted)
             total, moved = 0.0, False
             for name, g in self._upstream.items():
                 if side is None or name not in side or side[name].size != g.size:
@@ -168,10 +167,6 @@ class FiniteDifferences:
                 yield Slope(value, drift + kink + 2 * noise / step)
                 refined = value
             last = central, bend
-
-
-def _add(chosen: str, change: Array, label: str, x: Array) -> Array:
-    return x + change if label == chosen else x
 
 
 def best(slopes: list[Slope]) -> Slope | None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -110,9 +111,9 @@ class Builds:
         self._origin = introspection.origin_of(library)
         self._children: dict[str | None, Child] = {None: start_child(library)}
         """By sanitizer."""
-        self._pending: dict[tuple[str, str], Future[Build]] = {}
         self._enabled = sanitizers
         self._background = ThreadPoolExecutor(1)
+        self._request = functools.cache(lambda *job: self._background.submit(self._prepare, *job))
         with contextlib.ExitStack() as stack:
             stack.push(self)
             for name in SANITIZERS if sanitizers and eager else ():
@@ -125,12 +126,8 @@ class Builds:
         """The build for a sanitizer. Raises ChildError, with why there is none."""
         if not self._enabled:
             raise ChildError("it was turned off")
-        return self._request(name, target).result()
-
-    def _request(self, name: str, target: str) -> Future[Build]:
-        if (name, target) not in self._pending:
-            self._pending[name, target] = self._background.submit(self._prepare, name, target)
-        return self._pending[name, target]
+        build: Build = self._request(name, target).result()
+        return build
 
     def _prepare(self, name: str, target: str) -> Build:
         if not isinstance(self._origin, Recipe):

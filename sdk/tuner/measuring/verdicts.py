@@ -79,10 +79,7 @@ class Verdicts:
         # A gradient reads the `saved` outputs, which few references give.
         answered = set(map(name_of, self._judge.want))
         self._saved = {param.name for param in schema.outputs if param.saved} - answered
-        self._judge_of_saved: Judge | None = None
-        self._make_judge_of_saved = functools.partial(
-            Judge, schema, default, arguments, terms=terms
-        )
+        self._saved_judge = functools.cache(lambda: Judge(schema, default, arguments, terms=terms))
         self._known: dict[bytes, Failed | None] = {}
 
     def require_right(self, digest: bytes, results: Arguments | None) -> None:
@@ -99,13 +96,13 @@ class Verdicts:
         verdict = self._judge.verdict(results, widen)
         if not verdict.mismatch and any(results[name] is not None for name in self._saved):
             try:
-                self._judge_of_saved = self._judge_of_saved or self._make_judge_of_saved()
+                judge = self._saved_judge()
             except oracle.Rejected as error:
                 return Failed(
                     "unverified", f"saved outputs are compared with default, which fails: {error}"
                 )
             saved = {name: x if name in self._saved else None for name, x in results.items()}
-            other = self._judge_of_saved.verdict(saved, widen)
+            other = judge.verdict(saved, widen)
             verdict = other if other.mismatch else verdict
         if verdict.mismatch:
             return Failed("wrong", messages.mismatch(verdict.mismatch).partition("\n")[0])
