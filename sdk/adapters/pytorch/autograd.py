@@ -50,10 +50,10 @@ class _Kernel:
             for index, param in enumerate(overloads.schema.inputs)
             if param.kind == "tensor" and param.name not in overloads.as_ints
         ]
-        picks = overloads.backward.schema.inputs if overloads.backward else ()
+        taken = overloads.backward.schema.inputs if overloads.backward else ()
         self.saves = [
             param.name
-            for param in picks
+            for param in taken
             if param.kind == "tensor" and param.source and param.source[0] != "grad_output"
         ]
         """The gradient's parameters that are tensors of the forward call."""
