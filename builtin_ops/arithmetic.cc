@@ -2,7 +2,6 @@
 #include "detail/dtypes.h"
 #include "detail/elementwise/chain.h"
 #include "detail/elementwise/elementwise.h"
-#include "detail/gemm/shapes.h"
 
 namespace builtin {
 
@@ -70,10 +69,10 @@ OL_OP(clip,
       NUMBERS(clip));
 
 void elementwise_shape(ol::Shape x, ol::List<ol::Shape> others, ol::Str formula, ol::OutShape y) {
-  chain::parse(formula, 1 + others.size());
+  chain::parse<float>(formula, 1 + others.size());
   ol::Dims dims = x;
   for (ol::Shape other : others) {
-    OL_CHECK(gemm::broadcast_into(dims, other), "others has the shape ", other,
+    OL_CHECK(broadcast_into(dims, other), "others has the shape ", other,
              ", expected one that broadcasts with ", dims);
   }
   y.set(dims);
@@ -81,7 +80,7 @@ void elementwise_shape(ol::Shape x, ol::List<ol::Shape> others, ol::Str formula,
 
 template <class T>
 void elementwise(ol::In<T> x, ol::List<ol::In<T>> others, ol::Str formula, ol::Out<T> y) {
-  const chain::Formula steps = chain::parse(formula, 1 + others.size());
+  const chain::Formula steps = chain::parse<T>(formula, 1 + others.size());
   const auto at = [&](int i) {
     return i < others.size() ? Operand(others[i]) : Operand(x.data(), {});
   };

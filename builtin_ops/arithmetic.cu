@@ -27,27 +27,21 @@ void binary(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {
   map(a, b, y, F());
 }
 
-OL_CUDA(add, binary<Sum, float>, binary<Sum, int64_t>);
-BLOCK_KNOB(add);
-OL_CUDA(subtract, binary<Difference, float>, binary<Difference, int64_t>);
-BLOCK_KNOB(subtract);
-OL_CUDA(multiply, binary<Product, float>, binary<Product, int64_t>);
-BLOCK_KNOB(multiply);
-OL_CUDA(maximum, binary<Max, float>, binary<Max, int64_t>);
-BLOCK_KNOB(maximum);
-OL_CUDA(minimum, binary<Min, float>, binary<Min, int64_t>);
-BLOCK_KNOB(minimum);
+CUDA_FORM(add, binary<Sum, float>, binary<Sum, int64_t>);
+CUDA_FORM(subtract, binary<Difference, float>, binary<Difference, int64_t>);
+CUDA_FORM(multiply, binary<Product, float>, binary<Product, int64_t>);
+CUDA_FORM(maximum, binary<Max, float>, binary<Max, int64_t>);
+CUDA_FORM(minimum, binary<Min, float>, binary<Min, int64_t>);
 
 // Integers are left to the CPU, which can refuse a zero divisor without waiting for a stream.
-OL_CUDA(divide, binary<Quotient, float>);
-BLOCK_KNOB(divide);
+CUDA_FORM(divide, binary<Quotient, float>);
 
 template <class T>
 struct Clip {
   const T *low, *high;  // or null
 
   __device__ T operator()(T x) const {
-    return clamp(x, low ? *low : T(kLowest<T>), high ? *high : T(kHighest<T>));
+    return Min()(Max()(x, low ? *low : T(kLowest<T>)), high ? *high : T(kHighest<T>));
   }
 };
 
@@ -55,7 +49,6 @@ template <class T>
 void clip(ol::In<T> x, ol::In<T> min, ol::In<T> max, ol::Out<T> y) {
   map(x, y, Clip<T>{min.data(), max.data()});
 }
-OL_CUDA(clip, clip<float>, clip<int64_t>);
-BLOCK_KNOB(clip);
+CUDA_FORM(clip, clip<float>, clip<int64_t>);
 
 }  // namespace builtin::cuda

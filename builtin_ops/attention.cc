@@ -5,23 +5,16 @@
 
 #include "detail/elementwise/broadcast.h"
 #include "detail/gemm/gemm.h"
-#include "detail/gemm/shapes.h"
 #include "detail/gemm/thin.h"
 #include "detail/nan_rows.h"
 #include "detail/reduction/long_sums.h"
 
 namespace {
 
-namespace gemm = builtin::gemm;
-using builtin::nan_rows_named;
-using builtin::NanRows;
-using gemm::least;
-using gemm::Range;
+using namespace builtin;
 
 template <class T>
 constexpr T kMasked = -__builtin_inf();
-
-ol::Dims batch_of(ol::Shape x) { return {x.dims(), x.dims() + gemm::most(x.rank() - 2, 0)}; }
 
 // The mask of one head, which is at most one of these. A step is 0 where the mask is repeated.
 template <class T>
@@ -117,8 +110,7 @@ struct Running {
 template <class T>
 void weigh(const Head<T>& head, int64_t query, Range keys, T* scores, Running<T>& running) {
   using V = ol::Vec<T>;
-  const int64_t seen =
-      head.causal ? gemm::most(least(keys.end, query + 1) - keys.begin, 0) : keys.size();
+  const int64_t seen = head.causal ? most(least(keys.end, query + 1) - keys.begin, 0) : keys.size();
   const Mask<T> mask = head.mask.at(query, keys.begin);
   if (head.scored.kept) drop_unscored(scores, seen, head.scored.at(query, keys.begin));
   const T before = keys.begin ? running.top : kMasked<T>;
@@ -219,7 +211,7 @@ class Worker {
       }
     }
     const int64_t columns =
-        least(gemm::round_up(keys.size(), tile_.width()), gemm::round_up(packed, ol::Vec<T>::size));
+        least(round_up(keys.size(), tile_.width()), round_up(packed, ol::Vec<T>::size));
     gemm::multiply_block<T>(tile_, {q, head.q_stride}, queries.size(), {0, head.depth},
                             keys_.data(), head.depth, columns, store, block_);
   }
@@ -256,7 +248,7 @@ class Worker {
   bool thin_, is_long_;
   ol::Scratch<T> scores_, keys_, values_;
   ol::Scratch<Running<T>> running_;
-  builtin::Totals totals_;
+  Totals totals_;
 };
 
 // head_at(i) gives each of the heads, which differ only in their pointers.
@@ -272,7 +264,7 @@ void attend(int64_t heads, HeadAt head_at) {
   const int threads =
       gemm::useful_threads<T>(double(heads) * (first.queries + 4) * first.keys * (both + 16));
   const bool goes_round = heads % threads == 0 || heads >= 8 * threads;
-  const int64_t parts = goes_round ? 1 : least(threads, gemm::ceil_div(first.queries, 4 * rows));
+  const int64_t parts = goes_round ? 1 : least(threads, ceil_div(first.queries, 4 * rows));
   gemm::share(heads * parts, threads, [&](int64_t begin, int64_t end) {
     Worker<T> worker(first, block);
     for (int64_t task = begin; task < end; ++task) {
@@ -283,10 +275,9 @@ void attend(int64_t heads, HeadAt head_at) {
 
 // Either widens the scores' dims to a mask's, or requires that they hold it.
 void fit_mask(const char* name, ol::Shape mask, bool broadcast, ol::Dims& scores) {
-  OL_CHECK(
-      !mask || (broadcast ? gemm::broadcast_into(scores, mask) : gemm::broadcasts_to(mask, scores)),
-      name, " has shape ", mask, ", expected one that broadcasts ", broadcast ? "with" : "to",
-      " the scores', ", scores);
+  OL_CHECK(!mask || (broadcast ? broadcast_into(scores, mask) : broadcasts_to(mask, scores)), name,
+           " has shape ", mask, ", expected one that broadcasts ", broadcast ? "with" : "to",
+           " the scores', ", scores);
 }
 
 // The mask of the head that has this index among the mask's own batch dims.
@@ -300,13 +291,13 @@ Mask<T> mask_of(ol::In<M> mask, int64_t index) {
 }
 
 double scale_for(ol::Optional<double> scale, int64_t depth) {
-  return scale.value_or(1 / __builtin_sqrt(gemm::most(depth, 1)));
+  return scale.value_or(1 / __builtin_sqrt(most(depth, 1)));
 }
 
 ol::Dims attention_dims(ol::Shape q, ol::Shape k, ol::Shape v, ol::Shape mask, ol::Shape scored,
                         bool broadcast) {
   ol::Dims dims = batch_of(q);
-  OL_CHECK(gemm::broadcast_into(dims, batch_of(k)) && gemm::broadcast_into(dims, batch_of(v)),
+  OL_CHECK(broadcast_into(dims, batch_of(k)) && broadcast_into(dims, batch_of(v)),
            "q, k and v have shapes ", q, ", ", k, " and ", v,
            ", expected batch dims that broadcast");
   dims.push_back(q.dim(-2));
@@ -334,11 +325,11 @@ struct Heads {
   bool causal;
   ol::Optional<double> scale;
   NanRows nan_rows;
-  builtin::Broadcast<5> walk{
-      batch_of(y), {batch_of(q), batch_of(k), batch_of(v), batch_of(mask), batch_of(scored)}};
+  Broadcast<5> walk{batch_of(y),
+                    {batch_of(q), batch_of(k), batch_of(v), batch_of(mask), batch_of(scored)}};
 
   Head<T> at(int64_t index, T* result) const {
-    const builtin::Cursor<5> cursor(walk, index);
+    const Cursor<5> cursor(walk, index);
     const int64_t l = y.dim(-2), s = v.dim(-2), d = q.dim(-1), e = v.dim(-1);
     return {q.data() + cursor.offset(0) * q.dim(-2) * d,
             k.data() + cursor.offset(1) * k.dim(-2) * d,
@@ -399,10 +390,9 @@ void self_attention(ol::In<T> qkv, ol::In<M> mask, int64_t heads, bool causal,
   const int64_t l = y.dim(-2), s = qkv.dim(-2), w = y.dim(-1), d = w / heads;
   const T factor = scale_for(scale, d);
   const NanRows policy = nan_rows_named(nan_rows);
-  const builtin::Broadcast<3> walk(heads_of(y, heads),
-                                   {heads_of(qkv, 1), batch_of(mask), batch_of(scored)});
+  const Broadcast<3> walk(heads_of(y, heads), {heads_of(qkv, 1), batch_of(mask), batch_of(scored)});
   attend<T>(walk.size(), [&](int64_t index) {
-    const builtin::Cursor<3> at(walk, index);
+    const Cursor<3> at(walk, index);
     const int64_t column = index % heads * d, q_stride = s == l ? 3 * w : 0;
     const T* q = qkv.data() + at.offset(0) * s * 3 * w + column;
     T* const to = y.data() + index / heads * l * w + column;

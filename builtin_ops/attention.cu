@@ -28,7 +28,7 @@ struct Heads {
   float scale;
   NanRows nan_rows;
 
-  __host__ __device__ int64_t bands() const { return ceil_div<int64_t>(width, kStrips * kWarp); }
+  __host__ __device__ int64_t bands() const { return ceil_div(width, kStrips * kWarp); }
 
   // -inf for a key that the query may not see.
   __device__ float score(float product, const Walk<6>::Offsets& start, int64_t query,
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kWarp* kMostWarps) attention_kernel(Heads head
   __shared__ PerQuery of_warps[kMostWarps][kWarp];
   PerQuery* const ours = of_warps[threadIdx.y];  // parts of the queries, and then their weights
   const int lane = threadIdx.x, together = blockDim.y * kQueries;
-  const int64_t groups = ceil_div<int64_t>(heads.queries, together), bands = heads.bands();
+  const int64_t groups = ceil_div(heads.queries, together), bands = heads.bands();
 
   for (int64_t task = blockIdx.x; task < heads.count * groups * bands; task += gridDim.x) {
     const auto start = heads.walk(task / bands / groups);
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kWarp* kMostWarps) attention_kernel(Heads head
 
 // The step of a broadcast tensor along an axis that counts from the end.
 int64_t step_along(ol::Shape x, int axis) {
-  return -axis <= x.rank() && x.dim(axis) != 1 ? strides_of(x)[axis] : 0;
+  return -axis <= x.rank() && x.dim(axis) != 1 ? dense_strides(x)[axis] : 0;
 }
 
 void set_mask(Heads& heads, const float* mask) { heads.added = mask; }

@@ -35,7 +35,6 @@ struct Convert {
 void cast(ol::In<ol::Any> x, ol::DType to, ol::Out<ol::Any> y) {
   launch_each(y.size(), Convert{x.data(), y.data(), type_id(x.dtype()), type_id(to)});
 }
-OL_CUDA(cast, cast);
-BLOCK_KNOB(cast);
+CUDA_FORM(cast, cast);
 
 }  // namespace builtin::cuda

@@ -18,7 +18,7 @@ _LITERAL = r'"(?:[^"\\\n]|\\.)*"'
 _PIECE = rf"{_LITERAL}|ACTIVATION_NAMES"
 _DECLARATION = re.compile(rf"^((?://.*\n)*)OL_OP\(\s*(\w+),((?:\s*(?:{_PIECE}))+)", re.MULTILINE)
 _GRADIENT = re.compile(rf"^OL_GRAD\(\s*(\w+),((?:\s*{_LITERAL})+)", re.MULTILINE)
-_CUDA_FORM = re.compile(r"^OL_CUDA\(\s*(\w+),", re.MULTILINE)
+_CUDA_FORM = re.compile(r"^(?:OL_CUDA|CUDA_FORM)\(\s*(\w+),", re.MULTILINE)
 _ACTIVATION = re.compile(r"^  X\((\w+), \w+, \{(.*)\}\)", re.MULTILINE)
 
 
@@ -76,7 +76,7 @@ def plain_activations() -> list[str]:
 
 @functools.cache
 def cuda_forms() -> frozenset[str]:
-    """The names of the ops that have an `OL_CUDA` at the start of a line."""
+    """The names of the ops that have an `OL_CUDA` or a `CUDA_FORM` at the start of a line."""
     texts = (source.read_text(encoding="utf-8") for source in FOLDER.glob("*.cu"))
     return frozenset(name for text in texts for name in _CUDA_FORM.findall(text))
 

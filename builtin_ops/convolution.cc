@@ -8,14 +8,13 @@
 #include "detail/convolution/passes.h"
 #include "detail/convolution/pointwise_depthwise.h"
 #include "detail/convolution/winograd.h"
-#include "detail/gemm/shapes.h"
 #ifdef BUILTIN_ONEDNN
 #include "detail/convolution/onednn.h"
 #endif
 
 namespace {
 
-namespace gemm = builtin::gemm;
+using namespace builtin;
 using namespace builtin::convolution;
 using Ints = ol::List<int64_t>;
 using MaybeFloat = ol::Optional<double>;
@@ -43,26 +42,21 @@ void phase_by_tile(const Pass& pass, Operands<T> operands) {
   multiply(gemm::fitting_tile<T>(operands.y_channels / operands.groups), pass, operands);
 }
 
-template <class T>
-void by_channel(const Pass& pass, Operands<T> operands) {
-  depthwise(pass, operands);
-}
-
 template <int Side>
 void by_winograd(const Pass& pass, Operands<float> operands) {
   winograd::convolve<Side>(pass, operands, ol::prepared<float>());
 }
 
-// What the operands of a call point to.
+// The operands of a call, with the activation and the pixel of zeros that they point to.
 template <class T>
-struct Call {
-  builtin::Activation<T> activation;
+struct OwnedOperands {
+  Activation<T> activation;
   ol::Scratch<T> zeros;
   Operands<T> operands;
 
-  Call(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> residual, int64_t groups,
-       builtin::Activation<T> function, ol::Out<T> y)
-      : activation(function), zeros(gemm::most(x.dim(-1), groups)) {
+  OwnedOperands(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> residual, int64_t groups,
+                Activation<T> function, ol::Out<T> y)
+      : activation(function), zeros(most(x.dim(-1), groups)) {
     for (int64_t i = 0; i < zeros.size(); ++i) zeros[i] = 0;
     operands = {
         x.data(),
@@ -78,22 +72,18 @@ struct Call {
 void conv_shape(ol::Shape x, ol::Shape weight, ol::Shape, ol::Shape residual, Ints strides,
                 Ints pads, Ints dilations, ol::Str auto_pad, int64_t, ol::Str, MaybeFloat,
                 MaybeFloat, double, double, ol::OutShape y) {
-  const ol::Dims dims =
-      builtin::sliding_window(x, kernel_shape(x, weight), {strides, pads, dilations, auto_pad})
-          .output_dims(x.dim(0), weight.dim(-1));
-  gemm::check_residual(residual, dims);
-  y.set(dims);
+  const Window window = convolution_window(x, weight, {strides, pads, dilations, auto_pad});
+  y.set(result_dims(window, x, weight.dim(-1), residual));
 }
 
 template <class T, Method<T> Compute = by_tile<T>>
 void conv(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> residual, Ints strides,
           Ints pads, Ints dilations, ol::Str auto_pad, int64_t groups, ol::Str activation,
           MaybeFloat alpha, MaybeFloat beta, double scale, double shift, ol::Out<T> y) {
-  const Call<T> call(x, weight, bias, residual, groups,
-                     builtin::Activation<T>(activation, alpha, beta, scale, shift), y);
-  const builtin::Window window =
-      builtin::sliding_window(x, kernel_shape(x, weight), {strides, pads, dilations, auto_pad});
-  Compute(forward_pass(window, x, y.dim(-1)), call.operands);
+  const OwnedOperands<T> owned(x, weight, bias, residual, groups,
+                               Activation<T>(activation, alpha, beta, scale, shift), y);
+  const Window window = convolution_window(x, weight, {strides, pads, dilations, auto_pad});
+  Compute(forward_pass(window, x, y.dim(-1)), owned.operands);
 }
 
 #ifdef BUILTIN_ONEDNN
@@ -101,11 +91,10 @@ void conv_by_onednn(ol::In<float> x, ol::In<float> weight, ol::In<float> bias,
                     ol::In<float> residual, Ints strides, Ints pads, Ints dilations,
                     ol::Str auto_pad, int64_t groups, ol::Str activation, MaybeFloat alpha,
                     MaybeFloat beta, double scale, double shift, ol::Out<float> y) {
-  const Call<float> call(x, weight, bias, residual, groups,
-                         builtin::Activation<float>(activation, alpha, beta, scale, shift), y);
-  const builtin::Window window =
-      builtin::sliding_window(x, kernel_shape(x, weight), {strides, pads, dilations, auto_pad});
-  onednn::convolve(window, x, weight, call.operands);
+  const OwnedOperands<float> owned(x, weight, bias, residual, groups,
+                                   Activation<float>(activation, alpha, beta, scale, shift), y);
+  const Window window = convolution_window(x, weight, {strides, pads, dilations, auto_pad});
+  onednn::convolve(window, x, weight, owned.operands);
 }
 #endif
 
@@ -123,13 +112,11 @@ void conv_transpose_shape(ol::Shape x, ol::Shape weight, ol::Shape, ol::Shape re
                           Ints strides, Ints pads, Ints dilations, ol::Str auto_pad, int64_t groups,
                           Ints output_padding, ol::Optional<Ints> output_shape, ol::Str, MaybeFloat,
                           MaybeFloat, double, double, ol::OutShape y) {
-  builtin::window_value("groups", groups, 1);
-  builtin::window_value("the shape of weight", weight.dim(-2), 0);
-  const ol::Dims dims = transposed_window(x, weight, {strides, pads, dilations, auto_pad},
-                                          output_padding, output_shape)
-                            .output_dims(x.dim(0), weight.dim(-2) * groups);
-  gemm::check_residual(residual, dims);
-  y.set(dims);
+  window_value("groups", groups, 1);
+  window_value("the shape of weight", weight.dim(-2), 0);
+  const Window window = transposed_window(x, weight, {strides, pads, dilations, auto_pad},
+                                          output_padding, output_shape);
+  y.set(result_dims(window, x, weight.dim(-2) * groups, residual));
 }
 
 template <class T>
@@ -146,17 +133,17 @@ void conv_transpose(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> res
                     Ints pads, Ints dilations, ol::Str auto_pad, int64_t groups,
                     Ints output_padding, ol::Optional<Ints> output_shape, ol::Str activation,
                     MaybeFloat alpha, MaybeFloat beta, double scale, double shift, ol::Out<T> y) {
-  Call<T> call(x, weight, bias, residual, groups,
-               builtin::Activation<T>(activation, alpha, beta, scale, shift), y);
-  const builtin::Window window = transposed_window(x, weight, {strides, pads, dilations, auto_pad},
-                                                   output_padding, output_shape);
+  OwnedOperands<T> owned(x, weight, bias, residual, groups,
+                         Activation<T>(activation, alpha, beta, scale, shift), y);
+  const Window window = transposed_window(x, weight, {strides, pads, dilations, auto_pad},
+                                          output_padding, output_shape);
   if (groups == 1 && weight.size() <= kMostPatchWeights && has_disjoint_patches(window)) {
-    return multiply_patches(window, x.dim(0), x.dim(-1), call.operands);
+    return multiply_patches(window, x.dim(0), x.dim(-1), owned.operands);
   }
   // Beyond x there are no zeros here but nothing, and a weight that isn't finite can tell.
-  call.operands.pixel_by_pixel = !all_finite(weight);
+  owned.operands.pixel_by_pixel = !all_finite(weight);
   for_phases(whole_pass(window, x, y.dim(-1)),
-             [&](const Pass& pass) { Compute(pass, call.operands); });
+             [&](const Pass& pass) { Compute(pass, owned.operands); });
 }
 
 // Each tap of the weight is a transposed part of b.
@@ -173,11 +160,9 @@ void pack_transposed_weight(ol::In<T> weight, int64_t groups) {
                    });
 }
 
-builtin::Window depthwise_window(ol::Shape x, ol::Shape weight, Ints strides, Ints pads,
-                                 ol::Str auto_pad) {
+Window depthwise_window(ol::Shape x, ol::Shape weight, Ints strides, Ints pads, ol::Str auto_pad) {
   constexpr int64_t kDilations[] = {1};
-  return builtin::sliding_window(x, kernel_shape(x, weight),
-                                 {strides, pads, {kDilations, kDilations + 1}, auto_pad});
+  return convolution_window(x, weight, {strides, pads, {kDilations, kDilations + 1}, auto_pad});
 }
 
 void pointwise_depthwise_shape(ol::Shape x, ol::Shape, ol::Shape weight, ol::Shape, ol::Shape,
@@ -193,13 +178,13 @@ void pointwise_depthwise(ol::In<float> x, ol::In<float>, ol::In<float> weight,
                          MaybeFloat first_beta, double first_scale, double first_shift,
                          ol::Str activation, MaybeFloat alpha, MaybeFloat beta, double scale,
                          double shift, ol::Out<float> y) {
-  using Activation = builtin::Activation<float>;
-  const Activation first(first_activation, first_alpha, first_beta, first_scale, first_shift);
-  const Call<float> call(x, weight, bias, {}, y.dim(-1),
-                         Activation(activation, alpha, beta, scale, shift), y);
+  const Activation<float> first(first_activation, first_alpha, first_beta, first_scale,
+                                first_shift);
+  const OwnedOperands<float> owned(x, weight, bias, {}, y.dim(-1),
+                                   Activation<float>(activation, alpha, beta, scale, shift), y);
   const Pass pass = whole_pass(depthwise_window(x, weight, strides, pads, auto_pad), x, y.dim(-1));
   convolve_pair({ol::prepared<float>(), first_bias.data(), first.is_none() ? nullptr : &first},
-                pass, call.operands);
+                pass, owned.operands);
 }
 
 void pack_first_weight(ol::In<float> weight) { pack_weight(weight, 1); }
@@ -214,9 +199,8 @@ OL_OP(conv,
       " residual: T[?] | None = None, strides: list[int] = [1], pads: list[int] = [0],"
       " dilations: list[int] = [1], auto_pad: str = 'none', groups: int = 1,"
       " activation: str = 'none', alpha: float | None = None, beta: float | None = None,"
-      " scale: float = 1.0, shift: float = 0.0) -> (y: T[?]) channels_last where groups >= 1, c == "
-      "i * groups,"
-      " o % groups == 0, activation in " ACTIVATION_NAMES,
+      " scale: float = 1.0, shift: float = 0.0) -> (y: T[?]) channels_last"
+      " where groups >= 1, c == i * groups, o % groups == 0, activation in " ACTIVATION_NAMES,
       conv<float>, conv<double>);
 OL_SHAPE(conv, conv_shape);
 OL_PREPARE(conv, default, "(weight, groups)", pack_weight<float>, pack_weight<double>);
@@ -245,8 +229,8 @@ OL_VARIANT_IF(conv, winograd4, WINOGRAD_APPLIES "10 and i * o <= 65536",
 OL_PREPARE(conv, winograd4, "(weight)", winograd::transform_weight<4>);
 OL_VARIANT_KNOB(conv, winograd4, patches, 24, 12, 48, 96);
 
-OL_VARIANT_IF(conv, depthwise, "i == 1, o == groups", conv<float, by_channel>,
-              conv<double, by_channel>);
+OL_VARIANT_IF(conv, depthwise, "i == 1, o == groups", conv<float, depthwise<float>>,
+              conv<double, depthwise<double>>);
 
 #ifdef BUILTIN_ONEDNN
 OL_VARIANT(conv, onednn, conv_by_onednn);
@@ -283,9 +267,8 @@ OL_OP(conv_transpose,
       " dilations: list[int] = [1], auto_pad: str = 'none', groups: int = 1,"
       " output_padding: list[int] = [0], output_shape: list[int] | None = None,"
       " activation: str = 'none', alpha: float | None = None, beta: float | None = None,"
-      " scale: float = 1.0, shift: float = 0.0) -> (y: T[?]) channels_last where groups >= 1, c % "
-      "groups == 0,"
-      " activation in " ACTIVATION_NAMES,
+      " scale: float = 1.0, shift: float = 0.0) -> (y: T[?]) channels_last"
+      " where groups >= 1, c % groups == 0, activation in " ACTIVATION_NAMES,
       conv_transpose<float>, conv_transpose<double>);
 OL_SHAPE(conv_transpose, conv_transpose_shape);
 OL_PREPARE(conv_transpose, default, "(weight, groups)", pack_transposed_weight<float>,
@@ -294,8 +277,8 @@ OL_VARIANT_KNOB(conv_transpose, default, depth, gemm::kDepth, gemm::kDepth / 2, 
 OL_VARIANT_KNOB(conv_transpose, default, block_kib, gemm::kBlockKib, gemm::kBlockKib / 2,
                 gemm::kBlockKib * 2);
 
-OL_VARIANT_IF(conv_transpose, depthwise, "o == 1, c == groups", conv_transpose<float, by_channel>,
-              conv_transpose<double, by_channel>);
+OL_VARIANT_IF(conv_transpose, depthwise, "o == 1, c == groups",
+              conv_transpose<float, depthwise<float>>, conv_transpose<double, depthwise<double>>);
 
 #ifndef OL_INFERENCE_ONLY
 #include "gradients/convolution.h"

@@ -116,8 +116,7 @@ void conv(ol::In<float> x, ol::In<float> weight, ol::In<float> bias, ol::In<floa
           Ints strides, Ints pads, Ints dilations, ol::Str auto_pad, int64_t groups,
           ol::Str activation, ol::Optional<double> alpha, ol::Optional<double> beta, double scale,
           double shift, ol::Out<float> y) {
-  const Ints kernel(weight.dims(), weight.dims() + weight.rank() - 2);
-  Method(x, weight, sliding_window(x, kernel, {strides, pads, dilations, auto_pad}), groups,
+  Method(x, weight, convolution_window(x, weight, {strides, pads, dilations, auto_pad}), groups,
          y.rows(),
          {y.data(), bias.data(), residual.data(), y.dim(-1),
           Activation(activation.c_str(), alpha, beta), float(scale), float(shift)});

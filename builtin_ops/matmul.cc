@@ -2,14 +2,13 @@
 #include <oarlock/op.h>
 
 #include "detail/gemm/batch.h"
-#include "detail/gemm/shapes.h"
 #ifdef BUILTIN_OPENBLAS
 #include "detail/gemm/openblas.h"
 #endif
 
 namespace {
 
-namespace gemm = builtin::gemm;
+using namespace builtin;
 
 // An operand as a batch of matrices, each with `outer` rows of a or columns of b.
 struct Operand {
@@ -18,17 +17,13 @@ struct Operand {
   bool depth_is_last;
 
   // A vector is a single row or column, which transposing leaves as it is.
-  Operand(ol::Shape x, bool depth_last) : depth_is_last(depth_last || x.rank() == 1) {
-    if (x.rank() > 2) batch = {x.dims(), x.dims() + x.rank() - 2};
+  Operand(ol::Shape x, bool depth_last)
+      : batch(batch_of(x)), depth_is_last(depth_last || x.rank() == 1) {
     outer = x.rank() == 1 ? 1 : x.dim(depth_is_last ? -2 : -1);
     depth = x.dim(depth_is_last ? -1 : -2);
   }
 
-  int64_t count() const {
-    int64_t product = 1;
-    for (int64_t dim : batch) product *= dim;
-    return product;
-  }
+  int64_t count() const { return count_of(batch); }
   int64_t stride() const { return depth_is_last ? depth : outer; }
 };
 
@@ -39,13 +34,13 @@ ol::Dims product_dims(ol::Shape a, ol::Shape b, ol::Shape bias, ol::Shape residu
            left.depth, left.depth_is_last ? " columns" : " rows", " of a to match the ",
            right.depth, right.depth_is_last && b.rank() > 1 ? " columns" : " rows", " of b");
   ol::Dims dims;
-  OL_CHECK(gemm::broadcast_into(dims, left.batch) && gemm::broadcast_into(dims, right.batch),
-           "a has shape ", a, " and b has shape ", b, ", expected batch dims that broadcast");
+  OL_CHECK(broadcast_into(dims, left.batch) && broadcast_into(dims, right.batch), "a has shape ", a,
+           " and b has shape ", b, ", expected batch dims that broadcast");
   if (a.rank() > 1) dims.push_back(left.outer);
   if (b.rank() > 1) dims.push_back(right.outer);
   OL_CHECK(!bias || bias.size() == right.outer, "bias has shape ", bias, ", expected (",
            right.outer, ",), a value for each column of the product");
-  gemm::check_residual(residual, dims);
+  check_residual(residual, dims);
   return dims;
 }
 
@@ -60,20 +55,19 @@ template <class T, void (*Method)(const gemm::Batch<T>&)>
 void matmul(ol::In<T> a, ol::In<T> b, ol::In<T> bias, ol::In<T> residual, bool transpose_a,
             bool transpose_b, ol::Str activation, ol::Optional<double> alpha,
             ol::Optional<double> beta, ol::Out<T> y) {
-  OL_CHECK(gemm::kIsFloat<T> || activation == "none", "activation is '", activation,
+  OL_CHECK(std::is_floating_point_v<T> || activation == "none", "activation is '", activation,
            "', expected 'none' with integers");
-  const builtin::Activation<T> function = gemm::kIsFloat<T>
-                                              ? builtin::Activation<T>(activation, alpha, beta)
-                                              : builtin::Activation<T>();
+  const Activation<T> function =
+      std::is_floating_point_v<T> ? Activation<T>(activation, alpha, beta) : Activation<T>();
   Operand left(a, !transpose_a);
   const Operand right(b, transpose_b);
-  ol::Dims batch(y.dims(), y.dims() + y.rank() - (a.rank() > 1) - (b.rank() > 1));
+  ol::Dims batch = batch_of(y, (a.rank() > 1) + (b.rank() > 1));
   // Matrices that all meet the same b are the rows of one.
   if (right.count() == 1 && left.depth_is_last) {
     left.outer *= left.count();
     batch = left.batch = {};
   }
-  const builtin::Broadcast<2> walk(batch, {left.batch, right.batch});
+  const Broadcast<2> walk(batch, {left.batch, right.batch});
   Method({{walk.size(), left.outer, right.outer, left.depth},
           walk,
           {a.data(), left.stride(), !left.depth_is_last},

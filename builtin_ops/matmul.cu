@@ -19,10 +19,6 @@ struct Broadcasting {
 };
 using MatrixProducts = Products<Matrix, Broadcasting>;
 
-ol::Dims batch_of(ol::Shape x, int matrix_rank = 2) {
-  return {x.dims(), x.dims() + (x.rank() > matrix_rank ? x.rank() - matrix_rank : 0)};
-}
-
 // A vector is a single row or column, which transposing leaves as it is.
 Matrix matrix_of(ol::In<float> x, bool depth_is_last) {
   const int64_t lines = x.rank() > 1 ? x.dim(-2) : 1, length = x.dim(-1);

@@ -27,12 +27,6 @@ void gather_shape(ol::Shape x, ol::Shape indices, int64_t axis, ol::OutShape y) 
   y.set(gathered_dims(x, indices, axis));
 }
 
-int64_t checked_index(int64_t index, int64_t n, int64_t axis) {
-  OL_CHECK(index >= -n && index < n, "index ", index, " is out of range for axis ", axis,
-           ", which has size ", n);
-  return index < 0 ? index + n : index;
-}
-
 // Every index is checked, and turned into an offset in bytes, before anything is written.
 template <class I>
 void gather(Any x, ol::In<I> indices, int64_t axis, AnyOut y) {

@@ -31,9 +31,8 @@ template <class I>
 void gather(Any x, ol::In<I> indices, int64_t axis, AnyOut y) {
   const int at = axis_index(axis, x.rank());
   const int64_t n = x.dim(at), bytes = bytes_after(x, at);
-  const ol::Optional<I> outside = find_first(indices, IsOutside{n});
-  OL_CHECK(!outside, "index ", int64_t{*outside}, " is out of range for axis ", at,
-           ", which has size ", n);
+  if (const ol::Optional<I> outside = find_first(indices, IsOutside{n}))
+    checked_index(*outside, n, at);
   const int unit = unit_of(x.data(), y.data(), bytes);
   with_unit(unit, [&](auto item) {
     using Unit = decltype(item);
@@ -43,12 +42,11 @@ void gather(Any x, ol::In<I> indices, int64_t axis, AnyOut y) {
                         reinterpret_cast<Unit*>(y.data()), n, indices.size(), bytes / unit});
   });
 }
-OL_CUDA(gather, gather<int64_t>, gather<int32_t>);
-BLOCK_KNOB(gather);
+CUDA_FORM(gather, gather<int64_t>, gather<int32_t>);
 
 void slice(Any x, Ints starts, Ints ends, Ints axes, Ints steps, AnyOut y) {
   const Selection chosen = select(x, starts, ends, axes, steps);
-  const ol::Dims from = strides_of(x), to = strides_of(y);
+  const ol::Dims from = dense_strides(x), to = dense_strides(y);
   Walk<2> walk;
   int64_t first = 0;
   for (int i = 0; i < x.rank(); ++i) {
@@ -57,8 +55,7 @@ void slice(Any x, Ints starts, Ints ends, Ints axes, Ints steps, AnyOut y) {
   }
   copy_strided(y.data(), x.data() + first * x.itemsize(), walk, x.itemsize());
 }
-OL_CUDA(slice, slice);
-BLOCK_KNOB(slice);
+CUDA_FORM(slice, slice);
 
 // As matrices of bytes, the parts stand side by side in the whole. Calls copy(part, its offset in
 // the whole, walk), with the strides of the part at index `side` of the walk.
@@ -82,24 +79,19 @@ void concat(ol::List<Any> xs, int64_t axis, AnyOut y) {
     copy_strided(y.data() + offset, x.data(), walk, 1);
   });
 }
-OL_CUDA(concat, concat);
-BLOCK_KNOB(concat);
+CUDA_FORM(concat, concat);
 
 void split(Any x, Ints, int64_t axis, ol::Optional<int64_t>, ol::List<AnyOut> ys) {
   for_each_part(x, ys, axis, 0, [&](AnyOut y, int64_t offset, const Walk<2>& walk) {
     copy_strided(y.data(), x.data() + offset, walk, 1);
   });
 }
-OL_CUDA(split, split);
-BLOCK_KNOB(split);
+CUDA_FORM(split, split);
 
 void broadcast_to(Any x, Ints, bool, AnyOut y) {
   copy_strided(y.data(), x.data(), Broadcast<2>(y, {y, x}), x.itemsize());
 }
-OL_CUDA(broadcast_to, broadcast_to);
-BLOCK_KNOB(broadcast_to);
-
-enum class Border { kConstant, kReflect, kEdge, kWrap };
+CUDA_FORM(broadcast_to, broadcast_to);
 
 // Each element of y finds its own in x.
 template <class Unit>
@@ -112,14 +104,6 @@ struct Pad {
     int64_t length, before, kept, stride;
   } axes[OARLOCK_MAX_RANK];
 
-  // The kept element that place i, counted from the first of n, repeats.
-  __device__ int64_t source(int64_t i, int64_t n) const {
-    if (border == Border::kEdge || n == 1) return i < 0 ? 0 : n - 1;
-    const int64_t period = border == Border::kWrap ? n : 2 * n - 2;
-    const int64_t phase = (i % period + period) % period;
-    return phase < n ? phase : period - phase;
-  }
-
   __device__ void operator()(int64_t index) const {
     int64_t offset = 0, rest = index;
 #pragma unroll 1
@@ -131,7 +115,7 @@ struct Pad {
         y[index] = value ? *value : Unit{};
         return;
       }
-      offset += (inside ? at : source(at, axis.kept)) * axis.stride;
+      offset += (inside ? at : repeated_at(border, at, axis.kept)) * axis.stride;
       rest /= axis.length;
     }
     y[index] = x[offset];
@@ -140,29 +124,22 @@ struct Pad {
 
 void pad(Any x, Ints pads, ol::Str mode, Any value, Ints axes, AnyOut y) {
   const Padding padding = padding_of(x, pads, mode, axes);
-  const ol::Dims strides = strides_of(x);
-  const Border border = mode == "constant"  ? Border::kConstant
-                        : mode == "reflect" ? Border::kReflect
-                        : mode == "edge"    ? Border::kEdge
-                                            : Border::kWrap;
-  with_unit(x.itemsize(), [&](auto item) {
+  const ol::Dims strides = dense_strides(x);
+  with_itemsize(x.itemsize(), [&](auto item) {
     using Unit = decltype(item);
-    if constexpr (sizeof(Unit) <= 8) {
-      Pad<Unit> task{reinterpret_cast<const Unit*>(x.data()),
-                     reinterpret_cast<const Unit*>(value.data()),
-                     reinterpret_cast<Unit*>(y.data()),
-                     border,
-                     x.rank(),
-                     {}};
-      for (int i = 0; i < x.rank(); ++i) {
-        task.axes[i] = {y.dim(i), padding.before[i], padding.kept[i], strides[i]};
-        task.x += padding.cropped[i] * strides[i];
-      }
-      launch_each(y.size(), task);
+    Pad<Unit> task{reinterpret_cast<const Unit*>(x.data()),
+                   reinterpret_cast<const Unit*>(value.data()),
+                   reinterpret_cast<Unit*>(y.data()),
+                   padding.border,
+                   x.rank(),
+                   {}};
+    for (int i = 0; i < x.rank(); ++i) {
+      task.axes[i] = {y.dim(i), padding.before[i], padding.kept[i], strides[i]};
+      task.x += padding.cropped[i] * strides[i];
     }
+    launch_each(y.size(), task);
   });
 }
-OL_CUDA(pad, pad);
-BLOCK_KNOB(pad);
+CUDA_FORM(pad, pad);
 
 }  // namespace builtin::cuda

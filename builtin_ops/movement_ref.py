@@ -147,7 +147,7 @@ def pad(
     x: Array,
     pads: Array,
     mode: str = "constant",
-    value: Array | None | None = None,
+    value: Array | None = None,
     axes: Array | None = None,
 ) -> Array:
     how: dict[str, Any] = {"mode": mode}

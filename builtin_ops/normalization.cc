@@ -103,8 +103,8 @@ void batch_norm(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> mean, o
 // for each channel along `axis`. ONNX: BatchNormalization, in inference mode.
 OL_OP(batch_norm,
       "(x: T[?], weight: T[c], bias: T[c], mean: T[c], variance: T[c], eps: float = 1e-5,"
-      " axis: int = -1) -> (y: reuses(x) T[?]) along(x, axis) where eps >= 0, axis >= -rank(x), "
-      "axis < rank(x)",
+      " axis: int = -1) -> (y: reuses(x) T[?]) along(x, axis)"
+      " where eps >= 0, axis >= -rank(x), axis < rank(x)",
       FLOATS(batch_norm));
 OL_SHAPE(batch_norm, batch_norm_shape);
 

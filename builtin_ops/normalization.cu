@@ -91,7 +91,6 @@ void batch_norm(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> mean, o
   launch_each(y.size(), NormOfChannel<T>{x.data(), weight.data(), bias.data(), mean.data(),
                                          variance.data(), y.data(), T(eps), around(x, axis)});
 }
-OL_CUDA(batch_norm, batch_norm<float>, batch_norm<double>);
-BLOCK_KNOB(batch_norm);
+CUDA_FORM(batch_norm, batch_norm<float>, batch_norm<double>);
 
 }  // namespace builtin::cuda

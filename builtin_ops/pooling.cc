@@ -26,55 +26,12 @@ using Ints = ol::List<int64_t>;
 // Reading this many elements repays waking a thread.
 constexpr int64_t kChunkElements = 32768;
 
-// What one output reads along one axis, and what an average divides by for it.
-struct Span {
-  int64_t first, count, divisor;
-};
-
-// From a window's start to its end, after each is cut at its own edge. It is negative for a window
-// that lies beyond the other edge.
-int64_t paddle_divisor(const WindowAxis& axis, int64_t o, bool count_include_pad) {
-  const int64_t border = count_include_pad ? axis.pad_begin : 0, start = axis.origin(o);
-  const int64_t end = start + axis.kernel, edge = axis.in + border;
-  return (end < edge ? end : edge) - (start > -border ? start : -border);
-}
-
 // Sliding and adaptive windows both come down to a span for each output of each axis.
 class Spans {
  public:
-  // An average reads nothing that a negative pad cuts off the end. A maximum does.
-  Spans(const Window& window, bool count_include_pad, bool is_paddle = false, bool averages = false)
-      : Spans(window) {
-    fill([&](const WindowAxis& axis, int64_t o) {
-      const int64_t cut = averages && axis.pad_end < 0 ? -axis.pad_end : 0;
-      const auto inside = axis.taps_within(o, 0, axis.in - cut);
-      const auto counted =
-          count_include_pad ? axis.taps_within(o, -axis.pad_begin, axis.in + axis.pad_end) : inside;
-      const int64_t count = inside.end - inside.begin;
-      return Span{
-          count ? axis.origin(o) + inside.begin * axis.dilation : 0, count,
-          is_paddle ? paddle_divisor(axis, o, count_include_pad) : counted.end - counted.begin};
-    });
-  }
-
-  struct Adaptive {};
-  Spans(const Window& window, Adaptive) : Spans(window) {
-    fill([](const WindowAxis& axis, int64_t o) {
-      const int64_t first = o * axis.in / axis.out;
-      const int64_t count = ((o + 1) * axis.in + axis.out - 1) / axis.out - first;
-      return Span{first, count, count};
-    });
-  }
-
-  const WindowAxis& axis(int i) const { return window_.axes[i]; }
-  const Span* along(int i) const { return starts_[i]; }
-
- private:
-  explicit Spans(const Window& window)
-      : window_(window), spans_(axis(0).out + axis(1).out + axis(2).out) {}
-
   template <class SpanOf>
-  void fill(SpanOf span_of) {
+  Spans(const Window& window, SpanOf span_of)
+      : window_(window), spans_(axis(0).out + axis(1).out + axis(2).out) {
     Span* next = spans_.data();
     for (int i = 0; i < kMaxSpatialRank; ++i) {
       starts_[i] = next;
@@ -82,6 +39,10 @@ class Spans {
     }
   }
 
+  const WindowAxis& axis(int i) const { return window_.axes[i]; }
+  const Span* along(int i) const { return starts_[i]; }
+
+ private:
   Window window_;
   ol::Scratch<Span> spans_;
   const Span* starts_[kMaxSpatialRank];
@@ -93,15 +54,39 @@ struct Patch {
   double divisor;
 };
 
-// A patch that has only its steps yet. A dilation beyond the input is never stepped, and might
-// overflow.
-Patch empty_patch(const Spans& spans, int64_t channels) {
+// Calls visit(patch, pixel) for these pixels of y.
+template <class Visit>
+void walk_patches(const Spans& spans, int64_t channels, int64_t pixel, int64_t end, Visit visit) {
+  const WindowAxis &depth = spans.axis(0), &height = spans.axis(1), &width = spans.axis(2);
+  const int64_t row = width.in * channels, plane = height.in * row;
   Patch patch{};
   for (int64_t i = kMaxSpatialRank - 1, stride = channels; i >= 0; stride *= spans.axis(i--).in) {
+    // A dilation beyond the input is never stepped, and might overflow.
     const WindowAxis& axis = spans.axis(i);
     patch.steps[i] = axis.dilation < axis.in ? axis.dilation * stride : 0;
   }
-  return patch;
+  for (int64_t line = pixel / width.out, w = pixel % width.out; pixel < end; ++line, w = 0) {
+    const int64_t sheet = line / height.out, image = sheet / depth.out;
+    const Span d = spans.along(0)[sheet % depth.out], h = spans.along(1)[line % height.out];
+    const int64_t origin = (image * depth.in + d.first) * plane + h.first * row;
+    patch.counts[0] = d.count, patch.counts[1] = h.count;
+    for (; w < width.out && pixel < end; ++w, ++pixel) {
+      const Span across = spans.along(2)[w];
+      patch.offset = origin + across.first * channels, patch.counts[2] = across.count;
+      patch.divisor = double(d.divisor * h.divisor) * double(across.divisor);
+      visit(patch, pixel);
+    }
+  }
+}
+
+template <class Visit>
+[[gnu::always_inline]] inline void for_taps(const Patch& patch, Visit visit) {
+  for (int64_t d = 0; d < patch.counts[0]; ++d) {
+    for (int64_t h = 0; h < patch.counts[1]; ++h) {
+      int64_t at = patch.offset + d * patch.steps[0] + h * patch.steps[1];
+      for (int64_t w = 0; w < patch.counts[2]; ++w, at += patch.steps[2]) visit(at);
+    }
+  }
 }
 
 // Calls body(patch, pixel, first_channel, last_channel) to cover y. Channels are shared out too
@@ -109,24 +94,10 @@ Patch empty_patch(const Spans& spans, int64_t channels) {
 template <class Body>
 void for_each_patch(ol::Shape x, const Spans& spans, ol::Shape y, Body body) {
   constexpr int64_t kGroup = 64;  // whole cache lines for every dtype
-  const WindowAxis &depth = spans.axis(0), &height = spans.axis(1), &width = spans.axis(2);
   const int64_t channels = x.dim(-1), pixels = y.rows();
-  const int64_t row = width.in * channels, plane = height.in * row;
-
-  const auto walk = [&](int64_t pixel, int64_t end, int64_t first_channel, int64_t last_channel) {
-    Patch patch = empty_patch(spans, channels);
-    for (int64_t line = pixel / width.out, w = pixel % width.out; pixel < end; ++line, w = 0) {
-      const int64_t sheet = line / height.out, image = sheet / depth.out;
-      const Span d = spans.along(0)[sheet % depth.out], h = spans.along(1)[line % height.out];
-      const int64_t origin = (image * depth.in + d.first) * plane + h.first * row;
-      patch.counts[0] = d.count, patch.counts[1] = h.count;
-      for (; w < width.out && pixel < end; ++w, ++pixel) {
-        const Span across = spans.along(2)[w];
-        patch.offset = origin + across.first * channels, patch.counts[2] = across.count;
-        patch.divisor = double(d.divisor * h.divisor) * double(across.divisor);
-        body(patch, pixel, first_channel, last_channel);
-      }
-    }
+  const auto walk = [&](int64_t begin, int64_t end, int64_t first, int64_t last) {
+    walk_patches(spans, channels, begin, end,
+                 [=](const Patch& patch, int64_t pixel) { body(patch, pixel, first, last); });
   };
   const int64_t groups = (channels + kGroup - 1) / kGroup, work = x.size() + 2 * y.size();
   if (pixels >= 4 * ol::num_threads() || pixels >= groups) {
@@ -213,9 +184,9 @@ template <class T>
   part.counts[0] = 1, part.divisor = 1;
   for (int64_t d = 0; d < patch.counts[0]; ++d) {
     for (int64_t h = 0; h < patch.counts[1]; h += kMostTerms) {
-      part.counts[1] = patch.counts[1] - h < kMostTerms ? patch.counts[1] - h : kMostTerms;
+      part.counts[1] = least(patch.counts[1] - h, kMostTerms);
       for (int64_t w = 0; w < patch.counts[2]; w += kMostTerms) {
-        part.counts[2] = patch.counts[2] - w < kMostTerms ? patch.counts[2] - w : kMostTerms;
+        part.counts[2] = least(patch.counts[2] - w, kMostTerms);
         const T* first = x + c + d * patch.steps[0] + h * patch.steps[1] + w * patch.steps[2];
         pool_pixel<Average<T>>(first, part, piece.data(), 0, channels);
         totals.add(0, piece.data());
@@ -281,7 +252,7 @@ void max_pool(ol::In<T> x, Ints kernel, Ints strides, Ints pads, Ints dilations,
               bool ceil_mode, ol::Str convention, ol::Out<T> y) {
   const Window window =
       pooling_window(x, kernel, {strides, pads, dilations, auto_pad}, ceil_mode, convention);
-  pool<Max<T>>(x, Spans(window, /*count_include_pad=*/false), y);
+  pool<Max<T>>(x, Spans(window, Sliding()), y);
 }
 
 template <class T>
@@ -290,24 +261,18 @@ void average_pool(ol::In<T> x, Ints kernel, Ints strides, Ints pads, Ints dilati
                   ol::Out<T> y) {
   const Window window =
       pooling_window(x, kernel, {strides, pads, dilations, auto_pad}, ceil_mode, convention);
-  pool<Average<T>>(x, Spans(window, count_include_pad, convention == "paddle", /*averages=*/true),
-                   y);
+  pool<Average<T>>(
+      x, Spans(window, Sliding{/*averages=*/true, count_include_pad, convention == "paddle"}), y);
 }
 
 // The flat index in x of the first maximum or NaN, or -1 for an empty window.
 template <class T>
 int64_t find_max(const T* x, const Patch& patch, int64_t channel) {
   int64_t best = -1;
-  for (int64_t d = 0; d < patch.counts[0]; ++d) {
-    for (int64_t h = 0; h < patch.counts[1]; ++h) {
-      for (int64_t w = 0; w < patch.counts[2]; ++w) {
-        const int64_t at =
-            patch.offset + d * patch.steps[0] + h * patch.steps[1] + w * patch.steps[2] + channel;
-        if (x[at] != x[at]) return at;
-        if (best < 0 || x[at] > x[best]) best = at;
-      }
-    }
-  }
+  for_taps(patch, [&](int64_t first) {
+    const int64_t at = first + channel;
+    if (best < 0 || (!(x[at] <= x[best]) && x[best] == x[best])) best = at;
+  });
   return best;
 }
 
@@ -315,7 +280,7 @@ int64_t find_max(const T* x, const Patch& patch, int64_t channel) {
 int64_t reindex(int64_t at, const Window& window, int64_t channels, bool channels_first,
                 bool column_major) {
   const int64_t depth = window.axes[0].in, height = window.axes[1].in, width = window.axes[2].in;
-  const int64_t volume = depth * height * width;
+  const int64_t volume = window.pixels_in();
   const int64_t channel = at % channels, image = at / channels / volume;
   int64_t pixel = at / channels % volume;
   if (column_major) {
@@ -331,7 +296,7 @@ void argmax_pool(ol::In<T> x, Ints kernel, Ints strides, Ints pads, Ints dilatio
                  ol::Str convention, ol::Out<int64_t> y) {
   const Window window =
       pooling_window(x, kernel, {strides, pads, dilations, auto_pad}, ceil_mode, convention);
-  const Spans spans(window, /*count_include_pad=*/false);
+  const Spans spans(window, Sliding());
   const int64_t channels = x.dim(-1);
   for_each_patch(x, spans, y, [&](const Patch& patch, int64_t pixel, int64_t c, int64_t end) {
     for (; c < end; ++c) {
@@ -343,26 +308,13 @@ void argmax_pool(ol::In<T> x, Ints kernel, Ints strides, Ints pads, Ints dilatio
   });
 }
 
-Window adaptive_window(ol::Shape x, Ints sizes) {
-  Window window;
-  window.rank = spatial_rank(x);
-  for (int i = 0; i < window.rank; ++i) {
-    WindowAxis& axis = window.spatial(i);
-    axis.in = x.dim(1 + i);
-    axis.out = per_axis("sizes", sizes, window.rank, i, 1);
-    OL_CHECK(axis.in > 0, "x has shape ", x, ", expected no empty spatial dim");
-    OL_CHECK(axis.in < INT64_MAX / 2 / axis.out, "x ", x, " and sizes are too large together");
-  }
-  return window;
-}
-
 void adaptive_shape(ol::Shape x, Ints sizes, ol::OutShape y) {
   y.set(adaptive_window(x, sizes).output_dims(x.dim(0), x.dim(-1)));
 }
 
 template <template <class> class Rule, class T>
 void adaptive_pool(ol::In<T> x, Ints sizes, ol::Out<T> y) {
-  pool<Rule<T>>(x, Spans(adaptive_window(x, sizes), Spans::Adaptive{}), y);
+  pool<Rule<T>>(x, Spans(adaptive_window(x, sizes), Adaptive()), y);
 }
 
 template <class T>

@@ -8,39 +8,6 @@ namespace builtin::cuda {
 
 using Ints = ol::List<int64_t>;
 
-// What one output reads along one axis, and what an average divides by for it.
-struct Span {
-  int64_t first, count, divisor;
-};
-
-struct Sliding {
-  bool count_include_pad, is_paddle, averages;
-
-  __device__ Span operator()(const WindowAxis& axis, int64_t o) const {
-    const int64_t origin = o * axis.stride - axis.pad_begin;
-    const auto taps_below = [&](int64_t bound) {
-      return bound <= origin ? 0 : least(ceil_div(bound - origin, axis.dilation), axis.kernel);
-    };
-    const int64_t end = axis.in + (averages && axis.pad_end < 0 ? axis.pad_end : 0);
-    const int64_t skipped = taps_below(0), count = taps_below(end) - skipped;
-    if (is_paddle) {  // See paddle_divisor in pooling.cc.
-      const int64_t border = count_include_pad ? axis.pad_begin : 0;
-      return {origin + skipped, count,
-              least(origin + axis.kernel, axis.in + border) + least(-origin, border)};
-    }
-    return {origin + skipped * axis.dilation, count,
-            count_include_pad ? taps_below(axis.in + axis.pad_end) : count};
-  }
-};
-
-struct Adaptive {
-  __device__ Span operator()(const WindowAxis& axis, int64_t o) const {
-    const int64_t first = o * axis.in / axis.out;
-    const int64_t count = ceil_div((o + 1) * axis.in, axis.out) - first;
-    return {first, count, count};
-  }
-};
-
 template <class How, class SpanOf>
 struct Pool {
   const float* x;
@@ -84,24 +51,17 @@ void sliding_pool(ol::In<float> x, Ints kernel, Ints strides, Ints pads, Ints di
                   ol::Out<float> y) {
   const Window window =
       pooling_window(x, kernel, {strides, pads, dilations, auto_pad}, ceil_mode, convention);
-  pool<How>(x, window, Sliding{(flags || ...), convention == "paddle", std::is_same_v<How, Sum>},
+  pool<How>(x, window, Sliding{std::is_same_v<How, Sum>, (flags || ...), convention == "paddle"},
             y);
 }
-OL_CUDA(max_pool, sliding_pool<Max>);
-BLOCK_KNOB(max_pool);
-OL_CUDA(average_pool, sliding_pool<Sum, bool>);
-BLOCK_KNOB(average_pool);
+CUDA_FORM(max_pool, sliding_pool<Max>);
+CUDA_FORM(average_pool, sliding_pool<Sum, bool>);
 
 template <class How>
-void adaptive_pool(ol::In<float> x, Ints, ol::Out<float> y) {
-  Window window;
-  window.rank = spatial_rank(x);
-  for (int i = 0; i < window.rank; ++i) window.spatial(i) = {x.dim(1 + i), y.dim(1 + i)};
-  pool<How>(x, window, Adaptive(), y);
+void adaptive_pool(ol::In<float> x, Ints sizes, ol::Out<float> y) {
+  pool<How>(x, adaptive_window(x, sizes), Adaptive(), y);
 }
-OL_CUDA(adaptive_average_pool, adaptive_pool<Sum>);
-BLOCK_KNOB(adaptive_average_pool);
-OL_CUDA(adaptive_max_pool, adaptive_pool<Max>);
-BLOCK_KNOB(adaptive_max_pool);
+CUDA_FORM(adaptive_average_pool, adaptive_pool<Sum>);
+CUDA_FORM(adaptive_max_pool, adaptive_pool<Max>);
 
 }  // namespace builtin::cuda

@@ -9,7 +9,6 @@ struct Raise {
 };
 
 void power(ol::In<float> a, ol::In<float> b, ol::Out<float> y) { map(a, b, y, Raise()); }
-OL_CUDA(power, power);
-BLOCK_KNOB(power);
+CUDA_FORM(power, power);
 
 }  // namespace builtin::cuda

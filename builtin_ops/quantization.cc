@@ -5,17 +5,15 @@
 
 #include "detail/activation.h"
 #include "detail/axes.h"
-#include "detail/gemm/shapes.h"
 #include "detail/int8/rounding.h"
 
 namespace {
 
+using namespace builtin;
 using namespace builtin::integer;
 
 // Elements that are worth a thread.
 constexpr int64_t kGrain = 1 << 15;
-
-int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // Which of the scales each element of x[outer, length, inner] has.
 struct Scaling {
@@ -24,17 +22,17 @@ struct Scaling {
 
   Scaling(ol::Shape x, ol::Shape scale, ol::Shape zero_point, int64_t axis, int64_t block_size)
       : inner(x.size()), shares_zero_point(!zero_point || zero_point.size() == 1) {
-    OL_CHECK(shares_zero_point || builtin::gemm::same_dims(zero_point, scale),
-             "zero_point has shape ", zero_point, ", expected one value or scale's shape, ", scale);
+    OL_CHECK(shares_zero_point || same_dims(zero_point, scale), "zero_point has shape ", zero_point,
+             ", expected one value or scale's shape, ", scale);
     if (scale.size() == 1) return;
-    const int index = builtin::axis_index(axis, x.rank());
-    length = x.dim(index), inner = builtin::dims_product(x, index + 1, x.rank());
+    const int index = axis_index(axis, x.rank());
+    length = x.dim(index), inner = dims_product(x, index + 1, x.rank());
     ol::Dims expected({length});
     if ((block = block_size)) {
       expected = ol::Dims(x);
       expected[index] = blocks = length / block + (length % block != 0);
     }
-    OL_CHECK(builtin::gemm::same_dims(scale, expected), "scale has shape ", scale,
+    OL_CHECK(same_dims(scale, expected), "scale has shape ", scale,
              ", expected one value or the shape ", expected, " for axis ", axis, " of x ", x);
   }
 
@@ -160,7 +158,7 @@ void quantized_add(ol::In<uint8_t> a, ol::In<float> a_scale, ol::In<uint8_t> a_z
                    ol::In<uint8_t> b, ol::In<float> b_scale, ol::In<uint8_t> b_zero_point,
                    ol::In<float> y_scale, ol::In<uint8_t> y_zero_point, ol::Str activation,
                    ol::Optional<double> alpha, ol::Optional<double> beta, ol::Out<uint8_t> y) {
-  const builtin::Activation<float> function(activation, alpha, beta);
+  const Activation<float> function(activation, alpha, beta);
   const auto reader = [](ol::In<uint8_t> x, float scale, int zero) {
     return [=, data = x.data()](int64_t i, auto lanes) {
       return ol::convert<float>(Words::load(data + i, lanes) - zero) * scale;
@@ -203,8 +201,8 @@ OL_OP(quantize,
 // ONNX: DequantizeLinear.
 OL_OP(dequantize,
       "(x: Q[...], scale: f32[?], zero_point: Q[?] | None = None, axis: int = -1,"
-      " block_size: int = 0) -> (y: f32[...]) along(x, axis) if block_size == 0 where block_size "
-      ">= 0",
+      " block_size: int = 0) -> (y: f32[...]) along(x, axis) if block_size == 0"
+      " where block_size >= 0",
       dequantize<uint8_t>, dequantize<int8_t>, dequantize<int32_t>);
 
 // Chooses a scale and a zero point from the data, and then runs `quantize`. They map the range of
@@ -212,9 +210,8 @@ OL_OP(dequantize,
 // of `x` with a last dim of 1. If all the values are zero the scale is 1, and if any is NaN the
 // scale is NaN. ONNX: DynamicQuantizeLinear.
 OL_OP(dynamic_quantize,
-      "(x: f32[...], per_row: bool = False) -> (y: u8[...], scale: f32[?], zero_point: u8[?]) "
-      "along(x) if not per_row"
-      " where not per_row or rank(x) >= 1",
+      "(x: f32[...], per_row: bool = False) -> (y: u8[...], scale: f32[?], zero_point: u8[?])"
+      " along(x) if not per_row where not per_row or rank(x) >= 1",
       dynamic_quantize);
 OL_SHAPE(dynamic_quantize, dynamic_shape);
 

@@ -2,15 +2,13 @@
 // `(q - zero_point) * scale`.
 #include <oarlock/op.h>
 
-#include "detail/convolution/passes.h"
-#include "detail/gemm/shapes.h"
 #include "detail/int8/depthwise.h"
 #include "detail/int8/product.h"
 
 namespace {
 
+using namespace builtin;
 using namespace builtin::integer;
-using builtin::convolution::kernel_shape;
 using Ints = ol::List<int64_t>;
 using MaybeFloat = ol::Optional<double>;
 using F32 = ol::In<float>;
@@ -34,14 +32,6 @@ template <class Y>
           one_value("y_zero_point", zero_point)};
 }
 
-[[gnu::noinline]] Shaping shaping(ol::Str name, MaybeFloat alpha, MaybeFloat beta, double scale = 1,
-                                  double shift = 0) {
-  const builtin::Activation<float> function(name, alpha, beta, scale, shift);
-  if (function.is_none()) return {function, true};
-  if (!function.only_clamps()) return {function, false};
-  return {function, true, function.low(), function.high()};
-}
-
 template <class R, class Y, Compute Multiply>
 void quantized_matmul(U8 a, F32 a_scale, U8 a_zero_point, I8 b, F32 b_scale, I8 b_zero_point,
                       F32 bias, ol::In<R> residual, F32 residual_scale, U8 residual_zero_point,
@@ -50,12 +40,13 @@ void quantized_matmul(U8 a, F32 a_scale, U8 a_zero_point, I8 b, F32 b_scale, I8 
   const int64_t m = a.rows(), n = b.dim(1);
   Layer layer{a.data(), {}, 1, b.dim(0), 1, n};
   layer.window.axes[2] = {m, m};
-  Multiply(layer, {one_or_each("a_scale", a_scale, m, " rows"),
-                   one_or_each("a_zero_point", a_zero_point, m, " rows"),
-                   one_or_each("b_scale", b_scale, n, " columns"),
-                   one_or_each("b_zero_point", b_zero_point, n, " columns"), bias.data(),
-                   scaled_residual(residual, residual_scale, residual_zero_point),
-                   scaled_result(y, y_scale, y_zero_point), shaping(activation, alpha, beta)});
+  Multiply(layer,
+           {one_or_each("a_scale", a_scale, m, " rows"),
+            one_or_each("a_zero_point", a_zero_point, m, " rows"),
+            one_or_each("b_scale", b_scale, n, " columns"),
+            one_or_each("b_zero_point", b_zero_point, n, " columns"), bias.data(),
+            scaled_residual(residual, residual_scale, residual_zero_point),
+            scaled_result(y, y_scale, y_zero_point), Activation<float>(activation, alpha, beta)});
 }
 
 template <class Method>
@@ -63,19 +54,12 @@ void pack_b(I8 b, int64_t weight_bits) {
   pack_weight<Method>(b, 1, weight_bits);
 }
 
-[[gnu::noinline]] builtin::Window window_of(ol::Shape x, ol::Shape weight,
-                                            const builtin::WindowAttributes& given) {
-  return builtin::sliding_window(x, kernel_shape(x, weight), given);
-}
-
 void conv_shape(ol::Shape x, ol::Shape, ol::Shape, ol::Shape weight, ol::Shape, ol::Shape,
                 ol::Shape, ol::Shape residual, ol::Shape, ol::Shape, ol::Shape, ol::Shape,
                 Ints strides, Ints pads, Ints dilations, ol::Str auto_pad, int64_t, ol::Str,
                 MaybeFloat, MaybeFloat, double, double, int64_t, ol::DType, ol::OutShape y) {
-  const ol::Dims dims = window_of(x, weight, {strides, pads, dilations, auto_pad})
-                            .output_dims(x.dim(0), weight.dim(-1));
-  builtin::gemm::check_residual(residual, dims);
-  y.set(dims);
+  const Window window = convolution_window(x, weight, {strides, pads, dilations, auto_pad});
+  y.set(result_dims(window, x, weight.dim(-1), residual));
 }
 
 template <class R, class Y, Compute Convolve>
@@ -85,7 +69,7 @@ void quantized_conv(U8 x, F32 x_scale, U8 x_zero_point, I8 weight, F32 weight_sc
                     Ints dilations, ol::Str auto_pad, int64_t groups, ol::Str activation,
                     MaybeFloat alpha, MaybeFloat beta, double scale, double shift, int64_t,
                     ol::DType, ol::Out<Y> y) {
-  const builtin::Window window = window_of(x, weight, {strides, pads, dilations, auto_pad});
+  const Window window = convolution_window(x, weight, {strides, pads, dilations, auto_pad});
   const float one_scale = one_value("x_scale", x_scale);
   const uint8_t one_zero_point = one_value("x_zero_point", x_zero_point);
   const int64_t n = y.dim(-1);
@@ -97,7 +81,7 @@ void quantized_conv(U8 x, F32 x_scale, U8 x_zero_point, I8 weight, F32 weight_sc
             bias.data(),
             scaled_residual(residual, residual_scale, residual_zero_point),
             scaled_result(y, y_scale, y_zero_point),
-            shaping(activation, alpha, beta, scale, shift)});
+            Activation<float>(activation, alpha, beta, scale, shift)});
 }
 
 }  // namespace

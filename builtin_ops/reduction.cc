@@ -17,24 +17,17 @@ void reduced_shape(ol::Shape x, Axes axes, bool keepdims, ol::OutShape y) {
   y.set(dims);
 }
 
-template <class How, class T>
-void reduce(ol::In<T> x, Axes axes, ol::Out<T> y) {
+template <class How, class T, class Y = T>
+void reduce(ol::In<T> x, Axes axes, bool, ol::Out<Y> y) {
   if (x.size())
-    return reduce_runs(kFolder<How, T>, x.data(), x, mask_of(x, axes), y.data(), y.size());
-  for (int64_t i = 0; i < y.size(); ++i) y[i] = How::template identity<T>;
+    return reduce_runs(kFolder<How, Y, T>, x.data(), x, mask_of(x, axes), y.data(), y.size());
+  for (int64_t i = 0; i < y.size(); ++i) y[i] = How::template identity<Y>;
 }
 
 template <class T>
-void sum(ol::In<T> x, Axes axes, bool, ol::Out<T> y) {
-  reduce<Sum>(x, axes, y);
-}
-
+constexpr auto sum = reduce<Sum, T>;
 template <class T>
-void widening_sum(ol::In<T> x, Axes axes, bool, ol::Out<int64_t> y) {
-  for (int64_t i = 0; i < y.size() && !x.size(); ++i) y[i] = 0;
-  if (!x.size()) return;
-  reduce_runs(kWideningFolder<Sum, int64_t, T>, x.data(), x, mask_of(x, axes), y.data(), y.size());
-}
+constexpr auto widening_sum = reduce<Sum, T, int64_t>;
 // The sum over `axes`. `None` means all axes, and an empty list means none. Floats use pairwise
 // summation. Integers and bools are summed as int64.
 OL_OP(sum,
@@ -52,8 +45,8 @@ OL_OP(
 OL_SHAPE(wrapping_sum, reduced_shape);
 
 template <class T>
-void mean(ol::In<T> x, Axes axes, bool, bool zero_if_empty, ol::Out<T> y) {
-  reduce<Sum>(x, axes, y);
+void mean(ol::In<T> x, Axes axes, bool keepdims, bool zero_if_empty, ol::Out<T> y) {
+  sum<T>(x, axes, keepdims, y);
   if (zero_if_empty && !x.size()) return;
   const T count = T(x.size() / y.size());
   for (int64_t i = 0; i < y.size(); ++i) y[i] /= count;
@@ -70,9 +63,7 @@ OL_OP(mean,
 OL_SHAPE(mean, mean_shape);
 
 template <class T>
-void largest(ol::In<T> x, Axes axes, bool, ol::Out<T> y) {
-  reduce<Max>(x, axes, y);
-}
+constexpr auto largest = reduce<Max, T>;
 // The largest element over `axes`, or NaN if any element is NaN. With no elements, the result is
 // `-inf` or the dtype's lowest value. ONNX: ReduceMax, GlobalMaxPool.
 OL_OP(
@@ -82,9 +73,7 @@ OL_OP(
 OL_SHAPE(max, reduced_shape);
 
 template <class T>
-void smallest(ol::In<T> x, Axes axes, bool, ol::Out<T> y) {
-  reduce<Min>(x, axes, y);
-}
+constexpr auto smallest = reduce<Min, T>;
 // The smallest element over `axes`, or NaN if any element is NaN. With no elements, the result is
 // `inf` or the dtype's highest value. ONNX: ReduceMin.
 OL_OP(

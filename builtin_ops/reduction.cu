@@ -70,26 +70,22 @@ void fold(const float* x, const Walk<1>& kept, const Walk<1>& reduced, float div
 template <class How, bool kMean = false>
 void reduce(ol::In<float> x, ol::Optional<ol::List<int64_t>> axes, bool, ol::Out<float> y) {
   const uint64_t mask = mask_of(x, axes);
-  const ol::Dims strides = strides_of(x);
+  const ol::Dims strides = dense_strides(x);
   Walk<1> kept, reduced;
   for (int axis = 0; axis < x.rank(); ++axis) {
     (mask >> axis & 1 ? reduced : kept).add(x.dim(axis), {strides[axis]});
   }
   fold<How>(x.data(), kept, reduced, kMean ? float(reduced.size()) : 1, y.data());
 }
-OL_CUDA(sum, reduce<Sum>);
-BLOCK_KNOB(sum);
-OL_CUDA(wrapping_sum, reduce<Sum>);
-BLOCK_KNOB(wrapping_sum);
+CUDA_FORM(sum, reduce<Sum>);
+CUDA_FORM(wrapping_sum, reduce<Sum>);
+
 void mean(ol::In<float> x, ol::Optional<ol::List<int64_t>> axes, bool keepdims, bool zero_if_empty,
           ol::Out<float> y) {
   (zero_if_empty && !x.size() ? reduce<Sum> : reduce<Sum, true>)(x, axes, keepdims, y);
 }
-OL_CUDA(mean, mean);
-BLOCK_KNOB(mean);
-OL_CUDA(max, reduce<Max>);
-BLOCK_KNOB(max);
-OL_CUDA(min, reduce<Min>);
-BLOCK_KNOB(min);
+CUDA_FORM(mean, mean);
+CUDA_FORM(max, reduce<Max>);
+CUDA_FORM(min, reduce<Min>);
 
 }  // namespace builtin::cuda

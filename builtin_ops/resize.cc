@@ -3,9 +3,6 @@
 #include <oarlock/op.h>
 #include <oarlock/vec.h>
 
-#include <limits>
-#include <type_traits>
-
 #include "detail/axes.h"
 #include "detail/movement/sampling.h"
 #include "detail/movement/strided.h"
@@ -170,8 +167,7 @@ template <class T, class Body>
 void for_each_block(const Stage<T>& stage, int64_t begin, int64_t end, Body body) {
   int64_t block = begin ? begin / stage.out : 0;
   for (int64_t start = block * stage.out; start < end; start += stage.out, ++block) {
-    body(block, begin > start ? begin - start : 0,
-         end - start < stage.out ? end - start : stage.out);
+    body(block, most(begin - start, 0), least(end - start, stage.out));
   }
 }
 
@@ -293,8 +289,8 @@ void interpolate(const Stage<T>* stage, const T* x, T* y, T* kept, int64_t begin
 template <class T, class Body>
 void share_out(const Stage<T>& stage, Body body) {
   // A chunk resizes the slices at its edge again, so it should span many more than those.
-  const int64_t least = stage.is_last ? 1 : 8;
-  ol::parallel_for(stage.blocks * stage.out, least + kChunkElements / stage.out_slice, body);
+  const int64_t fewest = stage.is_last ? 1 : 8;
+  ol::parallel_for(stage.blocks * stage.out, fewest + kChunkElements / stage.out_slice, body);
 }
 
 void resize_nearest(ol::Shape x, const Byte* from, int64_t itemsize, const Geometry& geometry,
@@ -323,13 +319,9 @@ void resize_smoothly(ol::Shape x, const T* from, const Geometry& geometry, const
 // so that the order of a sum doesn't decide it.
 template <class T>
 T saturated(double value) {
-  using Limits = std::numeric_limits<T>;
   if constexpr (std::is_floating_point_v<T>) return T(value);
   value = __builtin_rint(__builtin_rint(value * 0x1p20) * 0x1p-20);
-  if (value != value) return 0;
-  return value <= double(Limits::min())   ? Limits::min()
-         : value >= double(Limits::max()) ? Limits::max()
-                                          : T(value);
+  return std::is_same_v<T, bool> ? T(value > 0) : convert_number<T>(value);
 }
 
 // Overwrites the outputs that a crop takes from outside of x.

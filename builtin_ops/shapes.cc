@@ -37,14 +37,8 @@ void reshape_shape(ol::Shape x, Ints shape, bool allowzero, ol::OutShape y) {
   y.set(dims);
 }
 
-uint64_t axis_bits(Ints axes, int rank) {
-  uint64_t bits = 0;
-  for (int64_t axis : distinct_axes(values_of(axes), rank)) bits |= uint64_t{1} << axis;
-  return bits;
-}
-
 void squeeze_shape(ol::Shape x, Ints axes, ol::OutShape y) {
-  const uint64_t named = axes ? axis_bits(axes, x.rank()) : 0;
+  const uint64_t named = axes ? axis_bits(values_of(axes), x.rank()) : 0;
   ol::Dims dims;
   for (int axis = 0; axis < x.rank(); ++axis) {
     const bool goes = axes ? named >> axis & 1 : x.dim(axis) == 1;
@@ -56,7 +50,7 @@ void squeeze_shape(ol::Shape x, Ints axes, ol::OutShape y) {
 
 void expand_dims_shape(ol::Shape x, Ints axes, ol::OutShape y) {
   const int rank = x.rank() + values_of(axes).rank();
-  const uint64_t added = axis_bits(axes, rank);
+  const uint64_t added = axis_bits(values_of(axes), rank);
   ol::Dims dims;
   for (int axis = 0, next = 0; axis < rank; ++axis) {
     dims.push_back(added >> axis & 1 ? 1 : x.dim(next++));
@@ -69,13 +63,9 @@ struct AxisSlice {
   int first, last;
 
   AxisSlice(ol::Shape x, int64_t start, MaybeInt stop) {
-    const auto clamped = [rank = x.rank()](int64_t axis) {
-      if (axis < 0) axis += rank;
-      return static_cast<int>(axis < 0 ? 0 : axis > rank ? rank : axis);
-    };
-    first = clamped(start);
-    last = clamped(stop.value_or(x.rank()));
-    if (last < first) last = first;
+    const int64_t rank = x.rank(), end = stop.value_or(rank);
+    first = int(clamped(start < 0 ? start + rank : start, 0, rank));
+    last = int(clamped(end < 0 ? end + rank : end, first, rank));
   }
 };
 

@@ -9,11 +9,13 @@ namespace {
 using namespace builtin;
 using Perm = ol::Optional<ol::List<int64_t>>;
 
-void transpose_shape(ol::Shape x, Perm perm, ol::OutShape y) {
+ol::Dims transposed_dims(ol::Shape x, Perm perm) {
   ol::Dims dims;
   for (int64_t axis : source_axes(x, perm)) dims.push_back(x.dim(axis));
-  y.set(dims);
+  return dims;
 }
+
+void transpose_shape(ol::Shape x, Perm perm, ol::OutShape y) { y.set(transposed_dims(x, perm)); }
 
 void permute(ol::In<ol::Any> x, Perm perm, ol::Out<ol::Any> y) {
   const ol::Dims axes = source_axes(x, perm);

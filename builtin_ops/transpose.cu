@@ -15,8 +15,8 @@ struct Matrices {
 template <class T>
 __global__ void transpose_kernel(const T* x, T* y, Matrices matrices) {
   __shared__ T tile[kWarp][kWarp + 1];  // the padding puts a column's elements in different banks
-  const int64_t high = ceil_div<int64_t>(matrices.rows, kWarp);
-  const int64_t wide = ceil_div<int64_t>(matrices.columns, kWarp);
+  const int64_t high = ceil_div(matrices.rows, kWarp);
+  const int64_t wide = ceil_div(matrices.columns, kWarp);
   for (int64_t task = blockIdx.x; task < matrices.count * high * wide; task += gridDim.x) {
     const auto start = matrices.batch(task / wide / high);
     const int64_t top = task / wide % high * kWarp, left = task % wide * kWarp;
@@ -37,7 +37,7 @@ __global__ void transpose_kernel(const T* x, T* y, Matrices matrices) {
 
 void transpose(ol::In<ol::Any> x, ol::Optional<ol::List<int64_t>> perm, ol::Out<ol::Any> y) {
   constexpr int64_t kLeastSide = 8;  // below it, most of a tile would be empty
-  const ol::Dims axes = source_axes(x, perm), from = strides_of(x), to = strides_of(y);
+  const ol::Dims axes = source_axes(x, perm), from = dense_strides(x), to = dense_strides(y);
   Walk<2> walk;
   for (int i = 0; i < y.rank(); ++i) walk.add(y.dim(i), {to[i], from[axes[i]]});
   const int last = walk.rank - 1;
@@ -52,17 +52,14 @@ void transpose(ol::In<ol::Any> x, ol::Optional<ol::List<int64_t>> perm, ol::Out<
     if (axis != dense) matrices.batch.add(walk.dims[axis], walk.strides[axis]);
   }
   matrices.count = matrices.batch.size();
-  const int64_t tiles = matrices.count * ceil_div<int64_t>(matrices.rows, kWarp) *
-                        ceil_div<int64_t>(matrices.columns, kWarp);
-  with_unit(x.itemsize(), [&](auto item) {
+  const int64_t tiles =
+      matrices.count * ceil_div(matrices.rows, kWarp) * ceil_div(matrices.columns, kWarp);
+  with_itemsize(x.itemsize(), [&](auto item) {
     using T = decltype(item);
-    if constexpr (sizeof(T) <= 8) {
-      ol::launch(transpose_kernel<T>, blocks_for(tiles), dim3(kWarp, ol::knob("block") / kWarp), 0,
-                 reinterpret_cast<const T*>(x.data()), reinterpret_cast<T*>(y.data()), matrices);
-    }
+    ol::launch(transpose_kernel<T>, blocks_for(tiles), dim3(kWarp, ol::knob("block") / kWarp), 0,
+               reinterpret_cast<const T*>(x.data()), reinterpret_cast<T*>(y.data()), matrices);
   });
 }
-OL_CUDA(transpose, transpose);
-BLOCK_KNOB(transpose);
+CUDA_FORM(transpose, transpose);
 
 }  // namespace builtin::cuda

@@ -14,43 +14,33 @@ void unary(ol::In<float> x, ol::Out<float> y) {
   }
 
 FUNCTION(Abs, fabsf(x));
-OL_CUDA(abs, unary<Abs>);
-BLOCK_KNOB(abs);
+CUDA_FORM(abs, unary<Abs>);
 
 FUNCTION(Negative, -x);
-OL_CUDA(negative, unary<Negative>);
-BLOCK_KNOB(negative);
+CUDA_FORM(negative, unary<Negative>);
 
 FUNCTION(Reciprocal, 1 / x);
-OL_CUDA(reciprocal, unary<Reciprocal>);
-BLOCK_KNOB(reciprocal);
+CUDA_FORM(reciprocal, unary<Reciprocal>);
 
 FUNCTION(Sqrt, sqrtf(x));
-OL_CUDA(sqrt, unary<Sqrt>);
-BLOCK_KNOB(sqrt);
+CUDA_FORM(sqrt, unary<Sqrt>);
 
 FUNCTION(Floor, floorf(x));
-OL_CUDA(floor, unary<Floor>);
-BLOCK_KNOB(floor);
+CUDA_FORM(floor, unary<Floor>);
 
 FUNCTION(Ceil, ceilf(x));
-OL_CUDA(ceil, unary<Ceil>);
-BLOCK_KNOB(ceil);
+CUDA_FORM(ceil, unary<Ceil>);
 
 FUNCTION(Exp, expf(x));
-OL_CUDA(exp, unary<Exp>);
-BLOCK_KNOB(exp);
+CUDA_FORM(exp, unary<Exp>);
 
 FUNCTION(Log, logf(x));
-OL_CUDA(log, unary<Log>);
-BLOCK_KNOB(log);
+CUDA_FORM(log, unary<Log>);
 
 FUNCTION(Tanh, tanhf(x));
-OL_CUDA(tanh, unary<Tanh>);
-BLOCK_KNOB(tanh);
+CUDA_FORM(tanh, unary<Tanh>);
 
 FUNCTION(Erf, erff(x));
-OL_CUDA(erf, unary<Erf>);
-BLOCK_KNOB(erf);
+CUDA_FORM(erf, unary<Erf>);
 
 }  // namespace builtin::cuda

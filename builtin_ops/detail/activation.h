@@ -24,8 +24,9 @@ template <class T>
 class Activation {
  public:
   Activation() = default;
-  explicit Activation(ol::Str name, ol::Optional<double> alpha = {}, ol::Optional<double> beta = {},
-                      double scale = 1, double shift = 0)
+  [[gnu::noinline]] explicit Activation(ol::Str name, ol::Optional<double> alpha = {},
+                                        ol::Optional<double> beta = {}, double scale = 1,
+                                        double shift = 0)
       : scale_(T(scale)), shift_(T(shift)) {
     const auto choice = activations::choose<T>(name.c_str(), alpha, beta);
     kind_ = choice.kind, alpha_ = choice.formulas.alpha, beta_ = choice.formulas.beta;
@@ -34,10 +35,10 @@ class Activation {
 
   bool is_none() const { return kind_ == Kind::none && !is_affine(); }
 
-  // Whether it does no more than clamp(x, low(), high()).
-  bool only_clamps() const { return form_ == kClamp; }
-  T low() const { return low_; }
-  T high() const { return high_; }
+  // Whether it does no more than clamp(x, low(), high()). Otherwise those are the infinities.
+  bool only_clamps() const { return form_ == kClamp || is_none(); }
+  T low() const { return form_ == kClamp ? low_ : kLowest<T>; }
+  T high() const { return form_ == kClamp ? high_ : kHighest<T>; }
 
   // Whether `apply_cheap` serves: a micro-kernel can afford that on each of its accumulators.
   bool is_cheap() const { return form_ != kCostly; }

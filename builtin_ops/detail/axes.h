@@ -1,7 +1,7 @@
 // Axes as callers give them: negative ones count from the end, and any may be wrong.
 #pragma once
 
-#include <oarlock/op.h>
+#include "dims.h"
 
 namespace builtin {
 
@@ -50,12 +50,16 @@ inline ol::Dims source_axes(ol::Shape x, ol::Optional<ol::List<int64_t>> perm) {
   return reversed;
 }
 
-// A bit for each axis that is reduced.
+// A bit for each of the axes.
+inline uint64_t axis_bits(const ol::Dims& axes, int rank) {
+  uint64_t bits = 0;
+  for (int64_t axis : distinct_axes(axes, rank)) bits |= uint64_t{1} << axis;
+  return bits;
+}
+
+// The same for the axes that are reduced, which by default are all.
 inline uint64_t mask_of(ol::Shape x, ol::Optional<ol::List<int64_t>> axes) {
-  if (!axes) return ~uint64_t{0};
-  uint64_t mask = 0;
-  for (int64_t axis : distinct_axes(*axes, x.rank())) mask |= uint64_t{1} << axis;
-  return mask;
+  return axes ? axis_bits(*axes, x.rank()) : ~uint64_t{0};
 }
 
 // A tensor as (outer, n, inner), around one axis or a run of axes.

@@ -45,6 +45,15 @@ KERNEL_INLINE void with_type(TypeId dtype, const Visit& visit) {
 OARLOCK_DTYPES(HAS_A_KNOWN_SIZE)
 #undef HAS_A_KNOWN_SIZE
 
+// Calls function(T()) for the integer type T of that many bytes.
+template <class F>
+void with_itemsize(int64_t itemsize, F function) {
+  if (itemsize == 4) return function(int32_t());
+  if (itemsize == 8) return function(int64_t());
+  if (itemsize == 1) return function(int8_t());
+  function(int16_t());
+}
+
 // The ends of a dtype's range, which for floats are the infinities.
 template <class T>
 inline constexpr T kHighest = T(~uint64_t{0} >> (64 - 8 * sizeof(T) + std::is_signed_v<T>));

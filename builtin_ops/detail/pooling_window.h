@@ -1,4 +1,4 @@
-// The windows of `max_pool` and `average_pool`, by each `convention`.
+// The windows of the pooling ops, by each `convention`, and what each output reads of them.
 #pragma once
 
 #include "window.h"
@@ -46,5 +46,52 @@ inline Window pooling_window(ol::Shape x, ol::List<int64_t> kernel, const Window
   return convention == "paddle" ? paddle_window(x, kernel, given, ceil_mode)
                                 : sliding_window(x, kernel, given, ceil_mode);
 }
+
+inline Window adaptive_window(ol::Shape x, ol::List<int64_t> sizes) {
+  Window window;
+  window.rank = spatial_rank(x);
+  for (int i = 0; i < window.rank; ++i) {
+    WindowAxis& axis = window.spatial(i);
+    axis.in = x.dim(1 + i);
+    axis.out = per_axis("sizes", sizes, window.rank, i, 1);
+    OL_CHECK(axis.in > 0, "x has shape ", x, ", expected no empty spatial dim");
+    OL_CHECK(axis.in < INT64_MAX / 2 / axis.out, "x ", x, " and sizes are too large together");
+  }
+  return window;
+}
+
+// What one output reads along one axis, and what an average divides by for it.
+struct Span {
+  int64_t first, count, divisor;
+};
+
+// The Span of output o of a sliding window. The defaults are for a maximum.
+struct Sliding {
+  bool averages = false, count_include_pad = false, is_paddle = false;
+
+  HOST_DEVICE Span operator()(const WindowAxis& axis, int64_t o) const {
+    // An average reads nothing that a negative pad cuts off the end. A maximum does.
+    const Range inside = axis.taps_within(o, 0, axis.in + (averages ? least(axis.pad_end, 0) : 0));
+    const int64_t start = axis.origin(o), count = inside.size();
+    Span span{count ? start + inside.begin * axis.dilation : 0, count, count};
+    if (is_paddle) {
+      // From a window's start to its end, after each is cut at its own edge. It is negative for a
+      // window that lies beyond the other edge.
+      const int64_t border = count_include_pad ? axis.pad_begin : 0;
+      span.divisor = least(start + axis.kernel, axis.in + border) - most(start, -border);
+    } else if (count_include_pad) {
+      span.divisor = axis.taps_within(o, -axis.pad_begin, axis.in + axis.pad_end).size();
+    }
+    return span;
+  }
+};
+
+struct Adaptive {
+  HOST_DEVICE Span operator()(const WindowAxis& axis, int64_t o) const {
+    const int64_t first = o * axis.in / axis.out;
+    const int64_t count = ceil_div((o + 1) * axis.in, axis.out) - first;
+    return {first, count, count};
+  }
+};
 
 }  // namespace builtin

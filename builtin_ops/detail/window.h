@@ -8,7 +8,7 @@
 // out = ceil(in / stride), with the odd one at the end or at the beginning.
 #pragma once
 
-#include <oarlock/op.h>
+#include "dims.h"
 
 namespace builtin {
 
@@ -22,15 +22,11 @@ inline constexpr int64_t kWindowLimit = int64_t{1} << 30;
 struct WindowAxis {
   int64_t in = 1, out = 1, kernel = 1, stride = 1, dilation = 1, pad_begin = 0, pad_end = 0;
 
-  struct Range {
-    int64_t begin, end;
-  };
-
-  int64_t extent() const { return (kernel - 1) * dilation + 1; }
-  int64_t origin(int64_t o) const { return o * stride - pad_begin; }
+  HOST_DEVICE int64_t extent() const { return (kernel - 1) * dilation + 1; }
+  HOST_DEVICE int64_t origin(int64_t o) const { return o * stride - pad_begin; }
 
   // The k whose inputs are in low..high. It may be empty, but never has end < begin.
-  Range taps_within(int64_t o, int64_t low, int64_t high) const {
+  HOST_DEVICE Range taps_within(int64_t o, int64_t low, int64_t high) const {
     const auto below = [&](int64_t bound) {
       const int64_t distance = bound - origin(o);
       if (distance <= 0) return int64_t{0};
@@ -52,6 +48,19 @@ struct Window {
   // The i-th spatial axis of the tensor.
   WindowAxis& spatial(int i) { return axes[kMaxSpatialRank - rank + i]; }
   const WindowAxis& spatial(int i) const { return axes[kMaxSpatialRank - rank + i]; }
+
+  int64_t taps() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
+  // Of one image.
+  int64_t pixels_in() const { return axes[0].in * axes[1].in * axes[2].in; }
+  int64_t pixels_out() const { return axes[0].out * axes[1].out * axes[2].out; }
+
+  // Whether every output reads the input at its own place alone.
+  bool is_pointwise() const {
+    for (const WindowAxis& axis : axes) {
+      if (axis.kernel > 1 || axis.stride > 1 || axis.in != axis.out) return false;
+    }
+    return true;
+  }
 
   ol::Dims output_dims(int64_t batch, int64_t channels) const {
     ol::Dims dims({batch});
@@ -119,8 +128,7 @@ inline Window sliding_window(ol::Shape x, ol::List<int64_t> kernel, const Window
     WindowAxis& axis = window.spatial(i);
     if (given.auto_pad != "none") {
       axis.out = (axis.in + axis.stride - 1) / axis.stride;
-      const int64_t missing = (axis.out - 1) * axis.stride + axis.extent() - axis.in;
-      const int64_t total = missing > 0 ? missing : 0;
+      const int64_t total = most((axis.out - 1) * axis.stride + axis.extent() - axis.in, 0);
       axis.pad_begin = (total + (given.auto_pad == "same_lower")) / 2;
       axis.pad_end = total - axis.pad_begin;
       continue;
@@ -133,6 +141,25 @@ inline Window sliding_window(ol::Shape x, ol::List<int64_t> kernel, const Window
     if (ceil_mode && axis.origin(axis.out - 1) >= axis.in) --axis.out;
   }
   return window;
+}
+
+// The spatial dims of weight[..., i, o].
+inline ol::List<int64_t> kernel_shape(ol::Shape x, ol::Shape weight) {
+  OL_CHECK(weight.rank() == spatial_rank(x) + 2, "weight has shape ", weight,
+           ", expected as many dims as x, which has shape ", x);
+  return {weight.dims(), weight.dims() + weight.rank() - 2};
+}
+
+inline Window convolution_window(ol::Shape x, ol::Shape weight, const WindowAttributes& given) {
+  return sliding_window(x, kernel_shape(x, weight), given);
+}
+
+// The dims of a convolution's result, which a residual must have too.
+inline ol::Dims result_dims(const Window& window, ol::Shape x, int64_t channels,
+                            ol::Shape residual) {
+  const ol::Dims dims = window.output_dims(x.dim(0), channels);
+  check_residual(residual, dims);
+  return dims;
 }
 
 }  // namespace builtin

@@ -9,8 +9,6 @@
 
 namespace {
 
-using builtin::Factor;
-
 template <class T>
 struct HeadGradients {
   const T* y;
@@ -26,15 +24,15 @@ void chain_through_softmax(const Head<T>& head, int64_t query, T* p, T* ds) {
   if (scored.kept) drop_unscored(p, seen, scored);
   const T top = mask_scores(p, seen, head.scale, head.mask.at(query, 0));
   const T shift = top == kMasked<T> ? 0 : top;
-  const T sum = builtin::fold<builtin::Sum, T>(seen, [&](int64_t i, auto lanes) {
+  const T sum = fold<Sum, T>(seen, [&](int64_t i, auto lanes) {
     const V e = weight_of(V::load(p + i, lanes, kMasked<T>) - shift);
     e.store(p + i, lanes);
     return e;
   });
-  const T weighted = builtin::fold<builtin::Sum, T>(
+  const T weighted = fold<Sum, T>(
       seen, [&](int64_t i, auto lanes) { return V::load(p + i, lanes) * V::load(ds + i, lanes); });
   if (head.nan_rows == NanRows::kZero ? !(sum > 0) : sum == 0 && head.nan_rows != NanRows::kKeep) {
-    return builtin::set_to_zero(p, head.keys), builtin::set_to_zero(ds, head.keys);
+    return set_to_zero(p, head.keys), set_to_zero(ds, head.keys);
   }
   const T share = 1 / sum, mean = weighted * share, scale = head.scale;
   for (int64_t i = 0; i < seen; ++i) p[i] *= share, ds[i] = scale * p[i] * (ds[i] - mean);
@@ -50,10 +48,10 @@ void head_grad(const Head<T>& head, const HeadGradients<T>& grad) {
   const int64_t keys = head.keys, d = head.depth, e = head.width;
   const int64_t size = least(kStrip, head.queries) * keys;
   // mask_scores works in whole vectors, so it gets each row in a buffer with room for that.
-  const ol::Scratch<T> p(size), ds(size), row(gemm::round_up(keys, ol::Vec<T>::size));
-  builtin::set_to_zero(row.data(), row.size());
-  const int64_t strips = gemm::ceil_div(head.queries, kStrip);
-  builtin::ArraySum<T> by_k(grad.k, keys * d, strips), by_v(grad.v, keys * e, strips);
+  const ol::Scratch<T> p(size), ds(size), row(round_up(keys, ol::Vec<T>::size));
+  set_to_zero(row.data(), row.size());
+  const int64_t strips = ceil_div(head.queries, kStrip);
+  ArraySum<T> by_k(grad.k, keys * d, strips), by_v(grad.v, keys * e, strips);
   const Factor<T> k{head.k, keys, d}, v{head.v, keys, e};
   for (int64_t first = 0; first < head.queries; first += kStrip) {
     const int64_t rows = least(kStrip, head.queries - first);
@@ -80,8 +78,7 @@ class PerHead {
       : grad_(grad),
         dims_(heads),
         size_(grad.dim(-2) * grad.dim(-1)),
-        spare_(builtin::count_of(heads) * size_ == grad.size() ? 0
-                                                               : builtin::count_of(heads) * size_) {
+        spare_(count_of(heads) * size_ == grad.size() ? 0 : count_of(heads) * size_) {
     dims_.push_back(grad.dim(-2)), dims_.push_back(grad.dim(-1));
   }
 
@@ -89,8 +86,7 @@ class PerHead {
     return (spare_.size() ? spare_.data() : grad_.data()) + head * size_;
   }
   void finish() const {
-    if (builtin::count_of(dims_) != grad_.size())
-      builtin::sum_to(spare_.data(), dims_, grad_.data(), grad_);
+    if (count_of(dims_) != grad_.size()) sum_to(spare_.data(), dims_, grad_.data(), grad_);
   }
 
  private:
@@ -104,7 +100,7 @@ template <class T, class M>
 void attention_grad(ol::In<T> q, ol::In<T> k, ol::In<T> v, ol::In<M> mask, ol::In<T> grad_y,
                     bool causal, ol::Optional<double> scale, ol::In<bool> scored, ol::Str nan_rows,
                     bool broadcast, ol::Out<T> grad_q, ol::Out<T> grad_k, ol::Out<T> grad_v) {
-  builtin::check_shape("grad_y", grad_y, attention_dims(q, k, v, mask, scored, broadcast));
+  check_shape("grad_y", grad_y, attention_dims(q, k, v, mask, scored, broadcast));
   const int64_t queries = q.dim(-2), keys = k.dim(-2), d = q.dim(-1), e = v.dim(-1);
   OL_CHECK(queries == grad_y.dim(-2) && keys == v.dim(-2), "q and k have shapes ", q, " and ", k,
            ", expected a row for each of the masks' queries and keys");
@@ -112,7 +108,7 @@ void attention_grad(ol::In<T> q, ol::In<T> k, ol::In<T> v, ol::In<M> mask, ol::I
   const ol::Dims heads = batch_of(grad_y);
   const PerHead<T> by_q(grad_q, heads), by_k(grad_k, heads), by_v(grad_v, heads);
   const int64_t work = 1 + queries * keys * (d + e + 16);
-  ol::parallel_for(builtin::count_of(heads), 1 + (1 << 16) / work, [&](int64_t i, int64_t end) {
+  ol::parallel_for(count_of(heads), 1 + (1 << 16) / work, [&](int64_t i, int64_t end) {
     for (; i < end; ++i) {
       head_grad<T>(all.at(i, nullptr),
                    {grad_y.data() + i * queries * e, by_q.at(i), by_k.at(i), by_v.at(i)});

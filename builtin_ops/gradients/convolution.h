@@ -20,17 +20,17 @@ struct Group {
   T *y, *grad_x, *grad_weight;
 
   // Goes through the pixels of some images, in blocks whose rows stay in the cache.
-  void run(gemm::Range of_images, T* weight_sum) const {
+  void run(Range of_images, T* weight_sum) const {
     constexpr int64_t kBlockBytes = 128 << 10, kFewestRows = 384;
     const int64_t depth = weight.rows, outputs = weight.columns, each = unfolding.pixels_in_image();
     const int64_t first = of_images.begin * each, count = of_images.size() * each;
     const bool copies = !unfolding.is_identity();
-    const int64_t most = gemm::most(kBlockBytes / sizeof(T) / depth, kFewestRows);
-    const gemm::Split blocks = gemm::Split{count, 1, 1}.within(copies ? most : count);
+    const int64_t fitting = most(kBlockBytes / sizeof(T) / depth, kFewestRows);
+    const gemm::Split blocks = gemm::Split{count, 1, 1}.within(copies ? fitting : count);
     const ol::Scratch<T> rows(copies ? blocks.longest() * depth + ol::Vec<T>::size : 0);
     ArraySum<T> sum(weight_sum, weight_sum ? depth * outputs : 0, blocks.parts);
     for (int64_t block = 0; block < blocks.parts; ++block) {
-      const gemm::Range pixels{first + blocks[block].begin, first + blocks[block].end};
+      const Range pixels{first + blocks[block].begin, first + blocks[block].end};
       const Factor<T> u{copies ? rows.data() : x + pixels.begin * depth, pixels.size(), depth};
       const Factor<T> g{grad_y + pixels.begin * outputs, pixels.size(), outputs};
       if (copies && (y || weight_sum)) unfolding.unfold(x, x_end, pixels, rows.data());
@@ -152,7 +152,7 @@ void depthwise_grad(const Window& window, ol::In<T> x, ol::In<T> weight, const T
           for (int64_t first = i * each, last = first + each; first < last;
                first += kLongestChain) {
             set_to_zero(chain.data(), size);
-            taps.for_runs({first, gemm::least(first + kLongestChain, last)}, add_run);
+            taps.for_runs({first, least(first + kLongestChain, last)}, add_run);
             for (int64_t j = 0; j < size; ++j) sums[j] += chain[j];
           }
         }
@@ -166,12 +166,10 @@ void conv_grad(ol::In<T> x, ol::In<T> weight, ol::In<T> bias, ol::In<T> residual
                ol::Str auto_pad, int64_t groups, ol::Str activation, ol::Optional<double> alpha,
                ol::Optional<double> beta, double scale, ol::Out<T> grad_x, ol::Out<T> grad_weight,
                ol::Out<T> grad_bias, ol::Out<T> grad_residual) {
-  const Window window =
-      sliding_window(x, convolution::kernel_shape(x, weight), {strides, pads, dilations, auto_pad});
+  const Window window = convolution_window(x, weight, {strides, pads, dilations, auto_pad});
   const int64_t outputs = weight.dim(-1), size = grad_y.size();
-  const ol::Dims dims = window.output_dims(x.dim(0), outputs);
+  const ol::Dims dims = result_dims(window, x, outputs, residual);
   check_shape("grad_y", grad_y, dims);
-  gemm::check_residual(residual, dims);
   const bool has_terms = size && x.size();
 
   // What went into a fused activation was never stored, so it is computed again.

@@ -7,16 +7,16 @@
 namespace {
 
 template <class T>
-struct Factors : builtin::Factor<T> {
+struct Factors : Factor<T> {
   ol::Dims batch;
 
-  Factors transpose() const { return {builtin::Factor<T>::transpose(), batch}; }
+  Factors transpose() const { return {Factor<T>::transpose(), batch}; }
 };
 
 template <class T>
 void multiply_all(const Factors<T>& a, const Factors<T>& b, const ol::Dims& batch,
                   const gemm::Store<T>& store) {
-  const builtin::Broadcast<2> walk(batch, {a.batch, b.batch});
+  const Broadcast<2> walk(batch, {a.batch, b.batch});
   by_shape<T>({{walk.size(), a.rows, b.columns, a.columns}, walk, a.matrix(), b.matrix(), store});
 }
 
@@ -27,10 +27,10 @@ void gradient_by(const Factors<T>& operand, const Factors<T>& a, const Factors<T
   if (operand.transposed) {
     return gradient_by(operand.transpose(), b.transpose(), a.transpose(), batch, grad);
   }
-  if (!grad.size() || !a.columns) return builtin::set_to_zero(grad);
+  if (!grad.size() || !a.columns) return set_to_zero(grad);
   ol::Dims dims = batch, grad_dims = operand.batch;
   dims.push_back(a.rows * b.columns), grad_dims.push_back(a.rows * b.columns);
-  builtin::sum_terms(dims, grad.data(), grad_dims, [&](T* y) { multiply_all(a, b, batch, {y}); });
+  sum_terms(dims, grad.data(), grad_dims, [&](T* y) { multiply_all(a, b, batch, {y}); });
 }
 
 template <class T>
@@ -39,7 +39,7 @@ void matmul_grad(ol::In<T> a, ol::In<T> b, ol::In<T> bias, ol::In<T> residual, o
                  ol::Optional<double> beta, ol::Out<T> grad_a, ol::Out<T> grad_b,
                  ol::Out<T> grad_bias, ol::Out<T> grad_residual) {
   const ol::Dims dims = product_dims(a, b, bias, residual, transpose_a, transpose_b);
-  builtin::check_shape("grad_y", grad_y, dims);
+  check_shape("grad_y", grad_y, dims);
   Operand left(a, !transpose_a);
   const Operand right(b, transpose_b);
   ol::Dims batch(dims.begin(), dims.end() - (a.rank() > 1) - (b.rank() > 1));
@@ -56,16 +56,16 @@ void matmul_grad(ol::In<T> a, ol::In<T> b, ol::In<T> bias, ol::In<T> residual, o
   const ol::Scratch<T> inner(activation == "none" ? 0 : grad_y.size());
   if (inner.size()) {
     multiply_all(p, q, batch, {inner.data(), bias.data(), residual.data()});
-    builtin::chain_through(activation, alpha, beta, inner.data(), grad_y.data(), inner.size());
+    chain_through(activation, alpha, beta, inner.data(), grad_y.data(), inner.size());
     y.data = inner.data();
   }
   gradient_by(p, y, q.transpose(), batch, grad_a);
   gradient_by(q, p.transpose(), y, batch, grad_b);
   if (grad_bias.size()) {
     const int64_t n = right.outer;
-    builtin::sum_to(y.data, {{grad_y.size() / n, n}}, grad_bias.data(), grad_bias);
+    sum_to(y.data, {{grad_y.size() / n, n}}, grad_bias.data(), grad_bias);
   }
-  if (grad_residual) builtin::sum_to(y.data, dims, grad_residual.data(), dims);
+  if (grad_residual) sum_to(y.data, dims, grad_residual.data(), dims);
 }
 
 }  // namespace

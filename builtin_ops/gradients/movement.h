@@ -80,16 +80,12 @@ void split_grad(ol::List<Any> grad_ys, int64_t axis, AnyOut grad_x) {
 }
 
 // The index in x that index i of y has its value from, along an axis, or -1 for the constant.
-int64_t padded_from(const Padding& padding, int axis, int64_t i, ol::Str mode) {
+int64_t padded_from(const Padding& padding, int axis, int64_t i) {
   const int64_t n = padding.kept[axis];
   i -= padding.before[axis];
-  if (i < 0 || i >= n) {
-    if (mode == "constant") return -1;
-    const int64_t period = mode == "wrap" ? n : 2 * (n - 1);
-    i = mode == "edge" || n == 1 ? clamped(i, 0, n - 1) : (i % period + period) % period;
-    if (i >= n) i = period - i;
-  }
-  return padding.cropped[axis] + i;
+  if (i >= 0 && i < n) return padding.cropped[axis] + i;
+  if (padding.border == Border::kConstant) return -1;
+  return padding.cropped[axis] + repeated_at(padding.border, i, n);
 }
 
 // Adds the part of grad_y from `axis` on. `sources` has the offsets in x for each of these axes.
@@ -116,11 +112,11 @@ void pad_grad(Ints pads, ol::Str mode, Ints axes, ol::In<T> grad_y, ol::Out<T> g
   int64_t count = 0;
   for (int64_t dim : padding.dims) count += dim;
   const ol::Scratch<int64_t> sources(count);
-  const ol::Dims strides = dense_strides(grad_x, 1);
+  const ol::Dims strides = dense_strides(grad_x);
   int64_t* next = sources.data();
   for (int axis = 0; axis < grad_x.rank(); ++axis) {
     for (int64_t i = 0; i < padding.dims[axis]; ++i) {
-      *next++ = padded_from(padding, axis, i, mode) * strides[axis];
+      *next++ = padded_from(padding, axis, i) * strides[axis];
     }
   }
   double most_copies = 1;  // of one element of x
@@ -138,10 +134,9 @@ void pad_grad(Ints pads, ol::Str mode, Ints axes, ol::In<T> grad_y, ol::Out<T> g
 
 template <class T>
 void broadcast_to_grad(ol::In<T> grad_y, ol::Out<T> grad_x) {
-  ol::Dims dims = grad_y;
-  OL_CHECK(gemm::broadcast_into(dims, grad_x) && gemm::same_dims(dims, grad_y), "grad_y has shape ",
-           ol::Shape(grad_y), ", expected one that x ", ol::Shape(grad_x), " broadcasts to");
-  sum_to(grad_y.data(), dims, grad_x.data(), grad_x);
+  OL_CHECK(broadcasts_to(grad_x, grad_y), "grad_y has shape ", ol::Shape(grad_y),
+           ", expected one that x ", ol::Shape(grad_x), " broadcasts to");
+  sum_to(grad_y.data(), grad_y, grad_x.data(), grad_x);
 }
 
 }  // namespace

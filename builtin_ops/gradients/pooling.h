@@ -9,40 +9,21 @@ namespace {
 // y. Windows overlap, so a thread takes whole images, and zeroes their part of grad_x first.
 template <class T, class Body>
 void spread_patches(const Spans& spans, ol::In<T> grad_y, ol::Out<T> grad_x, Body body) {
-  const WindowAxis &depth = spans.axis(0), &height = spans.axis(1), &width = spans.axis(2);
-  const int64_t channels = grad_x.dim(-1), row = width.in * channels, plane = height.in * row;
-  const int64_t size = depth.in * plane;
-  ol::parallel_for(grad_x.dim(0), 1 + kChunkElements / size, [&](int64_t image, int64_t end) {
-    Patch patch = empty_patch(spans, channels);
-    for (int64_t at = image * (grad_y.size() / grad_y.dim(0)); image < end; ++image) {
+  const int64_t images = grad_x.dim(0), channels = grad_x.dim(-1);
+  const int64_t size = grad_x.size() / images, pixels = grad_y.rows() / images;
+  ol::parallel_for(images, 1 + kChunkElements / size, [&](int64_t image, int64_t end) {
+    const auto each_vector = [&](Patch patch, int64_t pixel) {
+      const int64_t first = patch.offset;
+      ol::for_lanes<T>(channels, [&](int64_t c, auto lanes) {
+        patch.offset = first + c;
+        body(patch, pixel * channels + c, lanes);
+      });
+    };
+    for (; image < end; ++image) {
       set_to_zero(&grad_x[image * size], size);
-      for (int64_t line = 0; line < depth.out * height.out; ++line) {
-        const Span d = spans.along(0)[line / height.out], h = spans.along(1)[line % height.out];
-        patch.counts[0] = d.count, patch.counts[1] = h.count;
-        for (int64_t w = 0; w < width.out; ++w, at += channels) {
-          const Span across = spans.along(2)[w];
-          const int64_t first =
-              image * size + d.first * plane + h.first * row + across.first * channels;
-          patch.counts[2] = across.count;
-          patch.divisor = double(d.divisor * h.divisor) * double(across.divisor);
-          ol::for_lanes<T>(channels, [&](int64_t c, auto lanes) {
-            patch.offset = first + c;
-            body(patch, at + c, lanes);
-          });
-        }
-      }
+      if (pixels) walk_patches(spans, channels, image * pixels, (image + 1) * pixels, each_vector);
     }
   });
-}
-
-template <class Visit>
-[[gnu::always_inline]] inline void for_taps(const Patch& patch, Visit visit) {
-  for (int64_t d = 0; d < patch.counts[0]; ++d) {
-    for (int64_t h = 0; h < patch.counts[1]; ++h) {
-      int64_t at = patch.offset + d * patch.steps[0] + h * patch.steps[1];
-      for (int64_t w = 0; w < patch.counts[2]; ++w, at += patch.steps[2]) visit(at);
-    }
-  }
 }
 
 // The first maximum of a window gets its gradient, as `argmax_pool` finds it.
@@ -56,18 +37,17 @@ void max_pool_grad(ol::In<T> x, ol::In<T> grad_y, Ints kernel, Ints strides, Int
   check_shape("grad_y", grad_y, window.output_dims(x.dim(0), x.dim(-1)));
   const T* const values = x.data();
   T* const to = grad_x.data();
-  spread_patches(Spans(window, /*count_include_pad=*/false), grad_y, grad_x,
-                 [=](const Patch& patch, int64_t pixel, auto lanes) {
-                   V top = kLowest<T>, owed = V::load(&grad_y[pixel], lanes);
-                   for_taps(patch,
-                            [&](int64_t at) { top = max(top, V::load(values + at, lanes)); });
-                   for_taps(patch, [&](int64_t at) {
-                     const V v = V::load(values + at, lanes);
-                     const auto wins = (v == top) | (v != v);
-                     (V::load(to + at, lanes) + select(wins, owed, T(0))).store(to + at, lanes);
-                     owed = select(wins, T(0), owed);
-                   });
-                 });
+  spread_patches(
+      Spans(window, Sliding()), grad_y, grad_x, [=](const Patch& patch, int64_t pixel, auto lanes) {
+        V top = kLowest<T>, owed = V::load(&grad_y[pixel], lanes);
+        for_taps(patch, [&](int64_t at) { top = max(top, V::load(values + at, lanes)); });
+        for_taps(patch, [&](int64_t at) {
+          const V v = V::load(values + at, lanes);
+          const auto wins = (v == top) | (v != v);
+          (V::load(to + at, lanes) + select(wins, owed, T(0))).store(to + at, lanes);
+          owed = select(wins, T(0), owed);
+        });
+      });
 }
 
 template <class T>
@@ -87,14 +67,15 @@ void average_pool_grad(ol::In<T> grad_y, Ints kernel, Ints strides, Ints pads, I
                        ol::Out<T> grad_x) {
   const Window window =
       pooling_window(grad_x, kernel, {strides, pads, dilations, auto_pad}, ceil_mode, convention);
-  spread_evenly(window, Spans(window, count_include_pad, convention == "paddle", /*averages=*/true),
-                grad_y, grad_x);
+  spread_evenly(
+      window, Spans(window, Sliding{/*averages=*/true, count_include_pad, convention == "paddle"}),
+      grad_y, grad_x);
 }
 
 template <class T>
 void adaptive_average_pool_grad(ol::In<T> grad_y, Ints sizes, ol::Out<T> grad_x) {
   const Window window = adaptive_window(grad_x, sizes);
-  spread_evenly(window, Spans(window, Spans::Adaptive{}), grad_y, grad_x);
+  spread_evenly(window, Spans(window, Adaptive()), grad_y, grad_x);
 }
 
 }  // namespace

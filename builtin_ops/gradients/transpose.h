@@ -4,14 +4,10 @@
 namespace {
 
 void transpose_grad(ol::In<ol::Any> grad_y, Perm perm, ol::Out<ol::Any> grad_x) {
+  check_shape("grad_y", grad_y, transposed_dims(grad_x, perm));
   const ol::Dims axes = source_axes(grad_x, perm);
   ol::Dims inverse = axes;
-  for (int i = 0; i < axes.rank(); ++i) {
-    OL_CHECK(grad_y.rank() == axes.rank() && grad_y.dim(i) == grad_x.dim(axes[i]),
-             "grad_y has shape ", ol::Shape(grad_y), ", expected that of the transpose");
-    inverse[axes[i]] = i;
-  }
-  OL_CHECK(grad_y.rank() == axes.rank(), "grad_y has more dims than x");
+  for (int i = 0; i < axes.rank(); ++i) inverse[axes[i]] = i;
   permute(grad_y, Perm({inverse.begin(), inverse.end()}), grad_x);
 }
 

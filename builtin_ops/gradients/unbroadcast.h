@@ -2,16 +2,9 @@
 #pragma once
 
 #include "../detail/elementwise/elementwise.h"
-#include "../detail/gemm/shapes.h"
 #include "../detail/reduction/reduce.h"
 
 namespace builtin {
-
-inline int64_t count_of(const ol::Dims& dims) {
-  int64_t count = 1;
-  for (int64_t dim : dims) count *= dim;
-  return count;
-}
 
 template <class T>
 void set_to_zero(T* data, int64_t count) {
@@ -21,11 +14,6 @@ void set_to_zero(T* data, int64_t count) {
 template <class T>
 void set_to_zero(ol::Out<T> x) {
   if (x.size()) __builtin_memset(x.data(), 0, x.size() * x.itemsize());
-}
-
-// A gradient's schema cannot tie a `[?]` shape to another, so its kernel does.
-inline void check_shape(const char* name, ol::Shape given, const ol::Dims& expected) {
-  OL_CHECK(gemm::same_dims(given, expected), name, " has shape ", given, ", expected ", expected);
 }
 
 // Sums x, which has `dims`, into y, whose `y_dims` broadcast to them.

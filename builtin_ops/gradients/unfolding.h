@@ -13,22 +13,17 @@ class Unfolding {
   Unfolding(const Window& window, int64_t x_channels, int64_t channels)
       : window_(window), x_channels_(x_channels), channels_(channels) {}
 
-  int64_t pixels_in_image() const { return axis(0).out * axis(1).out * axis(2).out; }
-  int64_t image_size() const { return axis(0).in * axis(1).in * axis(2).in * x_channels_; }
-  int64_t width() const { return axis(0).kernel * axis(1).kernel * axis(2).kernel * channels_; }
+  int64_t pixels_in_image() const { return window_.pixels_out(); }
+  int64_t image_size() const { return window_.pixels_in() * x_channels_; }
+  int64_t width() const { return window_.taps() * channels_; }
 
   // Whether x is this matrix as it stands.
-  bool is_identity() const {
-    for (const WindowAxis& a : window_.axes) {
-      if (a.kernel > 1 || a.stride > 1 || a.in != a.out) return false;
-    }
-    return channels_ == x_channels_;
-  }
+  bool is_identity() const { return window_.is_pointwise() && channels_ == x_channels_; }
 
   // Calls visit(pixel, column, offset, count) for each run of `count` elements of a row that lie
   // together in x, from `offset` on, in the order of the matrix. Padding is left out.
   template <class Visit>
-  void for_runs(gemm::Range pixels, const Visit visit) const {
+  void for_runs(Range pixels, const Visit visit) const {
     const WindowAxis across = axis(2);
     const int64_t channels = channels_, x_channels = x_channels_;
     const bool joins = channels == x_channels && across.dilation == 1;
@@ -51,7 +46,7 @@ class Unfolding {
 
   // Fills the rows of these pixels. `rows` has room for a vector more, and x ends at `x_end`.
   template <class T>
-  void unfold(const T* x, const T* x_end, gemm::Range pixels, T* rows) const {
+  void unfold(const T* x, const T* x_end, Range pixels, T* rows) const {
     using V = ol::Vec<T>;
     const int64_t n = width();
     bool pads = false;
@@ -71,7 +66,7 @@ class Unfolding {
 
   // The transpose of that: adds the rows to where they came from.
   template <class T>
-  void fold(const T* rows, gemm::Range pixels, T* x) const {
+  void fold(const T* rows, Range pixels, T* x) const {
     const int64_t n = width();
     for_runs(pixels, [=](int64_t pixel, int64_t column, int64_t offset, int64_t count) {
       add_to(x + offset, rows + (pixel - pixels.begin) * n + column, count);

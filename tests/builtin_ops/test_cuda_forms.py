@@ -132,8 +132,9 @@ def examples():
 
 @pytest.mark.parametrize("name", catalog.activations())
 def test_a_product_applies_each_activation_as_the_cpu_does(name, target):
-    a, b = normal(9, 4) * 3, normal(4, 7)
-    arguments = a, b, None, None, False, False, name
+    edges = [np.nan, np.inf, -np.inf, 0, -0.0, 1e30, -1e30, 100, -100, 2.5, -2.5, 3, -3, 6]
+    a = np.float32([*edges, *normal(50) * 3])[:, None]
+    arguments = a, np.ones((1, 7), np.float32), None, None, False, False, name
     assert_agrees(ol.ops.matmul, f"default@{target}", *arguments, tolerance=1e-5)
 
 

@@ -133,7 +133,7 @@ void slide_line(SlideKernel kernel, const Pass& pass, const Operands<float>& ope
     }
   }
   const bool fetches_x = operands.x && is_large(h.in * w.in * channels);
-  slide.first_fresh_row = slide.rows + gemm::most(slide.row_count - fetches_x * h.stride, 0);
+  slide.first_fresh_row = slide.rows + most(slide.row_count - fetches_x * h.stride, 0);
   slide.fetches_y = channels == pass.y_steps[2] && is_large(h.in * w.in * channels);
   const int64_t y_line =
       pass.y_first + image * pass.y_image + deep * pass.y_steps[0] + down * pass.y_steps[1];
@@ -141,7 +141,7 @@ void slide_line(SlideKernel kernel, const Pass& pass, const Operands<float>& ope
   for (int64_t first = pixels.begin; first < pixels.end; first += slide.repeats * kSlidePixels) {
     const int64_t origin = w.origin(first), room = w.in - origin - span, left = pixels.end - first;
     const int64_t inside = origin < 0 || room < 0 ? 0 : room / (kSlidePixels * w.stride) + 1;
-    slide.repeats = gemm::most(gemm::least(inside, left / kSlidePixels), 1);
+    slide.repeats = most(least(inside, left / kSlidePixels), 1);
     for (int r = 0; r < slide.row_count; ++r) {
       for (int64_t j = 0; j < span; ++j) {
         const bool is_inside = uint64_t(origin + j) < uint64_t(w.in);
@@ -150,7 +150,7 @@ void slide_line(SlideKernel kernel, const Pass& pass, const Operands<float>& ope
       }
     }
     for (int i = 0; i < kSlidePixels; ++i) {
-      slide.offsets[i] = y_line + (first + gemm::least(i, left - 1)) * pass.y_steps[2];
+      slide.offsets[i] = y_line + (first + least(i, left - 1)) * pass.y_steps[2];
     }
     kernel(slide, operands.store);
   }
@@ -173,9 +173,9 @@ inline void slide_lines(SlideKernel kernel, const Pass& pass, const Operands<flo
 }
 
 template <class T>
-void depthwise(const Pass& pass, const Operands<T>& operands) {
+void depthwise(const Pass& pass, Operands<T> operands) {
   const int64_t pixels = pass.pixels(), channels = pass.x_channels;
-  const double work = 2.0 * pixels * gemm::round_up(channels, ol::Vec<T>::size) * (pass.taps() + 2);
+  const double work = 2.0 * pixels * round_up(channels, ol::Vec<T>::size) * (pass.taps() + 2);
   const int threads = gemm::useful_threads<T>(work);
   if constexpr (sizeof(T) == 4) {
     const SlideKernel kernel = operands.pixel_by_pixel ? nullptr : slide_kernel(pass);
@@ -183,8 +183,8 @@ void depthwise(const Pass& pass, const Operands<T>& operands) {
   }
   const gemm::Split blocks =
       gemm::Split{pass.taps(), 1, 1}.within(gemm::longest_block(pass.taps()));
-  gemm::share(gemm::ceil_div(pixels, kDepthwiseRows), threads, [&](int64_t begin, int64_t end) {
-    const Range own{begin * kDepthwiseRows, gemm::least(end * kDepthwiseRows, pixels)};
+  gemm::share(ceil_div(pixels, kDepthwiseRows), threads, [&](int64_t begin, int64_t end) {
+    const Range own{begin * kDepthwiseRows, least(end * kDepthwiseRows, pixels)};
     const auto offset = [&](int64_t row) { return pass.y_offset(own.begin + row); };
     const gemm::Region<decltype(offset)> region{own.size(), channels, offset};
     Strips<T> strips(pass, operands.x, operands.zeros, 1, blocks.longest());

@@ -19,7 +19,7 @@ struct Operands {
 template <class T, class Body>
 OL_VEC_INLINE void for_overlapping_lanes(int64_t n, Body body) {
   constexpr int kLanes = ol::Vec<T>::size;
-  for (int64_t i = 0; i < n; i += kLanes) body(gemm::least(i, n - kLanes));
+  for (int64_t i = 0; i < n; i += kLanes) body(least(i, n - kLanes));
 }
 
 // Asks for `Lines` lines of the cache from this many bytes after p on, which may be past its array.
@@ -51,7 +51,7 @@ void multiply(const gemm::Tile<T>& tile, const Pass& pass, const Operands<T>& op
   const int64_t group_size = gemm::packed_size<T>(depth, outputs);
   // As many groups as make a block go through a strip together, which is then made only once.
   const gemm::Split bundles =
-      gemm::Split{groups, 1, 1}.within(gemm::block_elements<T>() / gemm::most(group_size, 1));
+      gemm::Split{groups, 1, 1}.within(gemm::block_elements<T>() / most(group_size, 1));
   const gemm::Plan plan =
       gemm::make_plan(tile, {bundles.parts, pass.pixels(), outputs, pass.taps() * inputs},
                       ol::knob("depth"), /*is_packed=*/true, bundles.longest());
@@ -149,7 +149,7 @@ void multiply_patches(const Window& window, int64_t images, int64_t channels,
   const int64_t rows = d.kernel * h.kernel, length = w.kernel * operands.y_channels;
   const bool is_copied = length < ol::Vec<T>::size;
   const int64_t products = is_copied ? 1 : rows, columns = rows / products * length;
-  const int64_t stride = gemm::round_up(columns, ol::Vec<T>::size), size = channels * stride;
+  const int64_t stride = round_up(columns, ol::Vec<T>::size), size = channels * stride;
   const gemm::Tile<T>& tile = gemm::fitting_tile<T>(columns);
   const ol::Scratch<T> panels(products * size), bias(stride);
   for (int64_t i = 0; i < products; ++i) {

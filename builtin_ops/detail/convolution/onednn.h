@@ -184,14 +184,14 @@ inline void convolve(const Window& window, ol::Shape x, ol::Shape weight,
     x_step *= window.spatial(i).in, pixels *= window.spatial(i).out;
   const int threads =
       gemm::useful_threads<float>(double(images) * first.out * pixels * weight.size());
-  const gemm::Split bands = gemm::Split{first.out, 1, 1}.into(gemm::ceil_div(threads, images));
+  const gemm::Split bands = gemm::Split{first.out, 1, 1}.into(ceil_div(threads, images));
 
   gemm::share(images * bands.parts, threads, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t image = task / bands.parts;
       const Range band = bands[task % bands.parts];
-      const int64_t top = gemm::most(first.origin(band.begin), 0);
-      const int64_t bottom = gemm::least(first.origin(band.end - 1) + first.extent(), first.in);
+      const int64_t top = most(first.origin(band.begin), 0);
+      const int64_t bottom = least(first.origin(band.end - 1) + first.extent(), first.in);
       Problem p{{1, x.dim(-1)}, {1, outputs}, weight_dims(weight, operands.groups), {}, {}, {}, {}};
       for (int i = 0; i < window.rank; ++i) {
         WindowAxis axis = window.spatial(i);
@@ -202,7 +202,7 @@ inline void convolve(const Window& window, ol::Shape x, ol::Shape weight,
         p.x.push_back(axis.in), p.y.push_back(axis.out);
         p.strides.push_back(axis.stride), p.dilations.push_back(axis.dilation - 1);
         p.pads_begin.push_back(axis.pad_begin);
-        p.pads_end.push_back(gemm::most(axis.origin(axis.out - 1) + axis.extent() - axis.in, 0));
+        p.pads_end.push_back(most(axis.origin(axis.out - 1) + axis.extent() - axis.in, 0));
       }
       const gemm::Store<float> store =
           operands.store.at(0, (image * first.out + band.begin) * pixels * outputs);

@@ -6,37 +6,23 @@
 
 namespace builtin::convolution {
 
-// The spatial dims of weight[..., i, o].
-inline ol::List<int64_t> kernel_shape(ol::Shape x, ol::Shape weight) {
-  OL_CHECK(weight.rank() == spatial_rank(x) + 2, "weight has shape ", weight,
-           ", expected as many dims as x, which has shape ", x);
-  return {weight.dims(), weight.dims() + weight.rank() - 2};
-}
-
-inline int64_t taps_of(ol::Shape weight) {
-  int64_t taps = 1;
-  for (int axis = 0; axis < weight.rank() - 2; ++axis) taps *= weight.dim(axis);
-  return taps;
-}
+inline int64_t taps_of(ol::Shape weight) { return count_of(batch_of(weight)); }
 
 // The window's taps over the whole of a dense output and weight.
 inline Pass whole_pass(const Window& window, ol::Shape x, int64_t y_channels) {
-  Pass pass{{}, x.dim(0), x.dim(-1), 0, y_channels, {}, 0, {}};
+  Pass pass{window, x.dim(0), x.dim(-1), 0, y_channels, {}, 0, {}};
   int64_t taps = 1;
   for (int i = kMaxSpatialRank - 1; i >= 0; --i) {
-    pass.axes[i] = window.axes[i];
     pass.y_steps[i] = pass.y_image, pass.y_image *= window.axes[i].out;
     pass.tap_steps[i] = taps, taps *= window.axes[i].kernel;
   }
   return pass;
 }
 
-// Where every output reads the input at its own place alone, all pixels make one long line.
+// Under a pointwise window, all pixels make one long line.
 inline Pass forward_pass(const Window& window, ol::Shape x, int64_t y_channels) {
   Pass pass = whole_pass(window, x, y_channels);
-  for (const WindowAxis& axis : window.axes) {
-    if (axis.kernel > 1 || axis.stride > 1 || axis.in != axis.out) return pass;
-  }
+  if (!window.is_pointwise()) return pass;
   const int64_t pixels = pass.pixels();
   pass.images = 1;
   pass.axes[0] = pass.axes[1] = {};
@@ -65,7 +51,7 @@ inline Window transposed_window(ol::Shape x, ol::Shape weight, const WindowAttri
              "pads and output_shape are both given, expected one of them");
     axis.out = output_shape ? per_axis("output_shape", *output_shape, window.rank, i, 0)
                             : axis.in * axis.stride;
-    const int64_t total = gemm::most(whole - axis.out, 0);
+    const int64_t total = most(whole - axis.out, 0);
     axis.pad_begin = (total + (given.auto_pad != "same_upper")) / 2;
   }
   return window;
@@ -86,22 +72,22 @@ inline Pass narrowed_to_phase(Pass pass, int i, int64_t phase) {
   while (last >= 0 && distance(last) % axis.stride) --last;
 
   WindowAxis& narrow = pass.axes[i];
-  narrow.out = gemm::ceil_div(axis.out - phase, axis.stride);
+  narrow.out = ceil_div(axis.out - phase, axis.stride);
   narrow.kernel = last < 0 ? 0 : last / period + 1;
   narrow.stride = 1;
   narrow.dilation = axis.dilation / divisor;
   narrow.pad_begin = distance(last) / axis.stride;
   pass.y_first += phase * pass.y_steps[i];
-  pass.y_steps[i] *= gemm::least(axis.stride, axis.out);
+  pass.y_steps[i] *= least(axis.stride, axis.out);
   pass.tap_first += last * pass.tap_steps[i];
-  pass.tap_steps[i] *= -gemm::least(period, axis.kernel);
+  pass.tap_steps[i] *= -least(period, axis.kernel);
   return pass;
 }
 
 template <class F>
 void for_phases(const Pass& pass, F function, int axis = 0) {
   if (axis == kMaxSpatialRank) return function(pass);
-  const int64_t phases = gemm::least(pass.axes[axis].stride, pass.axes[axis].out);
+  const int64_t phases = least(pass.axes[axis].stride, pass.axes[axis].out);
   for (int64_t phase = 0; phase < phases; ++phase) {
     for_phases(narrowed_to_phase(pass, axis, phase), function, axis + 1);
   }

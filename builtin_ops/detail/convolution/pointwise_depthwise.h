@@ -26,18 +26,17 @@ inline PairPlan plan_pair(const gemm::Tile<float>& tile, const Pass& pass, int64
   const auto& [d, h, w] = pass.axes;
   const int64_t inputs = pass.x_channels, pixels = pass.images * h.in * w.in;
   const int threads = gemm::useful_threads<float>(double(pixels) * outputs * (inputs + 24));
-  const int64_t wanted = gemm::ceil_div(ol::knob("pixels"), gemm::most(w.in, 1));
-  const int64_t group = gemm::most(gemm::least(wanted, h.in), 1);
-  const int64_t ring = gemm::least(gemm::round_up(h.kernel - 1, group) + group, h.in);
+  const int64_t wanted = ceil_div(ol::knob("pixels"), most(w.in, 1));
+  const int64_t group = most(least(wanted, h.in), 1);
+  const int64_t ring = least(round_up(h.kernel - 1, group) + group, h.in);
 
   // Neighbouring bands both make the lines that they share, which may add a sixth to the work.
-  const int64_t shared = gemm::most(h.kernel - h.stride, 1), most_panels = outputs / tile.width();
-  const int64_t for_each_image = gemm::ceil_div(threads, pass.images);
+  const int64_t shared = most(h.kernel - h.stride, 1), most_panels = outputs / tile.width();
+  const int64_t for_each_image = ceil_div(threads, pass.images);
   const bool by_bands = h.in >= 6 * shared * for_each_image || most_panels < 2 * for_each_image;
   const gemm::Split bands = gemm::Split{h.out, 1, 1}.into(by_bands ? for_each_image : 1);
-  const int64_t fitting =
-      gemm::ceil_div((ring * w.in + inputs) * outputs, gemm::block_elements<float>());
-  const int64_t parts = gemm::round_up(gemm::most(fitting, 1), by_bands ? 1 : for_each_image);
+  const int64_t fitting = ceil_div((ring * w.in + inputs) * outputs, gemm::block_elements<float>());
+  const int64_t parts = round_up(most(fitting, 1), by_bands ? 1 : for_each_image);
   return {bands, {outputs, tile.width(), parts}, group, ring, threads};
 }
 
@@ -59,15 +58,15 @@ inline void convolve_pair(const Pointwise& first, const Pass& pass,
     const float* const bias = first.bias ? first.bias + channels.begin : nullptr;
     const SlideKernel kernel = slide_kernel(second);
     const float* const b = first.packed + channels.begin * inputs;
-    const int64_t top = gemm::most(h.origin(band.begin), 0);
-    const int64_t bottom = gemm::least(h.origin(band.end - 1) + h.kernel, h.in);
+    const int64_t top = most(h.origin(band.begin), 0);
+    const int64_t bottom = least(h.origin(band.end - 1) + h.kernel, h.in);
     const auto in_ring = [&](int64_t line) {
       return ring.data() + (line - top) % plan.ring_lines * w.in * stride;
     };
     int64_t made = top;
     for (int64_t line = band.begin; line < band.end; ++line) {
-      for (; made < gemm::least(h.origin(line) + h.kernel, bottom); made += plan.group_lines) {
-        const int64_t pixels = gemm::least(plan.group_lines, bottom - made) * w.in;
+      for (; made < least(h.origin(line) + h.kernel, bottom); made += plan.group_lines) {
+        const int64_t pixels = least(plan.group_lines, bottom - made) * w.in;
         const gemm::Matrix<float> x{operands.x + (image * h.in + made) * w.in * inputs, inputs};
         const gemm::Store<float> store{in_ring(made), bias, nullptr, first.activation,
                                        /*is_cached=*/true};

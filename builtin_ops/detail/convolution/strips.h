@@ -8,18 +8,15 @@
 namespace builtin::convolution {
 
 using gemm::kMaxTileRows;
-using gemm::Range;
 
 // A window that slides over x, with where its outputs lie in y and its taps in the weight. A
 // convolution is one pass. A transposed one has a pass for each position within its stride.
-struct Pass {
-  WindowAxis axes[kMaxSpatialRank];
+struct Pass : Window {
   int64_t images, x_channels;
   int64_t y_first, y_image, y_steps[kMaxSpatialRank];  // in elements
   int64_t tap_first, tap_steps[kMaxSpatialRank];
 
-  int64_t pixels() const { return images * axes[0].out * axes[1].out * axes[2].out; }
-  int64_t taps() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
+  int64_t pixels() const { return images * pixels_out(); }
   int64_t y_offset(int64_t pixel) const {
     int64_t offset = y_first;
     for (int i = kMaxSpatialRank - 1; i >= 0; pixel /= axes[i--].out) {
@@ -39,7 +36,7 @@ class Strips {
         x_(x),
         zeros_(zeros),
         depth_(depth),
-        capacity_(gemm::least(pass.taps(), most_terms / gemm::most(depth, 1) + 2)),
+        capacity_(least(pass.taps(), most_terms / most(depth, 1) + 2)),
         taps_(2 * capacity_),
         segments_(capacity_) {}
 
@@ -58,7 +55,7 @@ class Strips {
       tap = {{i * d.dilation, j * h.dilation, l * w.dilation},
              0,
              (pass_.tap_first + i * steps[0] + j * steps[1] + l * steps[2]) * depth_ + channel,
-             gemm::least(depth_ - channel, terms.end - term)};
+             least(depth_ - channel, terms.end - term)};
       tap.x_offset = x_offset(0, tap.reach) + channel;
       term += tap.depth;
       Tap* const last = run_count_ ? &runs[run_count_ - 1] : nullptr;
@@ -148,15 +145,14 @@ class Strips {
     const int64_t first = at_[2], last = first + strip.rows - 1;
     if (last >= w.out || !is_inner(first) || !is_inner(last)) return false;
     if (strip.repeats > 1) {
-      const int64_t inner_end =
-          gemm::least(w.out, (w.in + w.pad_begin - w.extent()) / w.stride + 1);
-      strip.repeats = gemm::least(strip.repeats, (inner_end - first) / strip.rows);
+      const int64_t inner_end = least(w.out, (w.in + w.pad_begin - w.extent()) / w.stride + 1);
+      strip.repeats = least(strip.repeats, (inner_end - first) / strip.rows);
     }
     strip.a_advance = strip.repeats > 1 ? strip.rows * w.stride * pass_.x_channels : 0;
     strip.y_advance = strip.rows * pass_.y_steps[2];
     uint64_t windows[kMaxTileRows];
     for (int r = 0; r < kMaxTileRows; ++r) {
-      const int64_t pixel = gemm::least(first + r, last);
+      const int64_t pixel = least(first + r, last);
       windows[r] = line_x_ + pixel * w.stride * pass_.x_channels;
       strip.offsets[r] = line_y_ + pixel * pass_.y_steps[2];
     }

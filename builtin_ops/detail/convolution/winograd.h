@@ -90,10 +90,10 @@ void transform_weight(ol::In<float> weight) {
   constexpr int64_t kRows = 32;
   const int64_t step = gemm::odd_lines(kRows * first.width);
   const int threads = gemm::useful_threads<float>(8.0 * kSpan * kSpan * size);
-  gemm::share(gemm::ceil_div(inputs, kRows), threads, [&](int64_t begin, int64_t end) {
+  gemm::share(ceil_div(inputs, kRows), threads, [&](int64_t begin, int64_t end) {
     const ol::Scratch<float> staged(kSpan * kSpan * step);
     for (int64_t top = begin * kRows; top < end * kRows; top += kRows) {
-      const int64_t rows = gemm::least(kRows, inputs - top);
+      const int64_t rows = least(kRows, inputs - top);
       for (int64_t left = 0; left < outputs; left += first.width) {
         const int64_t width = first.width_at(left);
         for (int64_t r = 0; r < rows; ++r) {
@@ -125,8 +125,8 @@ struct Patch {
   int64_t image, top, left;
 
   Patch(const Pass& pass, int side, int64_t index) {
-    const int64_t across = gemm::ceil_div(pass.axes[2].out, side), row = index / across;
-    const int64_t down = gemm::ceil_div(pass.axes[1].out, side);
+    const int64_t across = ceil_div(pass.axes[2].out, side), row = index / across;
+    const int64_t down = ceil_div(pass.axes[1].out, side);
     image = row / down, top = row % down * side, left = index % across * side;
   }
 
@@ -247,13 +247,13 @@ template <int Side>
                                         const Patch& patch, const float* rows, int64_t step,
                                         Range columns, Drowned drowned) {
   constexpr int kSpan = Side + 2;
-  const int64_t height = gemm::least(Side, pass.axes[1].out - patch.top);
-  const int64_t width = gemm::least(Side, pass.axes[2].out - patch.left);
+  const int64_t height = least(Side, pass.axes[1].out - patch.top);
+  const int64_t width = least(Side, pass.axes[2].out - patch.left);
   const int64_t line = pass.y_steps[1], pixel = pass.y_steps[2];
   const gemm::Store<float> store =
       operands.store.at(0, patch.image * pass.y_image + patch.top * line + patch.left * pixel);
   int64_t offsets[Side];
-  for (int j = 0; j < Side; ++j) offsets[j] = gemm::least(j, width - 1) * pixel;
+  for (int j = 0; j < Side; ++j) offsets[j] = least(j, width - 1) * pixel;
   for_overlapping_lanes<float>(columns.size(), [&](int64_t c) {
     transform_square<kSpan, Side, Transforms<Side>::output>(
         [&](int i, int j) { return V::load(rows + (i * kSpan + j) * step + c); },
@@ -287,22 +287,22 @@ void convolve(const Pass& pass, const Operands<float>& operands, const float* tr
   constexpr int kPlaces = (Side + 2) * (Side + 2);
   const int64_t inputs = pass.x_channels, outputs = operands.y_channels;
   const int64_t count =
-      pass.images * gemm::ceil_div(pass.axes[1].out, Side) * gemm::ceil_div(pass.axes[2].out, Side);
+      pass.images * ceil_div(pass.axes[1].out, Side) * ceil_div(pass.axes[2].out, Side);
   const gemm::Tile<float>& tile = gemm::fitting_tile<float>(outputs);
   const int threads = gemm::useful_threads<float>(double(kPlaces) * count * inputs * outputs);
 
   // Threads that share patches transform them twice, and those that share columns fetch their
   // weights twice.
-  const int64_t wanted = gemm::ceil_div(count, ol::knob("patches"));
+  const int64_t wanted = ceil_div(count, ol::knob("patches"));
   const gemm::PanelSplit across(outputs, tile.width(), wanted < threads ? threads : 1);
-  const gemm::Split down = gemm::Split{count, 2, 1}.into(
-      gemm::round_up(wanted, gemm::ceil_div(threads, across.parts())));
+  const gemm::Split down =
+      gemm::Split{count, 2, 1}.into(round_up(wanted, ceil_div(threads, across.parts())));
 
   // A place's product overwrites the input of the place before it.
-  const int64_t stride = gemm::odd_lines(gemm::most(inputs, outputs));
+  const int64_t stride = gemm::odd_lines(most(inputs, outputs));
   const int64_t step = gemm::odd_lines(down.longest() * stride);
   const int64_t size = gemm::packed_size<float>(inputs, outputs);
-  const int64_t band = gemm::round_up(gemm::ceil_div(gemm::kBlockKib * 64, inputs), tile.width());
+  const int64_t band = round_up(ceil_div(gemm::kBlockKib * 64, inputs), tile.width());
 
   gemm::share(across.parts() * down.parts, threads, [&](int64_t begin, int64_t end) {
     const ol::Scratch<float> buffer((kPlaces + 1) * step);
@@ -316,7 +316,7 @@ void convolve(const Pass& pass, const Operands<float>& operands, const float* tr
       for (int place = 0; place < kPlaces; ++place) {
         float* const product = buffer.data() + place * step;
         for (int64_t first = columns.begin; first < columns.end; first += band) {
-          const int64_t width = gemm::least(band, gemm::round_up(columns.end - first, V::size));
+          const int64_t width = least(band, round_up(columns.end - first, V::size));
           const float* const b = transformed + place * size;
           const float* const next = first + band < columns.end ? b + (first + band) * inputs
                                     : place + 1 < kPlaces ? b + size + columns.begin * inputs

@@ -54,9 +54,4 @@ struct Total {
   __device__ T value() const { return lost == lost ? sum + lost : sum; }
 };
 
-template <class T>
-__device__ T clamp(T x, T low, T high) {
-  return Min()(Max()(x, low), high);
-}
-
 }  // namespace builtin::cuda

@@ -133,8 +133,8 @@ __global__ void __launch_bounds__(kTileThreads* kTileThreads, 2)
   const Matrix& right = products.right;
   const S a(left_memory, left.along_depth), b(right_memory, right.along_depth);
   const int down = threadIdx.x / kTileThreads, across = threadIdx.x % kTileThreads;
-  const int64_t high = ceil_div<int64_t>(left.outer, kSide);
-  const int64_t wide = ceil_div<int64_t>(right.outer, kSide);
+  const int64_t high = ceil_div(left.outer, kSide);
+  const int64_t wide = ceil_div(right.outer, kSide);
 
   for (int64_t tile = blockIdx.x; tile < products.count * high * wide; tile += gridDim.x) {
     const Origin origin = products.batch(tile / wide / high);

@@ -4,28 +4,21 @@
 #include <oarlock/cuda.h>
 
 #include "../elementwise/broadcast.h"
+#include "../numbers.h"
 
-// The knob of every kernel that leaves the size of its blocks open.
-#define BLOCK_KNOB(op) OL_KNOB(op, block, 256, 128, 512)
+// OL_CUDA, for a kernel that leaves the size of its blocks to the knob `block`.
+#define CUDA_FORM(op, ...)  \
+  OL_CUDA(op, __VA_ARGS__); \
+  OL_KNOB(op, block, 256, 128, 512)
 
 namespace builtin::cuda {
 
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kWholeWarp = 0xffffffff;
 
-template <class T>
-__host__ __device__ constexpr T ceil_div(T a, T b) {
-  return (a + b - 1) / b;
-}
-
-template <class T>
-__host__ __device__ constexpr T least(T a, T b) {
-  return a < b ? a : b;
-}
-
 // Every kernel loops over its tasks in steps of the grid, so no size meets the grid's limit.
 inline int64_t blocks_for(int64_t tasks, int64_t per_block = 1) {
-  return least<int64_t>(ceil_div(tasks, per_block), 1 << 30);
+  return least(ceil_div(tasks, per_block), 1 << 30);
 }
 
 __device__ inline int64_t first_task() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
@@ -36,7 +29,7 @@ __global__ void each_kernel(int64_t count, Task task) {
   for (int64_t i = first_task(); i < count; i += task_step()) task(i);
 }
 
-// Calls task(i) for 0..count, each on a thread. The op has a BLOCK_KNOB.
+// Calls task(i) for 0..count, each on a thread. The op has the knob `block`.
 template <class Task>
 void launch_each(int64_t count, const Task& task) {
   const int64_t block = ol::knob("block");
@@ -64,31 +57,12 @@ bool aligned(const T*... data) {
 
 // Turns a flat index over some dims into an offset for each of N operands.
 template <int N>
-struct Walk {
-  int rank = 0;
-  int64_t dims[OARLOCK_MAX_RANK] = {}, strides[OARLOCK_MAX_RANK][N] = {};
+struct Walk : Loops<N> {
+  using Loops<N>::rank, Loops<N>::dims, Loops<N>::strides;
 
-  Walk() = default;
-  Walk(const Broadcast<N>& broadcast) {
-    for (int axis = 0; axis < broadcast.rank; ++axis) {
-      add(broadcast.dims[axis], broadcast.strides[axis]);
-    }
-  }
-
-  // Appends a dim, or merges it into the one before.
-  void add(int64_t dim, const int64_t (&steps)[N]) {
-    if (dim == 1) return;
-    bool merges = rank > 0;
-    for (int k = 0; k < N; ++k) merges = merges && strides[rank - 1][k] == steps[k] * dim;
-    if (!merges) dims[rank++] = 1;
-    dims[rank - 1] *= dim;
-    for (int k = 0; k < N; ++k) strides[rank - 1][k] = steps[k];
-  }
-
-  int64_t size() const {
-    int64_t product = 1;
-    for (int axis = 0; axis < rank; ++axis) product *= dims[axis];
-    return product;
+  Walk() : Loops<N>() {}
+  Walk(const Broadcast<N>& from) : Walk() {
+    for (int axis = 0; axis < from.rank; ++axis) this->add(from.dims[axis], from.strides[axis]);
   }
 
   struct Offsets {
@@ -105,14 +79,6 @@ struct Walk {
     return offsets;
   }
 };
-
-// In elements.
-inline ol::Dims strides_of(ol::Shape x) {
-  ol::Dims strides = x;
-  int64_t stride = 1;
-  for (int axis = x.rank() - 1; axis >= 0; stride *= x.dim(axis--)) strides[axis] = stride;
-  return strides;
-}
 
 template <class T, class Test>
 struct FindFirst {

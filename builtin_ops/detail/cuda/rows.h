@@ -19,7 +19,7 @@ inline constexpr int kMostLanes = 1024;
 template <class How, class T, int N>
 __device__ void fold_row(T (&values)[N]) {
   const auto fold_warp = [&] {
-    for (int distance = least<int>(blockDim.x, kWarp) / 2; distance; distance /= 2) {
+    for (int distance = least(blockDim.x, kWarp) / 2; distance; distance /= 2) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         values[i] = How()(values[i], __shfl_xor_sync(kWholeWarp, values[i], distance));
@@ -69,7 +69,7 @@ struct Share {
     int64_t start = 0;
     do {
       if (kFirst || !kWhole) {
-        length = int(least<int64_t>(n - start, span));
+        length = int(least(n - start, span));
         for_packs([&](P& pack, int at) { pack = P::load(row + start + at); });
       }
       visit(start);
@@ -108,9 +108,9 @@ __global__ void __launch_bounds__(kMostLanes) rows_kernel(int64_t rows, int64_t 
 
 template <class S, class Body>
 void launch_shares(int64_t rows, int64_t n, const Body& body) {
-  const int64_t wanted = least<int64_t>(ceil_div<int64_t>(n, S::kPacks * S::P::size), kMostLanes);
+  const int64_t wanted = least(ceil_div(n, S::kPacks * S::P::size), kMostLanes);
   int64_t lanes = 1;
-  while (lanes < wanted) lanes += least<int64_t>(lanes, kWarp);
+  while (lanes < wanted) lanes += least(lanes, kWarp);
   const int64_t together = lanes > kWarp ? 1 : ol::knob("block") / lanes;
   ol::launch(rows_kernel<S, Body>, blocks_for(rows, together), dim3(lanes, together), 0, rows, n,
              body);

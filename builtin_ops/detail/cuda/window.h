@@ -27,9 +27,7 @@ __device__ inline Pixel output_pixel(const Window& window, int64_t index) {
 __device__ inline Pixel window_corner(const Window& window, int64_t index) {
   Pixel pixel = output_pixel(window, index);
 #pragma unroll
-  for (int i = 0; i < kMaxSpatialRank; ++i) {
-    pixel.at[i] = pixel.at[i] * window.axes[i].stride - window.axes[i].pad_begin;
-  }
+  for (int i = 0; i < kMaxSpatialRank; ++i) pixel.at[i] = window.axes[i].origin(pixel.at[i]);
   return pixel;
 }
 

@@ -1,49 +1,54 @@
 // Walks N dense operands that broadcast to one shape, as in numpy.
 #pragma once
 
-#include <oarlock/op.h>
+#include "../dims.h"
 
 namespace builtin {
 
-// The result's dims, without those of size 1, and merged wherever every operand allows it. There is
-// always at least one. Strides are in elements, and 0 where an operand is repeated.
+// Nested loops, with a stride in elements for each of N operands. There is none for a dim of size
+// 1, and dims are merged wherever every operand allows it.
 template <int N>
-struct Broadcast {
+struct Loops {
   int rank = 0;
   int64_t dims[OARLOCK_MAX_RANK];
   int64_t strides[OARLOCK_MAX_RANK][N];
 
-  // The operands must broadcast to `result`, which is not empty: a schema has seen to both.
-  Broadcast(const ol::Dims& result, const ol::Dims (&operands)[N]) {
-    int64_t rest[N];
-    for (int k = 0; k < N; ++k) {
-      rest[k] = 1;
-      for (int64_t dim : operands[k]) rest[k] *= dim;
-    }
-    for (int axis = -result.rank(); axis < 0; ++axis) {
-      const int64_t dim = result[axis];
-      if (dim == 1) continue;
-      bool merges = rank > 0;
-      int64_t steps[N];
-      for (int k = 0; k < N; ++k) {
-        const bool moves = -axis <= operands[k].rank() && operands[k][axis] != 1;
-        steps[k] = moves ? rest[k] /= dim : 0;
-        merges = merges && strides[rank - 1][k] == steps[k] * dim;
-      }
-      if (!merges) dims[rank++] = 1;
-      dims[rank - 1] *= dim;
-      for (int k = 0; k < N; ++k) strides[rank - 1][k] = steps[k];
-    }
-    if (rank == 0) {
-      dims[rank++] = 1;
-      for (int k = 0; k < N; ++k) strides[0][k] = 0;
-    }
+  // Appends a dim, or merges it into the one before.
+  void add(int64_t dim, const int64_t (&steps)[N]) {
+    if (dim == 1) return;
+    bool merges = rank > 0;
+    for (int k = 0; k < N; ++k) merges = merges && strides[rank - 1][k] == steps[k] * dim;
+    if (!merges) dims[rank++] = 1;
+    dims[rank - 1] *= dim;
+    for (int k = 0; k < N; ++k) strides[rank - 1][k] = steps[k];
   }
 
   int64_t size() const {
     int64_t product = 1;
     for (int axis = 0; axis < rank; ++axis) product *= dims[axis];
     return product;
+  }
+};
+
+// The loops over a result, of which there is always one. A stride is 0 where an operand is
+// repeated.
+template <int N>
+struct Broadcast : Loops<N> {
+  // The operands must broadcast to `result`, which is not empty: a schema has seen to both.
+  Broadcast(const ol::Dims& result, const ol::Dims (&operands)[N]) {
+    int64_t rest[N], steps[N];
+    for (int k = 0; k < N; ++k) rest[k] = count_of(operands[k]);
+    for (int axis = -result.rank(); axis < 0; ++axis) {
+      for (int k = 0; k < N; ++k) {
+        const bool moves = -axis <= operands[k].rank() && operands[k][axis] != 1;
+        steps[k] = moves ? rest[k] /= result[axis] : 0;
+      }
+      this->add(result[axis], steps);
+    }
+    if (this->rank == 0) {
+      this->dims[this->rank++] = 1;
+      for (int k = 0; k < N; ++k) this->strides[0][k] = 0;
+    }
   }
 };
 

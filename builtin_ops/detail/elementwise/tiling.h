@@ -4,6 +4,7 @@
 
 #include <oarlock/op.h>
 
+#include "../numbers.h"
 #include "broadcast.h"
 
 namespace builtin {
@@ -38,15 +39,6 @@ struct Operand {
     itemsize = x.itemsize();
   }
 };
-
-// Calls function(T()) for the integer type T of that many bytes.
-template <class F>
-void with_itemsize(int64_t itemsize, F function) {
-  if (itemsize == 4) return function(int32_t());
-  if (itemsize == 8) return function(int64_t());
-  if (itemsize == 1) return function(int8_t());
-  function(int16_t());
-}
 
 // A tile is `step_` of the `length_` indices along `axis_`, with all `inner_` elements after it: a
 // piece of a long row, or some whole rows. Where rows are too short for vectors, the broadcast

@@ -272,7 +272,7 @@ template <class T>
 void multiply(const Tile<T>& tile, const Batch<T>& batch, const T* packed = nullptr) {
   const auto [count, m, n, k] = batch.sizes;
   const bool ta = batch.a.transposed, tb = batch.b.transposed;
-  if constexpr (sizeof(T) == 4 && kIsFloat<T>) {
+  if constexpr (sizeof(T) == 4 && std::is_floating_point_v<T>) {
     if (n == 1 && ta && !batch.store.bias) return multiply_by_combining(as_row(batch));
     if (suits_short_rows(batch.sizes)) return multiply_short_rows(batch);
     if (suits_dots(batch.sizes, ta, tb)) return multiply_by_dots(batch);

@@ -213,7 +213,7 @@ void sum_blocks(const Store<T>& whole, const Region<Offset>& region, int64_t blo
                                block == part.end - 1 ? activation : nullptr});
     }
   };
-  if constexpr (kIsFloat<T>) {
+  if constexpr (std::is_floating_point_v<T>) {
     if (blocks > kLongestChain) {
       const Split chains = Split{blocks, 1, 1}.within(kLongestChain);
       return sum_chains(whole.y, whole.activation, region, chains.parts,
@@ -230,7 +230,7 @@ template <class T>
                                       const T* panels, int64_t panel_depth, int64_t columns,
                                       const Store<T>& store, int64_t y_stride,
                                       Lookahead lookahead = {}) {
-  if (kIsFloat<T> && terms.size() > kLongestBlock) {
+  if (std::is_floating_point_v<T> && terms.size() > kLongestBlock) {
     const Split blocks = Split{terms.size(), 1, 1}.within(longest_block(terms.size()));
     return sum_blocks(store, strided_region(rows, columns, y_stride), blocks.parts,
                       [&](int64_t block, const Store<T>& to) {

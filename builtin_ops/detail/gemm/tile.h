@@ -6,6 +6,7 @@
 #include <oarlock/vec.h>
 
 #include "../activation.h"
+#include "../dims.h"
 
 // gcc keeps an array of vectors in registers only if every loop over it is unrolled early.
 #define BUILTIN_UNROLL _Pragma("GCC unroll 16")
@@ -19,19 +20,6 @@ inline constexpr int kRegisters = 32;
 #else
 inline constexpr int kRegisters = ol::Vec<float>::size == 16 ? 32 : 16;
 #endif
-
-template <class T>
-inline constexpr bool kIsFloat = T(0.5) != 0;
-
-inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
-struct Range {
-  int64_t begin, end;
-  int64_t size() const { return end - begin; }
-};
 
 // A run of `depth` terms of the sum: a[row][i] meets row k + i of b. A matrix product has one, and
 // a convolution has one for each tap of its window.
@@ -103,7 +91,7 @@ struct Store {
         sums += V::load(from + row + column, lanes);
       });
     }
-    if constexpr (kIsFloat<T>) {
+    if constexpr (std::is_floating_point_v<T>) {
       if (activation) {
         activation->apply_cheap([&](auto function) __attribute__((always_inline)) {
           each([&](V& sums, int64_t, int64_t) { function(sums); });
@@ -119,11 +107,13 @@ struct Store {
     put_each([&](auto function) { function(sums, row_offset, column); }, lanes);
   }
 
-  bool needs_finish() const { return kIsFloat<T> && activation && !activation->is_cheap(); }
+  bool needs_finish() const {
+    return std::is_floating_point_v<T> && activation && !activation->is_cheap();
+  }
 
   // A costly activation, on rows of `count` elements that were just stored.
   void finish(int64_t offset, int64_t count, int64_t rows = 1, int64_t stride = 0) const {
-    if constexpr (kIsFloat<T>) {
+    if constexpr (std::is_floating_point_v<T>) {
       if (needs_finish()) activation->apply(y + offset, count, rows, stride);
     }
   }
@@ -298,7 +288,7 @@ inline constexpr Tile<T> kTile = Tile<T>::template make<Rows, Vectors>();
 // dtypes get smaller tiles, which take less time to build.
 template <class T>
 constexpr const Tile<T>& default_tile() {
-  if constexpr (!kIsFloat<T>)
+  if constexpr (!std::is_floating_point_v<T>)
     return kTile<T, 4, 1>;
   else if constexpr (sizeof(T) == 4)
     return kTile<T, 6, kRegisters / 8>;
@@ -315,7 +305,7 @@ constexpr const Tile<T>& triple_tile() {
 // Of those two, the one whose last panel is fuller, or that has more rows for a single panel.
 template <class T>
 const Tile<T>& fitting_tile(int64_t columns) {
-  if constexpr (kIsFloat<T> && sizeof(T) == 4) {
+  if constexpr (std::is_floating_point_v<T> && sizeof(T) == 4) {
     const int64_t vectors = ceil_div(columns, ol::Vec<T>::size);
     const bool is_taller = vectors <= 3 && triple_tile<T>().rows > default_tile<T>().rows;
     const bool is_fuller = vectors % 3 == 0 && vectors % default_tile<T>().vectors == 1;

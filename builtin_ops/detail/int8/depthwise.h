@@ -48,7 +48,8 @@ inline void add_taps(const uint8_t* const* inputs, int64_t rows, int64_t taps, i
 
 inline void depthwise(const Layer& layer, const Ending& ending) {
   constexpr int64_t kRows = 32;
-  const int64_t channels = layer.channels, taps = layer.taps(), reach = round_up(channels, kChunk);
+  const int64_t channels = layer.channels, taps = layer.window.taps();
+  const int64_t reach = round_up(channels, kChunk);
   const Prepared prepared(channels);
   const int32_t* const weight = reinterpret_cast<const int32_t*>(prepared.weight);
   const Store store(ending, channels, taps, prepared.column_sums, 0, /*is_centred=*/true);

@@ -15,22 +15,9 @@ struct Layer {
   Window window;
   int64_t images, channels, groups, outputs;  // the channels of x and of y, over all groups
 
-  int64_t pixels() const {
-    return images * window.axes[0].out * window.axes[1].out * window.axes[2].out;
-  }
-  int64_t taps() const {
-    return window.axes[0].kernel * window.axes[1].kernel * window.axes[2].kernel;
-  }
-  int64_t terms() const { return taps() * (channels / groups); }
-  const uint8_t* x_end() const {
-    return x + images * window.axes[0].in * window.axes[1].in * window.axes[2].in * channels;
-  }
-  bool is_pointwise() const {
-    for (const WindowAxis& axis : window.axes) {
-      if (axis.kernel > 1 || axis.stride > 1 || axis.in != axis.out) return false;
-    }
-    return true;
-  }
+  int64_t pixels() const { return images * window.pixels_out(); }
+  int64_t terms() const { return window.taps() * (channels / groups); }
+  const uint8_t* x_end() const { return x + images * window.pixels_in() * channels; }
 };
 
 // Some output pixels of one line, and one line of their windows.
@@ -176,7 +163,7 @@ class RowBlock {
       : layer_(layer),
         terms_(layer.terms()),
         room_(4 * gemm::odd_lines(ceil_div(terms_ + Bytes::size, 4))),
-        is_in_place_(layer.is_pointwise() && (kConverts || terms_ % 4 == 0)),
+        is_in_place_(layer.window.is_pointwise() && (kConverts || terms_ % 4 == 0)),
         windows_(is_in_place_ ? 0 : most_rows * room_),
         words_(kConverts ? most_rows * room_ : 0) {}
 

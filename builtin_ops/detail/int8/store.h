@@ -37,13 +37,6 @@ struct Scaled {
   int zero_point;
 };
 
-// An activation, with its bounds if all that it does is to clamp.
-struct Shaping {
-  Activation<float> function;
-  bool only_clamps;
-  float low = -__builtin_inff(), high = __builtin_inff();
-};
-
 // All that a product does after its sums, as the op's arguments give it.
 struct Ending {
   Each<float> a_scale;
@@ -52,7 +45,7 @@ struct Ending {
   Each<int8_t> b_zero_point;
   const float* bias;
   Scaled residual, y;
-  Shaping activation;
+  Activation<float> activation;
 };
 
 // With row and column sums, sum (a - za)(b - zb) = sum a b - za sum (b - zb) - zb sum a. The parts
@@ -71,11 +64,11 @@ class Store {
     const Scaled &residual = ending.residual, &y = ending.y;
     // A clamp and a positive factor may change places, so the factor joins the other scales.
     const float inverse = 1 / y.scale;
-    is_direct_ =
-        ending.activation.only_clamps && (!y.is_bytes || (inverse > 0x1p-64f && inverse < 0x1p64f));
+    is_direct_ = ending.activation.only_clamps() &&
+                 (!y.is_bytes || (inverse > 0x1p-64f && inverse < 0x1p64f));
     const float unit = is_direct_ && y.is_bytes ? inverse : 1;
     rounder_ = Rounder<uint8_t>(y.zero_point)
-                   .within(ending.activation.low * unit, ending.activation.high * unit);
+                   .within(ending.activation.low() * unit, ending.activation.high() * unit);
     residual_scale_ = residual.scale * unit;
     const int zero = ending.a_zero_point.step ? 0 : ending.a_zero_point[0] - shift;
     __builtin_memset(words_.data(), 0, words_.size() * 4);
@@ -175,7 +168,7 @@ class Store {
     scale_any<float>(sums, rows, column, residual, real);
     if (is_direct_) return;
     float* const values = reinterpret_cast<float*>(real.data);
-    ending_.activation.function.apply(values, kChunk, rows.size(), real.stride / 4);
+    ending_.activation.apply(values, kChunk, rows.size(), real.stride / 4);
     for (int64_t r = 0; r < rows.size() && is_bytes; ++r) {
       quantize_run(values + r * kChunk, kChunk, ending_.y.scale, ending_.y.zero_point,
                    reinterpret_cast<uint8_t*>(y.data + r * y.stride));
@@ -197,8 +190,8 @@ class Store {
     const Each<float> a_scale = ending_.a_scale;
     const Rounder<uint8_t> rounder = rounder_;
     const float residual_scale = residual_scale_, zero = ending_.residual.zero_point;
-    const float low = is_direct_ ? ending_.activation.low : -__builtin_inff();
-    const float high = is_direct_ ? ending_.activation.high : __builtin_inff();
+    const float low = is_direct_ ? ending_.activation.low() : -__builtin_inff();
+    const float high = is_direct_ ? ending_.activation.high() : __builtin_inff();
     Floats factors[4], bias[4];
     BUILTIN_UNROLL for (int v = 0; v < 4; ++v) {
       factors[v] = Floats::load(floats_.data() + column + v * kLanes);

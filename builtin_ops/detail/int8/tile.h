@@ -12,11 +12,6 @@
 
 namespace builtin::integer {
 
-using gemm::ceil_div;
-using gemm::least;
-using gemm::most;
-using gemm::Range;
-using gemm::round_up;
 using Bytes = ol::Vec<int8_t>;
 using Halves = ol::Vec<int16_t>;
 

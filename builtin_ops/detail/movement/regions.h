@@ -7,14 +7,16 @@
 
 namespace builtin {
 
-inline int64_t clamped(int64_t value, int64_t low, int64_t high) {
-  return value > high ? high : value < low ? low : value;
-}
-
 // The bytes of one index along an axis.
 template <class Tensor>
 int64_t bytes_after(Tensor x, int axis) {
   return dims_product(x, axis + 1, x.rank()) * x.itemsize();
+}
+
+inline int64_t checked_index(int64_t index, int64_t n, int64_t axis) {
+  OL_CHECK(index >= -n && index < n, "index ", index, " is out of range for axis ", axis,
+           ", which has size ", n);
+  return index < 0 ? index + n : index;
 }
 
 // For each axis of x, the first index taken, how many, and the step between them.
@@ -43,8 +45,19 @@ inline Selection select(ol::Shape x, ol::In<int64_t> starts, ol::In<int64_t> end
   return chosen;
 }
 
+enum class Border { kConstant, kReflect, kEdge, kWrap };
+
+// Which of n elements a border that is not constant repeats at place i, counted from the first.
+HOST_DEVICE inline int64_t repeated_at(Border border, int64_t i, int64_t n) {
+  if (border == Border::kEdge || n == 1) return i < 0 ? 0 : n - 1;
+  const int64_t period = border == Border::kWrap ? n : 2 * n - 2;
+  const int64_t phase = (i % period + period) % period;
+  return phase < n ? phase : period - phase;
+}
+
 // Along each axis of y: a border, the `kept` elements of x that follow `cropped`, and a border.
 struct Padding {
+  Border border;
   ol::Dims dims, before, kept, cropped;
 };
 
@@ -52,7 +65,11 @@ inline Padding padding_of(ol::Shape x, ol::In<int64_t> pads, ol::Str mode, ol::I
   const ol::Dims named = distinct_axes(axes ? values_of(axes) : first_axes(x.rank()), x.rank());
   OL_CHECK(pads.size() == 2 * named.rank(), "pads has ", pads.size(), " values, expected ",
            2 * named.rank(), ": a begin for each axis, then an end for each");
-  Padding padding{x, {}, x, {}};
+  const Border border = mode == "constant"  ? Border::kConstant
+                        : mode == "reflect" ? Border::kReflect
+                        : mode == "edge"    ? Border::kEdge
+                                            : Border::kWrap;
+  Padding padding{border, x, {}, x, {}};
   for (int i = 0; i < x.rank(); ++i) padding.before.push_back(0), padding.cropped.push_back(0);
   for (int i = 0; i < named.rank(); ++i) {
     const int64_t axis = named[i], n = x.dim(axis), begin = pads[i], end = pads[named.rank() + i];

@@ -4,6 +4,9 @@
 #include <oarlock/op.h>
 #include <oarlock/vec.h>
 
+#include "../dims.h"
+#include "../numbers.h"
+
 namespace builtin {
 
 using Byte = unsigned char;
@@ -233,16 +236,6 @@ void copy_stepping(Byte* __restrict to, const Byte* __restrict from, CopyLoop ro
     ol::parallel_for(columns.count, 1 + kCopyChunkBytes / (all_rows * unit),
                      [&](int64_t begin, int64_t end) { copy(0, all_rows, begin, end); });
   }
-}
-
-// The strides of a dense tensor, in bytes.
-inline ol::Dims dense_strides(ol::Shape x, int64_t itemsize) {
-  ol::Dims strides = x;
-  for (int axis = x.rank() - 1; axis >= 0; --axis) {
-    strides[axis] = itemsize;
-    itemsize *= x.dims()[axis];
-  }
-  return strides;
 }
 
 }  // namespace builtin

@@ -16,18 +16,12 @@ struct Transposition {
 
 // Units of one and two bytes ride in lanes of four.
 template <class E>
-struct TileLanes {
-  using V = ol::Vec<int32_t>;
-};
-template <>
-struct TileLanes<int64_t> {
-  using V = ol::Vec<int64_t>;
-};
+using TileVec = ol::Vec<std::conditional_t<sizeof(E) == 8, int64_t, int32_t>>;
 
 template <class E, class Rows, class Columns>
 [[gnu::always_inline]] inline void transpose_tile(E* to, const E* from, const Transposition& t,
                                                   Rows rows, Columns columns) {
-  using V = typename TileLanes<E>::V;
+  using V = TileVec<E>;
   V tile[V::size];
 #pragma GCC unroll 16
   for (int i = 0; i < V::size; ++i) {
@@ -71,7 +65,7 @@ inline void transpose_units(Byte* to, const Byte* from, Transposition t, int64_t
 
 template <class E>
 void transpose_block(Byte* to_bytes, const Byte* from_bytes, const Transposition t, int64_t) {
-  constexpr int size = TileLanes<E>::V::size;
+  constexpr int size = TileVec<E>::size;
   constexpr ol::AllLanes<size> all;
   E* const to = reinterpret_cast<E*>(to_bytes);
   const E* const from = reinterpret_cast<const E*>(from_bytes);

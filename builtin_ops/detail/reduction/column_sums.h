@@ -1,7 +1,7 @@
 // Sums over the rows of a tensor, in float64, and in an order that no number of threads changes.
 #pragma once
 
-#include <oarlock/op.h>
+#include "../dims.h"
 
 namespace builtin {
 
@@ -10,10 +10,8 @@ namespace builtin {
 template <class Add>
 void column_sums(int64_t rows, int64_t row_size, int64_t width, double* totals, Add add) {
   constexpr int64_t kMostParts = 16, kPartElements = 1 << 14, kLine = 64 / sizeof(double);
-  int64_t parts = rows * row_size / kPartElements;
-  parts = parts > kMostParts ? kMostParts : parts;
-  parts = parts > rows ? rows : parts < 1 ? 1 : parts;
-  const int64_t stride = (width + kLine - 1) / kLine * kLine;
+  const int64_t parts = clamped(rows * row_size / kPartElements, 1, least(kMostParts, rows));
+  const int64_t stride = round_up(width, kLine);
   const ol::Scratch<double> partial(parts * stride);
   ol::parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
     for (int64_t part = begin; part < end; ++part) {

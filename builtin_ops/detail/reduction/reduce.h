@@ -17,13 +17,11 @@ struct Folder {
   void (*rows)(const void* x, int64_t count, int64_t n, void* y);
   // y[i] is the fold of x[i], x[i + stride], ..., for i below `width`.
   void (*columns)(const void* x, int64_t n, int64_t stride, int64_t width, void* y);
-  // Where y has a wider dtype than x: what folds partial results.
-  const Folder* wider = nullptr;
-
-  const Folder& of_results() const { return wider ? *wider : *this; }
+  // What folds partial results: itself, unless y has a wider dtype than x.
+  const Folder* of_results;
 };
 
-template <class How, class T, class From = T>
+template <class How, class T, class From>
 void fold_rows(const void* x, int64_t count, int64_t n, void* y) {
   const From* row = static_cast<const From*>(x);
   for (int64_t i = 0; i < count; ++i, row += n) {
@@ -32,7 +30,7 @@ void fold_rows(const void* x, int64_t count, int64_t n, void* y) {
   }
 }
 
-template <class How, class T, class From = T>
+template <class How, class T, class From>
 void fold_columns(const void* x, int64_t n, int64_t stride, int64_t width, void* y) {
   using V = ol::Vec<T>;
   const From* const from = static_cast<const From*>(x);
@@ -60,18 +58,15 @@ void fold_columns(const void* x, int64_t n, int64_t stride, int64_t width, void*
   });
 }
 
-template <class How, class T>
-constexpr Folder kFolder = {sizeof(T), fold_rows<How, Lane<T>>, fold_columns<How, Lane<T>>};
-
-template <class How, class T, class From>
-constexpr Folder kWideningFolder = {sizeof(From), fold_rows<How, T, From>,
-                                    fold_columns<How, T, From>, &kFolder<How, T>};
+template <class How, class T, class From = T>
+constexpr Folder kFolder = {sizeof(From), fold_rows<How, Lane<T>, Lane<From>>,
+                            fold_columns<How, Lane<T>, Lane<From>>, &kFolder<How, T>};
 
 // Folder::columns for any n, as a tree. Wide rows are taken few at a time, since each of them is a
 // stream for the prefetcher to follow.
 inline void fold_tree(const Folder& folder, const char* x, int64_t n, int64_t stride, int64_t width,
                       char* y) {
-  const int64_t bytes = width * folder.of_results().itemsize, leaf = bytes > 256 ? 8 : 32;
+  const int64_t bytes = width * folder.of_results->itemsize, leaf = bytes > 256 ? 8 : 32;
   if (n <= leaf) return folder.columns(x, n, stride, width, y);
   constexpr int64_t kBranches = 4;
   alignas(64) char branches[kBranches * kTileBytes];
@@ -81,7 +76,7 @@ inline void fold_tree(const Folder& folder, const char* x, int64_t n, int64_t st
     fold_tree(folder, x + row * stride * folder.itemsize, n - row < step ? n - row : step, stride,
               width, branches + count * bytes);
   }
-  folder.of_results().columns(branches, count, width, width, y);
+  folder.of_results->columns(branches, count, width, width, y);
 }
 
 // One thread's fold of `width` columns.
@@ -90,7 +85,7 @@ inline void fold_tile(const Folder& folder, const char* x, int64_t n, int64_t st
   if (stride == 1) return folder.rows(x, 1, n, y);
   // Many narrow rows are folded kJoined at a time, as wide ones that fill their vectors.
   constexpr int64_t kJoined = 32;
-  const int64_t bytes = width * folder.of_results().itemsize, rest = n % kJoined;
+  const int64_t bytes = width * folder.of_results->itemsize, rest = n % kJoined;
   if (width != stride || bytes * kJoined > kTileBytes || n < 4 * kJoined) {
     return fold_tree(folder, x, n, stride, width, y);
   }
@@ -98,7 +93,7 @@ inline void fold_tile(const Folder& folder, const char* x, int64_t n, int64_t st
   fold_tree(folder, x, n / kJoined, kJoined * width, kJoined * width, joined);
   folder.columns(x + (n - rest) * width * folder.itemsize, 1, 0, rest * width,
                  joined + kJoined * bytes);
-  folder.of_results().columns(joined, kJoined + rest, width, width, y);
+  folder.of_results->columns(joined, kJoined + rest, width, width, y);
 }
 
 // y, which is (outer, inner) and not empty, gets the folds of x.
@@ -106,7 +101,7 @@ inline void reduce_axis(const Folder& folder, const void* input, Around split, v
   const char* const x = static_cast<const char*>(input);
   char* const y = static_cast<char*>(output);
   const int64_t outer = split.outer, n = split.n, inner = split.inner;
-  const int64_t itemsize = folder.itemsize, y_itemsize = folder.of_results().itemsize;
+  const int64_t itemsize = folder.itemsize, y_itemsize = folder.of_results->itemsize;
   const int64_t widest = kTileBytes / y_itemsize;
 
   // Where there are few results, threads share the long axis in pieces, which are folded in turn.
@@ -128,7 +123,7 @@ inline void reduce_axis(const Folder& folder, const void* input, Around split, v
                                  n - first < step ? n - first : step, inner, width,
                                  &partial[(task * inner + column) * y_itemsize]);
                      });
-    return reduce_axis(folder.of_results(), partial.data(), {outer, pieces, inner}, y);
+    return reduce_axis(*folder.of_results, partial.data(), {outer, pieces, inner}, y);
   }
   if (inner == 1) {
     return ol::parallel_for(outer, tasks_in(kReduceGrain, n + 16), [&](int64_t begin, int64_t end) {
@@ -144,8 +139,7 @@ inline void reduce_axis(const Folder& folder, const void* input, Around split, v
 // Each pass folds one run of neighbouring axes: the largest, so that little is left for the next.
 inline void reduce_runs(const Folder& folder, const void* x, ol::Dims dims, uint64_t mask, void* y,
                         int64_t results) {
-  int64_t size = 1;
-  for (int64_t dim : dims) size *= dim;
+  const int64_t size = count_of(dims);
   Around best{1, 1, size};
   int best_first = 0, best_end = 0;
   int64_t outer = 1;
@@ -156,10 +150,10 @@ inline void reduce_runs(const Folder& folder, const void* x, ol::Dims dims, uint
     if (n > best.n) best = {outer, n, size / outer / n}, best_first = first, best_end = end;
   }
   if (size / best.n == results) return reduce_axis(folder, x, best, y);
-  const ol::Scratch<char> rest(size / best.n * folder.of_results().itemsize);
+  const ol::Scratch<char> rest(size / best.n * folder.of_results->itemsize);
   reduce_axis(folder, x, best, rest.data());
   for (int axis = best_first; axis < best_end; ++axis) dims[axis] = 1;
-  reduce_runs(folder.of_results(), rest.data(), dims, mask, y, results);
+  reduce_runs(*folder.of_results, rest.data(), dims, mask, y, results);
 }
 
 }  // namespace builtin
