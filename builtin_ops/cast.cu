@@ -1,5 +1,5 @@
-// Conversion between any two dtypes on CUDA. A value passes through a double or an int64, which
-// holds it exactly, so one kernel with a switch on each side serves all the pairs.
+// Conversion between any two dtypes on CUDA. A value passes through a complex double or a 64-bit
+// integer, which holds it exactly, so one kernel with a switch on each side serves all the pairs.
 #include "detail/cuda/arithmetic.h"
 #include "detail/cuda/grid.h"
 
@@ -11,23 +11,25 @@ struct Convert {
   TypeId from, to;
 
   __device__ void operator()(int64_t i) const {
-    double real = 0;
-    int64_t integer = 0;
-    bool is_integer = false;
+    Complex<double> number = {};
+    uint64_t whole = 0;  // modulo 2^64
+    bool is_whole = false, is_negative = false;
     with_type(from, [&](auto item) {
       using T = decltype(item);
       const T value = static_cast<const T*>(x)[i];
-      is_integer = std::is_integral_v<T>;
+      is_whole = std::is_integral_v<T>;
       if constexpr (std::is_integral_v<T>) {
-        static_assert(uint64_t(kHighest<T>) <= INT64_MAX, "an int64 must hold every value");
-        integer = value;
+        whole = uint64_t(value);
+        if constexpr (std::is_signed_v<T>) is_negative = value < 0;
       } else {
-        real = value;
+        number = convert_number<Complex<double>>(value);
       }
     });
     with_type(to, [&](auto item) {
       using T = decltype(item);
-      static_cast<T*>(y)[i] = is_integer ? T(integer) : convert_number<T>(real);
+      static_cast<T*>(y)[i] = !is_whole     ? convert_number<T>(number)
+                              : is_negative ? convert_number<T>(int64_t(whole))
+                                            : convert_number<T>(whole);
     });
   }
 };

@@ -95,6 +95,22 @@ void choose(const Tile& tile, const void*) {
   }
 }
 
+// No lane is this wide.
+template <>
+void choose<SixteenBytes>(const Tile& tile, const void*) {
+  const auto at = [&](int operand, int64_t row, int64_t i, int64_t itemsize) {
+    const Rows& rows = tile.in[operand];
+    return static_cast<const char*>(rows.data) +
+           (row * rows.stride + (rows.repeats ? 0 : i)) * itemsize;
+  };
+  char* to = static_cast<char*>(tile.out);
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    for (int64_t i = 0; i < tile.n; ++i, to += 16) {
+      __builtin_memmove(to, at(*at(0, row, i, 1) ? 1 : 2, row, i, 16), 16);
+    }
+  }
+}
+
 void where(ol::In<bool> condition, ol::In<ol::Any> a, ol::In<ol::Any> b, ol::Out<ol::Any> y) {
   with_itemsize(y.itemsize(), [&](auto item) {
     for_tiles<3>({condition, a, b}, y, kLightGrain, choose<decltype(item)>);

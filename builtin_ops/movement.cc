@@ -170,7 +170,7 @@ void pad(Any x, Ints pads, ol::Str mode, Any value, Ints axes, AnyOut y) {
   }
   if (!middle.empty()) copy_strided(y.data() + corner, x.data() + source, middle);
 
-  static constexpr Byte kZero[8] = {};
+  static constexpr Byte kZero[sizeof(SixteenBytes)] = {};
   const bool is_constant = mode == "constant", wraps = mode == "wrap";
   for (int axis = x.rank() - 1; axis >= 0; --axis) {
     corner -= padding.before[axis] * to[axis];

@@ -95,11 +95,12 @@ def _framework(tensor: Any) -> Framework:
     return _FRAMEWORKS.get(_package(type(tensor)), _UNKNOWN)
 
 
-def exchange(kind: Any) -> tuple[Any, Any, bool, Any] | None:
+def exchange(kind: Any) -> tuple[Any, Any, bool, Any, Any] | None:
     """How tensors of this type pass by DLPack's C exchange API, which checks nothing itself.
 
-    Gives the API's capsule, a property with the value that it must have, and a method that must
-    return False; either may be None. Tensors that fail these, and other types, go to `export`.
+    Gives the API's capsule, a property with the value that it must have, a method that must return
+    False, and another for complex tensors alone. All but the first may be None. Tensors that fail
+    these, and other types, go to `export`.
     """
     api = getattr(kind, "__dlpack_c_exchange_api__", None)
     if api is None or hasattr(kind, "_oarlock_call"):
@@ -108,10 +109,10 @@ def exchange(kind: Any) -> tuple[Any, Any, bool, Any] | None:
         torch = sys.modules["torch"]
         # A subclass may have no data, or mean something else by it.
         plain = kind in (torch.Tensor, torch.nn.Parameter)
-        return (api, kind.requires_grad, False, kind.is_neg) if plain else None
+        return (api, kind.requires_grad, False, kind.is_neg, kind.is_conj) if plain else None
     if package == "paddle":
-        return api, kind.stop_gradient, True, None
-    return api, None, False, None
+        return api, kind.stop_gradient, True, None, None
+    return api, None, False, None, None
 
 
 def export(tensor: Any, label: str, stream: int = 0) -> tuple[Any, bool, int | None]:
@@ -128,6 +129,8 @@ def export(tensor: Any, label: str, stream: int = 0) -> tuple[Any, bool, int | N
         )
     if hasattr(tensor, "is_neg") and tensor.is_neg():  # PyTorch exports these without their sign.
         raise TypeError(f"{label} is lazily negated: pass tensor.resolve_neg()")
+    if hasattr(tensor, "is_conj") and tensor.is_conj():
+        raise TypeError(f"{label} is lazily conjugated: pass tensor.resolve_conj()")
     framework, current = _framework(tensor), None
     if not cuda.is_device_tensor(tensor):
         return _capsule(tensor, label), not framework.immutable, None
@@ -153,6 +156,8 @@ def _capsule(tensor: Any, label: str, **options: int) -> Any:
         except TypeError:  # The protocol's way to tell a producer from before 1.0.
             return tensor.__dlpack__(**options)
     except (BufferError, RuntimeError) as error:
+        if (dtype := getattr(tensor, "dtype", None)) is not None and not dtypes.parse(dtype):
+            raise TypeError(f"{label} has a dtype that no op takes: {dtype}") from error
         raise TypeError(f"{label} cannot be passed by DLPack: {error}") from error
 
 

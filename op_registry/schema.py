@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from oarlock.op_registry import locks
-from oarlock.op_registry.dtypes import FLOATS
+from oarlock.op_registry.dtypes import widened
 
 Kind = Literal["tensor", "shape", "int", "float", "bool", "str", "dtype"]
 Role = Literal["input", "output", "grad_output", "shape", "dtype", "grad_input"]
@@ -69,7 +69,7 @@ class Param:
 
     def dtype_given(self, bound: str) -> str:
         """Its dtype, where its variable stands for `bound`."""
-        return "i64" if self.wide and bound not in FLOATS else bound
+        return widened(bound) if self.wide else bound
 
 
 @dataclass(frozen=True)

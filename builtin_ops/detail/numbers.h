@@ -15,6 +15,17 @@
 
 namespace builtin {
 
+using ol::detail::Complex;
+
+template <class T>
+inline constexpr bool kIsComplex = false;
+template <class Real>
+inline constexpr bool kIsComplex<Complex<Real>> = true;
+
+// The floats of 8 and 16 bits, which compute as float.
+template <class T>
+inline constexpr bool kIsSmallFloat = std::is_class_v<T> && !kIsComplex<T>;
+
 // A dtype as a number, which a kernel can switch on.
 #define ENUMERATOR(id, ...) id,
 enum class TypeId { OARLOCK_DTYPES(ENUMERATOR) };
@@ -39,19 +50,24 @@ KERNEL_INLINE void with_type(TypeId dtype, const Visit& visit) {
 #undef CASE
 }
 
-// Kernels that only move elements treat them as integers of 1, 2, 4 or 8 bytes.
+struct alignas(16) SixteenBytes {
+  int64_t halves[2];
+};
+
+// Kernels that only move elements treat them as integers of 1, 2, 4 or 8 bytes, or as SixteenBytes.
 #define HAS_A_KNOWN_SIZE(id, name, T, ...) \
-  static_assert(8 % sizeof(T) == 0, name " is too wide to move");
+  static_assert(16 % sizeof(T) == 0, name " is too wide to move");
 OARLOCK_DTYPES(HAS_A_KNOWN_SIZE)
 #undef HAS_A_KNOWN_SIZE
 
-// Calls function(T()) for the integer type T of that many bytes.
+// Calls function(T()) for the one of those types that has that many bytes.
 template <class F>
 void with_itemsize(int64_t itemsize, F function) {
   if (itemsize == 4) return function(int32_t());
   if (itemsize == 8) return function(int64_t());
   if (itemsize == 1) return function(int8_t());
-  function(int16_t());
+  if (itemsize == 2) return function(int16_t());
+  function(SixteenBytes());
 }
 
 // The ends of a dtype's range, which for floats are the infinities.
@@ -64,10 +80,19 @@ inline constexpr double kHighest<double> = __builtin_huge_val();
 template <class T>
 inline constexpr T kLowest = std::is_signed_v<T> ? T(-kHighest<T> - 1) : T(0);
 
-// As static_cast, but a float that is beyond an integer type saturates, and NaN becomes 0.
+// As static_cast, but a float that is beyond an integer type saturates, and NaN becomes 0. A
+// complex number is true if either part is, and gives any other real type its real part.
 template <class To, class From>
 KERNEL_INLINE To convert_number(From x) {
-  if constexpr (std::is_class_v<From>) {
+  if constexpr (kIsComplex<To> && kIsComplex<From>) {
+    return {decltype(To::real)(x.real), decltype(To::real)(x.imag)};
+  } else if constexpr (kIsComplex<To>) {
+    return {decltype(To::real)(x), 0};
+  } else if constexpr (kIsComplex<From> && std::is_same_v<To, bool>) {
+    return x.real != 0 || x.imag != 0;
+  } else if constexpr (kIsComplex<From>) {
+    return convert_number<To>(x.real);
+  } else if constexpr (kIsSmallFloat<From>) {
     return convert_number<To>(float(x));
   } else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
                        !std::is_same_v<To, bool>) {

@@ -22,6 +22,8 @@
 
 struct __half;
 struct __nv_bfloat16;
+struct __nv_fp8_e4m3;
+struct __nv_fp8_e5m2;
 
 namespace oarlock {
 namespace detail {
@@ -30,6 +32,10 @@ template <>
 inline constexpr oarlock_dtype kDType<__half> = kDType<f16>;
 template <>
 inline constexpr oarlock_dtype kDType<__nv_bfloat16> = kDType<bf16>;
+template <>
+inline constexpr oarlock_dtype kDType<__nv_fp8_e4m3> = kDType<f8e4m3>;
+template <>
+inline constexpr oarlock_dtype kDType<__nv_fp8_e5m2> = kDType<f8e5m2>;
 
 // A grid or a block, which dim3 would silently wrap into 32 bits.
 struct Extent {

@@ -4,6 +4,7 @@
 
 #include <oarlock/c_api.h>
 
+#include <complex>
 #include <cstdint>
 #include <memory>
 #include <stdexcept>
@@ -33,12 +34,17 @@ namespace detail {
 
 constexpr oarlock_type element_type(const bool*) { return OARLOCK_BOOL; }
 constexpr oarlock_type element_type(const uint8_t*) { return OARLOCK_UINT8; }
+constexpr oarlock_type element_type(const uint16_t*) { return OARLOCK_UINT16; }
+constexpr oarlock_type element_type(const uint32_t*) { return OARLOCK_UINT32; }
+constexpr oarlock_type element_type(const uint64_t*) { return OARLOCK_UINT64; }
 constexpr oarlock_type element_type(const int8_t*) { return OARLOCK_INT8; }
 constexpr oarlock_type element_type(const int16_t*) { return OARLOCK_INT16; }
 constexpr oarlock_type element_type(const int32_t*) { return OARLOCK_INT32; }
 constexpr oarlock_type element_type(const int64_t*) { return OARLOCK_INT64; }
 constexpr oarlock_type element_type(const float*) { return OARLOCK_FLOAT32; }
 constexpr oarlock_type element_type(const double*) { return OARLOCK_FLOAT64; }
+constexpr oarlock_type element_type(const std::complex<float>*) { return OARLOCK_COMPLEX64; }
+constexpr oarlock_type element_type(const std::complex<double>*) { return OARLOCK_COMPLEX128; }
 
 template <class Struct>
 Struct sized() {

@@ -11,9 +11,12 @@ inline PyArrayObject* as_array(void* object) { return static_cast<PyArrayObject*
 DType dtype_of(PyArrayObject* array);
 PyArray_Descr* descr_of(DType dtype);  // borrowed
 
-// Whether a kernel can take the array's memory as it is.
+// Whether a kernel can take the array's memory as it is. numpy aligns a complex number only to its
+// parts, and a kernel may move it whole.
 inline bool is_dense(PyArrayObject* array) {
-  return PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY_RO) && PyArray_ISNOTSWAPPED(array);
+  return PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY_RO) && PyArray_ISNOTSWAPPED(array) &&
+         (!PyArray_ISCOMPLEX(array) ||
+          reinterpret_cast<uintptr_t>(PyArray_DATA(array)) % PyArray_ITEMSIZE(array) == 0);
 }
 
 Dims dims_of(PyArrayObject* array, Arena& arena);

@@ -15,7 +15,8 @@ struct Exchange {
   const ExchangeApi* api;  // or null
   PyObject* flag;          // a descriptor whose value must be `wanted`, or None
   PyObject* wanted;
-  PyObject* veto;  // a method that must return False, or None
+  PyObject* veto;          // a method that must return False, or None
+  PyObject* complex_veto;  // another, which only complex tensors pay for
 };
 
 Exchange exchange_of(PyTypeObject* type) {
@@ -24,7 +25,7 @@ Exchange exchange_of(PyTypeObject* type) {
   for (const Exchange& each : known) {
     if (each.type == type) return each;
   }
-  Exchange found{type, nullptr, nullptr, nullptr, nullptr};
+  Exchange found{type, nullptr, nullptr, nullptr, nullptr, nullptr};
   if (known.size() == kMostTypes) return found;
   const py::handle object(reinterpret_cast<PyObject*>(type));
   if (py::object answer = helper("foreign", "exchange")(object); !answer.is_none()) {
@@ -33,7 +34,7 @@ Exchange exchange_of(PyTypeObject* type) {
         static_cast<const ExchangeApi*>(PyCapsule_GetPointer(item(0), "dlpack_exchange_api"));
     PyErr_Clear();
     while (api && api->major != 1) api = api->older;
-    found = {type, api, item(1), item(2), item(3)};
+    found = {type, api, item(1), item(2), item(3), item(4)};
   }
   object.inc_ref();
   return known.emplace_back(found);
@@ -44,12 +45,17 @@ bool is_exactly(PyObject* result, PyObject* expected) {
   return result == expected;
 }
 
+bool is_vetoed(PyObject* veto, PyObject* tensor) {
+  if (veto == Py_None || is_exactly(PyObject_CallOneArg(veto, tensor), Py_False)) return false;
+  PyErr_Clear();
+  return true;
+}
+
 bool passes_guards(const Exchange& exchange, PyObject* tensor) {
   PyObject* const flag = exchange.flag;
   return (flag == Py_None ||
           is_exactly(Py_TYPE(flag)->tp_descr_get(flag, tensor, nullptr), exchange.wanted)) &&
-         (exchange.veto == Py_None ||
-          is_exactly(PyObject_CallOneArg(exchange.veto, tensor), Py_False));
+         !is_vetoed(exchange.veto, tensor);
 }
 
 bool is_on_card(const DLTensor& tensor) {
@@ -108,8 +114,9 @@ Loan consume(py::handle capsule, Managed* managed, bool writable, py::handle len
          ", expected the CPU or a CUDA device");
   }
   if (dtype == DType::kAny) {
-    fail(Fault::kType, label, " has a dtype that no op takes (DLPack code ", tensor.dtype.code,
-         ", ", tensor.dtype.bits, " bits)");
+    const auto [code, bits, lanes] = tensor.dtype;
+    fail(Fault::kType, label, " has a dtype that no op takes: ",
+         helper("dtypes", "dlpack_name")(code, bits, lanes).template cast<std::string>());
   }
   if (tensor.rank > OARLOCK_MAX_RANK) {
     fail(Fault::kValue, label, " has ", tensor.rank, " dims, expected at most ", OARLOCK_MAX_RANK);
@@ -205,7 +212,7 @@ Loan borrow_quickly(PyObject* object) {
   const DLTensor& tensor = managed->tensor;
   const DType dtype = find_dtype(tensor.dtype);
   if (!is_reachable(tensor) || dtype == DType::kAny || tensor.rank > OARLOCK_MAX_RANK ||
-      !has_memory(tensor)) {
+      !has_memory(tensor) || (is_complex(dtype) && is_vetoed(exchange.complex_veto, object))) {
     return {};
   }
   void* stream = nullptr;
@@ -227,7 +234,8 @@ const void* glimpse(PyObject* object, const Tensor& expected) {
     return nullptr;
   }
   if (tensor.device_type != OARLOCK_DEVICE_CPU || !tensor.data || tensor.rank != expected.rank ||
-      find_dtype(tensor.dtype) != expected.type) {
+      find_dtype(tensor.dtype) != expected.type ||
+      (tensor.dtype.code == OARLOCK_CODE_COMPLEX && is_vetoed(exchange.complex_veto, object))) {
     return nullptr;
   }
   for (int64_t axis = tensor.rank - 1, stride = 1; axis >= 0; stride *= tensor.shape[axis--]) {

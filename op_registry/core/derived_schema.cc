@@ -104,7 +104,7 @@ class Deriver {
     if (index < 0 || (index < static_cast<int>(forward_.input_count)) != input) return nullptr;
     const Param& param = forward_.params[index];
     if (param.kind != Kind::kTensor) return nullptr;
-    if (param.variable < 0 && !is_float(param.dtype)) {
+    if (param.variable < 0 && !is_differentiable(param.dtype)) {
       lexer_.fail_at(name.offset, concat(param.name, " is not floating-point: it has no gradient"));
     }
     return &param;

@@ -29,8 +29,12 @@ struct DTypeInfo {
   }
 };
 
-#define ROW(id, name, type, kind, code, bits, fraction, numpy, stored, onnx, xla, paddle) \
-  {name, #type, kind, {OARLOCK_CODE_##code, bits, 1}, fraction, numpy, stored, onnx, xla, paddle},
+constexpr std::string_view spelling(std::string_view type, char kind, int bits) {
+  return kind != 'c' ? type : bits == 64 ? "std::complex<float>" : "std::complex<double>";
+}
+
+#define ROW(id, name, type, kind, code, bits, ...) \
+  {name, spelling(#type, kind, bits), kind, {OARLOCK_CODE_##code, bits, 1}, __VA_ARGS__},
 inline constexpr DTypeInfo kDTypes[] = {OARLOCK_DTYPES(ROW)};
 #undef ROW
 inline constexpr int kDTypeCount = std::size(kDTypes);
@@ -39,9 +43,13 @@ constexpr const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<int>(d
 constexpr int64_t itemsize(DType dtype) { return info(dtype).abi.bits / 8; }
 constexpr char kind_of(DType dtype) { return dtype == DType::kAny ? '?' : info(dtype).kind; }
 constexpr bool is_float(DType dtype) { return kind_of(dtype) == 'f'; }
+constexpr bool is_complex(DType dtype) { return kind_of(dtype) == 'c'; }
+constexpr bool is_differentiable(DType dtype) { return is_float(dtype) || is_complex(dtype); }
+
+// `wide(T)`: i64 for every dtype of whole numbers that it can hold.
 constexpr DType widened(DType dtype) {
-  const char kind = kind_of(dtype);
-  return kind == 'i' || kind == 'u' || kind == 'b' ? DType::kI64 : dtype;
+  const bool stays = dtype == DType::kAny || dtype == DType::kU64 || is_differentiable(dtype);
+  return stays ? dtype : DType::kI64;
 }
 
 // A bit for each dtype.

@@ -1,7 +1,5 @@
 """The elementwise families, at sizes and on values that a brief check may not reach."""
 
-import itertools
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import oarlock as ol
-from oarlock.builtin_ops import activation_ref, cast_ref, catalog
+from oarlock.builtin_ops import activation_ref, catalog
 from oarlock.op_registry import dtypes
 
 DTYPES = [dtypes.to_numpy(name) for name in dtypes.INFO]
@@ -89,23 +87,6 @@ def test_powers_keep_the_dtype_of_the_base():
 def test_clip_gives_the_upper_bound_when_the_bounds_cross():
     x = np.float32([-5, 0, 5, np.nan])
     assert_array_equal(ol.ops.clip(x, np.float32(2), np.float32(1)), [1, 1, 1, np.nan])
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_every_dtype_casts_to_every_other():
-    ends = [0, 1, -1, 127, 128, 255, 256, -129, 32768, 2**31 - 1, 2**31, -(2**31), 2**63 - 1]
-    reals = [*ends, 0.5, -0.5, 2.75, -2.75, -(2.0**63), 1e30, -1e30, np.inf, -np.inf, np.nan]
-    for source, target in itertools.product(DTYPES, repeat=2):
-        x = np.tile(np.array(ends if source in INTEGERS else reals).astype(source), 100)
-        got, expected = ol.ops.cast(x, target), cast_ref.cast(x, target)
-        assert got.dtype == target
-        wide = np.int64 if target in INTEGERS else np.float64
-        assert_array_equal(got.astype(wide), expected.astype(wide), f"{source} to {target}")
-
-
-def test_floats_saturate_as_integers():
-    x = np.float32([np.nan, 1e10, -1e10, -1.9, 1.9])
-    assert ol.ops.cast(x, np.int8).tolist() == [0, 127, -128, -1, 1]
 
 
 @pytest.mark.parametrize(

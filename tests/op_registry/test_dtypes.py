@@ -1,6 +1,7 @@
 """The list of dtypes and our DLPack structs, compared with the projects that define them."""
 
 import importlib.util
+import re
 import subprocess
 from pathlib import Path
 
@@ -34,7 +35,12 @@ DLPACK_CONSTANTS = {
     "ours::kManaged": "kDLCUDAManaged",
     "ours::Versioned::kReadOnly": "DLPACK_FLAG_BITMASK_READ_ONLY",
     "ours::Versioned::kCopied": "DLPACK_FLAG_BITMASK_IS_COPIED",
-} | {f"OARLOCK_CODE_{x.upper()}": f"kDL{x}" for x in ("Int", "UInt", "Float", "Bfloat", "Bool")}
+    "OARLOCK_CODE_E4M3FN": "kDLFloat8_e4m3fn",
+    "OARLOCK_CODE_E5M2": "kDLFloat8_e5m2",
+} | {
+    f"OARLOCK_CODE_{x.upper()}": f"kDL{x}"
+    for x in ("Int", "UInt", "Float", "Bfloat", "Complex", "Bool")
+}
 
 
 def assert_at_compile_time(repo, headers, checks, prelude=""):
@@ -46,10 +52,14 @@ def assert_at_compile_time(repo, headers, checks, prelude=""):
     assert done.returncode == 0, done.stderr
 
 
-def test_our_dlpack_structs_match_the_real_header(repo):
+@pytest.fixture
+def dlpack_header():
     if (package := importlib.util.find_spec("tvm_ffi")) is None:
         pytest.skip("needs dlpack.h, which comes with apache-tvm-ffi")
-    header = Path(package.origin).parent / "include/dlpack/dlpack.h"
+    return Path(package.origin).parent / "include/dlpack/dlpack.h"
+
+
+def test_our_dlpack_structs_match_the_real_header(repo, dlpack_header):
     checks = [f"{ours} == {theirs}" for ours, theirs in DLPACK_CONSTANTS.items()]
     for (ours, theirs), fields in DLPACK_FIELDS.items():
         checks.append(f"sizeof({ours}) == sizeof({theirs})")
@@ -57,7 +67,7 @@ def test_our_dlpack_structs_match_the_real_header(repo):
             checks.append(f"offsetof({ours}, {names[0]}) == offsetof({theirs}, {names[-1]})")
             checks.append(f"sizeof({ours}().{names[0]}) == sizeof({theirs}().{names[-1]})")
     prelude = "namespace ours = oarlock::dlpack;\n"
-    assert_at_compile_time(repo, [header, "binding/dlpack_abi.h"], checks, prelude)
+    assert_at_compile_time(repo, [dlpack_header, "binding/dlpack_abi.h"], checks, prelude)
 
 
 def test_the_c_api_has_a_constant_for_each_dtype(repo):
@@ -73,7 +83,7 @@ def test_the_list_agrees_with_numpy():
     for dtype, info in ROWS:
         assert dtypes.extends_numpy(dtype) == info.extends_numpy
         assert info.extends_numpy or info.kind == dtype.kind
-        assert info.fraction_bits == (ml_dtypes.finfo(dtype).nmant if info.kind == "f" else 0)
+        assert info.fraction_bits == (ml_dtypes.finfo(dtype).nmant if info.kind in "fc" else 0)
 
 
 def test_the_list_agrees_with_onnx():
@@ -87,4 +97,32 @@ def test_the_list_agrees_with_safetensors():
     save = pytest.importorskip("safetensors.torch").save
     for _, info in ROWS:
         tensor = torch.empty(1, dtype=getattr(torch, info.numpy_name))
-        assert f'"dtype":"{info.safetensors_name}"'.encode() in save({"x": tensor})
+        if info.safetensors_name:
+            assert f'"dtype":"{info.safetensors_name}"'.encode() in save({"x": tensor})
+        else:
+            with pytest.raises(Exception, match=info.numpy_name):
+                save({"x": tensor})
+
+
+def test_the_list_agrees_with_xla():
+    folder = Path(pytest.importorskip("jax.ffi").include_dir())
+    header = (folder / "xla/ffi/api/c_api.h").read_text()
+    numbers = dict(re.findall(r"XLA_FFI_DataType_(\w+) = (\d+)", header))
+    for name, info in dtypes.INFO.items():
+        theirs = {"bool": "pred", "f8e4m3": "f8e4m3fn"}.get(name, name.replace("i", "s"))
+        assert info.xla == int(numbers[theirs.upper()])
+
+
+def test_the_list_agrees_with_paddle():
+    numbers = pytest.importorskip("paddle").base.core.VarDesc.VarType
+    for info in dtypes.INFO.values():
+        theirs = info.numpy_name.replace("bfloat", "bf").replace("float", "fp")
+        assert info.paddle == int(getattr(numbers, theirs.upper()))
+
+
+def test_every_dlpack_code_has_the_name_that_the_real_header_gives_it(dlpack_header):
+    enum = re.search(r"kDLInt = .*DLDataTypeCode;", dlpack_header.read_text(), re.DOTALL)[0]
+    for theirs, code in re.findall(r"kDL(\w+) = (\d+)U", enum):
+        if int(code) in dtypes._DLPACK_NAMES:
+            name = dtypes.dlpack_name(int(code), 64, 1)
+            assert name.removesuffix("64") == theirs.lower().removeprefix("opaque")

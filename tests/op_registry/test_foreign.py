@@ -61,11 +61,6 @@ def test_a_read_only_export_is_not_written(forms):
         forms.add_reversed(Current(np.broadcast_to(X, X.shape)), X)
 
 
-def test_an_unknown_dtype_is_refused(forms):
-    with pytest.raises(TypeError, match="reverse: x has a dtype that no op takes"):
-        forms.reverse(Current(X.astype(np.complex64)))
-
-
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 def test_torch_tensors_go_in_uncopied_and_come_out(forms, torch, dtype):
     x = torch.tensor(X, dtype=getattr(torch, dtype))

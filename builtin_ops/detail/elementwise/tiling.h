@@ -53,7 +53,10 @@ class Tiling {
     for (int k = 0; k < N; ++k) is_bias = is_bias && walk.strides[axis_][k] != 0;
     gathers_ = axis_ > 0 &&
                (n < (is_bias ? kShortBias : kShortRow) || n * walk.dims[axis_ - 1] < kSmallTile);
-    const int64_t room = gathers_ ? kGathered : kLargestTile;
+    int64_t room = gathers_ ? kGathered : kLargestTile;
+    for (int k = 0; gathers_ && k < N; ++k) {
+      if (in[k].itemsize > 8) room = sizeof Buffer::data / in[k].itemsize;
+    }
     const int outermost = gathers_ || axis_ == 0 ? 0 : axis_ - 1;
     while (axis_ > outermost && inner_ * walk.dims[axis_] <= room) inner_ *= walk.dims[axis_--];
     length_ = walk.dims[axis_];

@@ -1,4 +1,4 @@
-// ol::f16 and ol::bf16: two-byte storage types. Arithmetic on them happens in float.
+// The floats of 16 and 8 bits. They are storage types: arithmetic on them happens in float.
 #pragma once
 
 #include <oarlock/detail/target.h>
@@ -22,10 +22,12 @@ OL_HALF_INLINE To same_bits(const From& from) {
   return to;
 }
 
-// The two formats. F and U are float and uint32_t, or vectors of them: vec.h runs the same code.
+// The formats. F and U are float and uint32_t, or vectors of them: vec.h runs the same code.
 
 // IEEE 754 binary16: 5 exponent bits with a bias of 15, against float's 127; 10 fraction bits.
 struct Binary16 {
+  using Bits = uint16_t;
+
   template <class F, class U>
   static OL_HALF_INLINE F decode(U half) {
 #ifdef OARLOCK_DEVICE_PASS
@@ -64,6 +66,8 @@ struct Binary16 {
 
 // bfloat16: the upper half of a float.
 struct Brain16 {
+  using Bits = uint16_t;
+
   template <class F, class U>
   static OL_HALF_INLINE F decode(U half) {
     return same_bits<F>(half << 16);
@@ -80,6 +84,52 @@ struct Brain16 {
     const U rounded = bits + 0x7fffu + (bits >> 16 & 1u);
     return (value == value ? rounded : bits | 0x00400000u) >> 16;
 #endif
+  }
+};
+
+// The two formats of the OCP 8-bit Floating Point Specification. E5M2 is the upper half of a
+// binary16. E4M3 has no infinity: its last code is NaN, and the one before is 448. As in PyTorch,
+// what is too large for the format becomes infinite in E5M2, and 448 in E4M3.
+template <int kFraction>
+struct Float8 {
+  using Bits = uint8_t;
+  static constexpr uint32_t kBias = (1 << (6 - kFraction)) - 1;
+  static constexpr uint32_t kCeiling = kFraction == 2 ? 0x7c : 0x7e;
+  static constexpr uint32_t kNaN = kFraction == 2 ? 0x7e : 0x7f;
+
+  // Decoding goes through binary16, for which there are instructions: a value is kScale times the
+  // binary16 that has the same fields.
+  static constexpr float kScale = 1 << (15 - kBias);
+  template <class U>
+  static OL_HALF_INLINE U as_binary16(U byte) {
+    if constexpr (kFraction == 2) {
+      return byte << 8;
+    } else {
+      const U magnitude = byte & 0x7f;
+      const U is_nan = (magnitude + 1) & 0x80;  // becomes the exponent's fifth bit
+      return (byte & 0x80) << 8 | (is_nan | magnitude) << 7;
+    }
+  }
+
+  template <class F, class U>
+  static OL_HALF_INLINE F decode(U byte) {
+    return Binary16::decode<F>(as_binary16(byte)) * kScale;
+  }
+
+  template <class F, class U>
+  static OL_HALF_INLINE U encode(F value) {
+    constexpr uint32_t kDropped = 23 - kFraction, kBelowTie = (1u << (kDropped - 1)) - 1;
+    // Floats next to this one are as far apart as the subnormals, so the addition rounds for us.
+    constexpr float kRounder = 1 << (kDropped + 1 - kBias);
+    const U bits = same_bits<U>(value);
+    const U magnitude = bits & 0x7fffffffu;
+    const U rebiased = magnitude - ((127 - kBias) << 23);
+    const U normal = (rebiased + kBelowTie + (magnitude >> kDropped & 1u)) >> kDropped;
+    const U subnormal =
+        same_bits<U>(same_bits<F>(magnitude) + kRounder) - same_bits<uint32_t>(+kRounder);
+    const U rounded = magnitude < ((128 - kBias) << 23) ? subnormal : normal;
+    const U number = rounded < kCeiling ? rounded : U{} + kCeiling;
+    return (magnitude > 0x7f800000u ? U{} + kNaN : number) | (bits >> 24 & 0x80u);
   }
 };
 
@@ -101,32 +151,35 @@ OL_HALF_INLINE double widen_to_odd(Integer value) {
   return double(value);
 }
 
-// Every conversion to a Half rounds to nearest, ties to even.
+// Every conversion to a SmallFloat rounds to nearest, ties to even.
 template <class Format>
-struct Half {
-  uint16_t bits;
+struct SmallFloat {
+  using Bits = typename Format::Bits;
+  Bits bits;
 
-  Half() = default;
-  OL_HALF_INLINE Half(float value)
-      : bits(uint16_t(Format::template encode<float, uint32_t>(value))) {}
-  OL_HALF_INLINE Half(double value) : Half(round_to_odd(value)) {}
+  SmallFloat() = default;
+  OL_HALF_INLINE SmallFloat(float value)
+      : bits(Bits(Format::template encode<float, uint32_t>(value))) {}
+  OL_HALF_INLINE SmallFloat(double value) : SmallFloat(round_to_odd(value)) {}
   template <class Integer, class = decltype(Integer() % 2)>
-  OL_HALF_INLINE Half(Integer value) : Half(widen_to_odd(value)) {}
+  OL_HALF_INLINE SmallFloat(Integer value) : SmallFloat(widen_to_odd(value)) {}
 
-  static OL_HALF_INLINE Half from_bits(uint16_t bits) { return same_bits<Half>(bits); }
+  static OL_HALF_INLINE SmallFloat from_bits(Bits bits) { return same_bits<SmallFloat>(bits); }
 
   OL_HALF_INLINE operator float() const { return Format::template decode<float, uint32_t>(bits); }
 
-  OL_HALF_INLINE Half& operator+=(float other) { return *this = float(*this) + other; }
-  OL_HALF_INLINE Half& operator-=(float other) { return *this = float(*this) - other; }
-  OL_HALF_INLINE Half& operator*=(float other) { return *this = float(*this) * other; }
-  OL_HALF_INLINE Half& operator/=(float other) { return *this = float(*this) / other; }
+  OL_HALF_INLINE SmallFloat& operator+=(float other) { return *this = float(*this) + other; }
+  OL_HALF_INLINE SmallFloat& operator-=(float other) { return *this = float(*this) - other; }
+  OL_HALF_INLINE SmallFloat& operator*=(float other) { return *this = float(*this) * other; }
+  OL_HALF_INLINE SmallFloat& operator/=(float other) { return *this = float(*this) / other; }
 };
 
 }  // namespace detail
 
-using f16 = detail::Half<detail::Binary16>;
-using bf16 = detail::Half<detail::Brain16>;
+using f16 = detail::SmallFloat<detail::Binary16>;
+using bf16 = detail::SmallFloat<detail::Brain16>;
+using f8e4m3 = detail::SmallFloat<detail::Float8<3>>;
+using f8e5m2 = detail::SmallFloat<detail::Float8<2>>;
 
 }  // namespace oarlock
 

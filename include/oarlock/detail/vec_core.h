@@ -59,11 +59,11 @@ struct Storage<T, bool> : Storage<T, uint8_t> {
 };
 
 template <class T, class Format>
-struct Storage<T, Half<Format>> {
-  static_assert(isa::is_same<T, float>, "f16 and bf16 are loaded and stored by Vec<float>");
-  using Element = uint16_t;
-  static OL_VEC_INLINE isa::Raw<T> decode(isa::RawHalves v) { return isa::decode<Format>(v); }
-  static OL_VEC_INLINE isa::RawHalves encode(isa::Raw<T> v) { return isa::encode<Format>(v); }
+struct Storage<T, SmallFloat<Format>> {
+  static_assert(isa::is_same<T, float>, "8- and 16-bit floats are loaded and stored by Vec<float>");
+  using Element = typename Format::Bits;
+  static OL_VEC_INLINE isa::Raw<T> decode(isa::Encoded<Format> v) { return isa::decode<Format>(v); }
+  static OL_VEC_INLINE isa::Encoded<Format> encode(isa::Raw<T> v) { return isa::encode<Format>(v); }
 };
 
 // Integers are added and multiplied as unsigned, so that overflow wraps as it does in numpy.
@@ -81,7 +81,8 @@ struct Wrapping<T, false> {
 // As many lanes of T as one register of the target holds.
 template <class T>
 struct Vec {
-  static_assert(!__is_class(T), "f16 and bf16 are only stored: load them into a Vec<float>");
+  static_assert(!__is_class(T),
+                "lanes are plain numbers: load 8- and 16-bit floats into a Vec<float>");
 
   using Lane = T;
   using Mask = LaneMask<sizeof(T)>;

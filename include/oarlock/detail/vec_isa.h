@@ -260,39 +260,44 @@ OL_VEC_INLINE Raw<To, N> convert(Raw<From, N> v) {
 }
 
 inline constexpr int kFloats = kBytes / 4;
-using RawHalves = Raw<uint16_t, kFloats>;
+template <class Format>
+using Encoded = Raw<typename Format::Bits, kFloats>;
 
 template <class Format>
-OL_VEC_INLINE Raw<float> decode(RawHalves halves) {
+OL_VEC_INLINE Raw<float> decode(Encoded<Format> codes) {
   Raw<float> v;
   if constexpr (is_same<Format, Binary16>) {
 #if defined(OL_VEC_AVX)
-    __asm__("vcvtph2ps %1, %0" : "=v"(v) : OL_VEC_OPERAND(halves));
+    __asm__("vcvtph2ps %1, %0" : "=v"(v) : OL_VEC_OPERAND(codes));
     return v;
 #elif defined(OL_VEC_NEON)
-    __asm__("fcvtl %0.4s, %1.4h" : "=w"(v) : "w"(halves));
+    __asm__("fcvtl %0.4s, %1.4h" : "=w"(v) : "w"(codes));
     return v;
 #endif
   }
-  v = Format::template decode<Raw<float>>(convert<uint32_t, uint16_t, kFloats>(halves));
-  return v;
+  if constexpr (sizeof(typename Format::Bits) == 1) {
+    v = decode<Binary16>(Format::as_binary16(convert<uint16_t, uint8_t, kFloats>(codes)));
+    return v * Format::kScale;
+  } else {
+    return Format::template decode<Raw<float>>(convert<uint32_t, uint16_t, kFloats>(codes));
+  }
 }
 
 template <class Format>
-OL_VEC_INLINE RawHalves encode(Raw<float> v) {
-  RawHalves halves;
+OL_VEC_INLINE Encoded<Format> encode(Raw<float> v) {
+  Encoded<Format> codes;
   if constexpr (is_same<Format, Binary16>) {
 #if defined(OL_VEC_AVX)
-    __asm__("vcvtps2ph $0, %1, %0" : "=v"(halves) : "v"(v));  // 0: to nearest even
-    return halves;
+    __asm__("vcvtps2ph $0, %1, %0" : "=v"(codes) : "v"(v));  // 0: to nearest even
+    return codes;
 #elif defined(OL_VEC_NEON)
-    __asm__("fcvtn %0.4h, %1.4s" : "=w"(halves) : "w"(v));
-    return halves;
+    __asm__("fcvtn %0.4h, %1.4s" : "=w"(codes) : "w"(v));
+    return codes;
 #endif
   }
   const Raw<uint32_t> bits = Format::template encode<Raw<float>, Raw<uint32_t>>(v);
-  halves = convert<uint16_t, uint32_t, kFloats>(bits);
-  return halves;
+  codes = convert<typename Format::Bits, uint32_t, kFloats>(bits);
+  return codes;
 }
 
 // gcc makes scalar code of these on 32-bit ARM, whose NEON flushes subnormal floats to zero.

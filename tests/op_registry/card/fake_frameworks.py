@@ -209,6 +209,9 @@ class TorchTensor(Tensor):
     device = property(lambda self: self.card)
     keeps_pool = True
 
+    def is_conj(self):
+        return False
+
     def is_neg(self):
         return False
 
