@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oarlock.op_registry import _native
@@ -80,6 +80,16 @@ def infer(op: Op, arguments: Mapping[str, Any]) -> dict[str, Any]:
     return op._handle.infer(dict(arguments))
 
 
+def fits(
+    op: Op, name: str, address: int, dtype: str, shape: Sequence[int], strides: Sequence[int]
+) -> bool:
+    """Whether such memory reaches the kernel as it is, for that input or output.
+
+    `dtype` is as a schema writes it, and `strides` count elements.
+    """
+    return _native.fits(op._handle, name, address, dtype, tuple(shape), tuple(strides))
+
+
 def run(
     op: Op,
     arguments: Mapping[str, Any],
@@ -91,7 +101,7 @@ def run(
     """Calls the op with every choice in the caller's hands; gives all its outputs by name.
 
     `outputs` may hold an array to write an output to, or None to say that nobody wants a `saved`
-    or `| None` output. The rest are allocated, `saved` ones too. Dense, aligned arrays reach the
+    or `| None` output. The rest are allocated, `saved` ones too. Arrays that fit reach the
     kernel at their own addresses. `services` stands in for the thread pool and scratch memory.
     """
     return op._handle.run(dict(arguments), dict(outputs or {}), threads or 0, services)

@@ -1,6 +1,6 @@
 """A parsed schema as plain data, for the floors above. The parser is in the native core."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from oarlock.op_registry import locks
@@ -66,6 +66,10 @@ class Param:
     """In a gradient op: what this is, and of which of the forward op's parameters."""
     wide: bool = False
     """Its dtype is `wide(variable)`."""
+    strided: Literal["rows", "all"] | None = None
+    """Which dims may have any stride of 0 or more. With "rows", the last dim is dense."""
+    alignment: int = 0
+    """The bytes of `aligned(N)`, or 0. If it is strided, each row is aligned too."""
 
     def dtype_given(self, bound: str) -> str:
         """Its dtype, where its variable stands for `bound`."""
@@ -94,6 +98,8 @@ class Schema:
     conditions: tuple[Expr, ...]
     variables: tuple[str, ...]
     traits: tuple[Trait, ...] = ()
+    dtypes: dict[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
+    """What `where T in (...)` allows each variable that it names. It is not among `conditions`."""
 
     @locks.cached_property
     def params(self) -> dict[str, Param]:
@@ -119,7 +125,7 @@ class Variant:
     knobs: dict[str, tuple[int, ...]]
     """Each knob's values; the first is its default."""
     dtypes: tuple[dict[str, str | None], ...]
-    """For each function, the dtype of each variable; None takes every dtype."""
+    """Each combination of the variables' dtypes that it serves; None takes every dtype."""
 
     @property
     def label(self) -> str:

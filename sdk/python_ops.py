@@ -37,7 +37,7 @@ def define(
     ones in place, and returns its outputs, `saved` ones too, in a tuple if there are several.
 
     `grad` names what it needs by its own parameters (any of the op's, its outputs, `grad_<output>`
-    and `shape_<tensor>`), and returns the gradient of each floating-point input. A pair of
+    and `shape_<tensor>`), and returns the gradient of each float or complex input. A pair of
     OL_GRAD's string and a function says both outright.
 
     `shape` is for `T[?]` outputs. It takes the parameters, with shapes in place of all tensors but
@@ -112,7 +112,7 @@ def _grad_string(schema: Schema, grad: Function) -> str:
         for param in schema.inputs
         if param.kind == "tensor"
         and not param.mut
-        and (param.dtype in dtypes.FLOATS or param.variable in variables)
+        and (param.dtype in dtypes.DIFFERENTIABLE or param.variable in variables)
     ]
     return f"({', '.join(taken)}) -> ({', '.join(yielded)})"
 

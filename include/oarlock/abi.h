@@ -16,7 +16,8 @@
 extern "C" {
 #endif
 
-#define OARLOCK_ABI_VERSION 1
+/* 2 adds a tensor's strides, and the dtypes after bool in <oarlock/dtypes.h>. */
+#define OARLOCK_ABI_VERSION 2
 #define OARLOCK_MAX_RANK 32
 #define OARLOCK_SCRATCH_ALIGNMENT 64
 
@@ -42,7 +43,7 @@ typedef struct oarlock_dtype {
   uint16_t lanes;
 } oarlock_dtype;
 
-/* Dense, row-major, and aligned to its element. */
+/* Aligned to its element. It is dense and row-major, unless its parameter is declared `strided`. */
 typedef struct oarlock_tensor {
   uint32_t struct_size;
   oarlock_dtype dtype;
@@ -51,6 +52,7 @@ typedef struct oarlock_tensor {
   int64_t count;  /* the product of the shape */
   int64_t length; /* -1, until a kernel sets the first dim of a bounded output */
   int32_t rank;
+  const int64_t* strides; /* in elements, and never negative; null for a dense tensor */
 } oarlock_tensor;
 
 typedef struct oarlock_list {

@@ -66,7 +66,11 @@ py::object describe_param(const Param& param, const Schema& schema) {
       "dims"_a = only_if(param.shaped() && !param.any_shape,
                          [&] { return tuple_of(param.dims, describe_expr); }),
       "wide"_a = param.wide, "mut"_a = param.mut, "host"_a = param.host, "saved"_a = param.saved,
-      "bounded"_a = param.bounded, "view"_a = input(param.view), "reuses"_a = input(param.reuses),
+      "strided"_a =
+          only_if(param.strided != Strided::kNo,
+                  [&] { return py::str(param.strided == Strided::kAll ? "all" : "rows"); }),
+      "alignment"_a = param.alignment, "bounded"_a = param.bounded, "view"_a = input(param.view),
+      "reuses"_a = input(param.reuses),
       "source"_a = only_if(param.role != Role::kNone, [&] {
         return py::make_tuple(kRoles[static_cast<int>(param.role)], param.source);
       }));
@@ -77,16 +81,37 @@ py::object describe_trait(const Trait& trait) {
                                    trait.condition ? describe_expr(*trait.condition) : py::none());
 }
 
+// Adds a dict for each way to go on from `bound`, which has the kernel's first variables. Where it
+// takes any dtype and all are allowed, one None stands for them.
+void add_bindings(const Schema& schema, const Variant& variant, const Function* kernel,
+                  const py::dict& bound, py::list& all) {
+  const size_t i = bound.size();
+  if (i == schema.variables.size()) return all.append(bound);
+  const DTypeSet set =
+      set_of(kernel ? kernel->dtypes[i] : DType::kAny) & schema.allowed[i] & variant.known;
+  const bool is_open = set == set_of(DType::kAny) && !schema.is_listed(i);
+  for (DType dtype : is_open ? std::vector{DType::kAny} : members(set)) {
+    py::dict next = bound.attr("copy")();
+    next[py::str(schema.variables[i])] = name_of(dtype);
+    add_bindings(schema, variant, kernel, next, all);
+  }
+}
+
 }  // namespace
 
 py::object describe(const Schema& schema) {
   const py::tuple params =
       tuple_of(schema.params, [&](const Param& param) { return describe_param(param, schema); });
   const auto inputs = static_cast<py::ssize_t>(schema.input_count);
+  py::dict listed;
+  for (size_t i = 0; i < schema.variables.size(); ++i) {
+    if (!schema.is_listed(i)) continue;
+    listed[py::str(schema.variables[i])] = tuple_of(members(schema.allowed[i]), name_of);
+  }
   return helper("schema", "Schema")(
       schema.text, params[py::slice(0, inputs, 1)], params[py::slice(inputs, params.size(), 1)],
       tuple_of(schema.conditions, describe_expr), py::tuple(py::cast(schema.variables)),
-      tuple_of(schema.traits, describe_trait));
+      tuple_of(schema.traits, describe_trait), listed);
 }
 
 py::object describe(const Variant& variant, const Schema& schema) {
@@ -94,16 +119,9 @@ py::object describe(const Variant& variant, const Schema& schema) {
   for (size_t i = 0; i < variant.knob_names.size(); ++i) {
     knobs[variant.knob_names[i]] = py::tuple(py::cast(variant.knob_values[i]));
   }
-  const auto bindings = [&](const Function* kernel) {
-    py::dict dtypes;
-    for (size_t i = 0; i < schema.variables.size(); ++i) {
-      dtypes[py::str(schema.variables[i])] = name_of(kernel ? kernel->dtypes[i] : DType::kAny);
-    }
-    return dtypes;
-  };
   py::list dtypes;
-  for (const Function& kernel : variant.kernels) dtypes.append(bindings(&kernel));
-  if (variant.kernels.empty()) dtypes.append(bindings(nullptr));
+  for (const Function& kernel : variant.kernels) add_bindings(schema, variant, &kernel, {}, dtypes);
+  if (variant.kernels.empty()) add_bindings(schema, variant, nullptr, {}, dtypes);
   return helper("schema", "Variant")(
       variant.name, variant.target,
       variant.condition ? describe_expr(*variant.condition) : py::none(), knobs, py::tuple(dtypes));

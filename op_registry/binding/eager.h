@@ -83,7 +83,7 @@ class EagerCall {
   void direct_out();
   void add_destination(size_t param, int64_t item, Tensor* tensor, PyObject* given,
                        PyArrayObject* array);
-  bool overlaps_input(const Destination& destination) const;
+  bool part_from_inputs(const Destination& destination);
   void give_memory(size_t param, Tensor& tensor, py::handle contents = {}, py::handle model = {});
   void place_tensors();
   void write_back();

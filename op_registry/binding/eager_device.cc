@@ -5,6 +5,7 @@
 #include "binding/eager.h"
 #include "core/cuda_driver.h"
 #include "core/invoke.h"
+#include "core/layout.h"
 
 namespace oarlock::binding {
 namespace {
@@ -28,32 +29,44 @@ class Staging {
   // which skips an element or assumes an alignment fails as it would on the caller's own memory.
   void add(Tensor& tensor, bool is_written) {
     constexpr size_t kAlignment = 256;
-    Item& item = items_.emplace_back(Item{&tensor, tensor.data, nullptr, is_written});
+    const size_t bytes = span_bytes(tensor);
+    char* const host = static_cast<char*>(tensor.data);
+    Item& item = items_.emplace_back(Item{&tensor, host, bytes, nullptr, is_written, {}});
+    if (is_written && tensor.strides) item.before.assign(host, host + bytes);
     for (const Item& other : items_) {
-      if (other.block && other.host == item.host && other.tensor->bytes() == tensor.bytes()) {
+      if (other.block && other.host == item.host && other.bytes == bytes) {
         tensor.data = other.tensor->data;
         return;
       }
     }
     const size_t offset = reinterpret_cast<uintptr_t>(item.host) % kAlignment;
-    item.block = backend_.allocate(device_, offset + tensor.bytes());
+    item.block = backend_.allocate(device_, offset + bytes);
     tensor.data = static_cast<char*>(item.block) + offset;
-    backend_.copy(device_, tensor.data, item.host, tensor.bytes(), Copy::kToDevice);
+    backend_.copy(device_, tensor.data, item.host, bytes, Copy::kToDevice);
   }
 
   void fetch() {
     backend_.synchronize(device_);
     for (const Item& item : items_) {
       if (!item.is_written) continue;
-      backend_.copy(device_, item.host, item.tensor->data, item.tensor->bytes(), Copy::kToHost);
+      // The gaps of a strided tensor may hold another, so only what the kernel changed comes back.
+      std::vector<char> after(item.before.size());
+      backend_.copy(device_, after.empty() ? item.host : after.data(), item.tensor->data,
+                    item.bytes, Copy::kToHost);
+      for (size_t i = 0; i < after.size(); ++i) {
+        if (after[i] != item.before[i]) item.host[i] = after[i];
+      }
     }
   }
 
  private:
   struct Item {
     Tensor* tensor;
-    void *host, *block;
+    char* host;
+    size_t bytes;
+    void* block;
     bool is_written;
+    std::vector<char> before;  // of a strided tensor that is written
   };
   const Device device_;
   Backend& backend_ = backend_of(device_.kind);
@@ -166,6 +179,7 @@ void EagerCall::give_card_memory(Tensor& tensor, py::handle contents, py::handle
   PyArrayObject* array = accept(std::move(loan));
   tensor.owner = array;
   tensor.data = PyArray_DATA(array);
+  tensor.strides = nullptr;
 }
 
 void EagerCall::view_on_card(Tensor& output, const Tensor& input) {
@@ -251,7 +265,8 @@ py::object EagerCall::host_copy(size_t param, Tensor& tensor) {
     copy_into(copy, static_cast<PyObject*>(tensor.owner));
     return copy;
   }
-  if (!tensor.data) give_memory(param, tensor, static_cast<PyObject*>(tensor.owner));
+  if (!tensor.data || tensor.strides)
+    give_memory(param, tensor, static_cast<PyObject*>(tensor.owner));
   await_other_streams();
   cuda::backend().copy(call_.device, PyArray_DATA(as_array(copy.ptr())), tensor.data,
                        tensor.bytes(), Copy::kToHost);

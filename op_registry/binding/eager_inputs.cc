@@ -1,7 +1,7 @@
 // The first half of an eager call: matching and converting its arguments.
-#include "binding/arrays.h"
 #include "binding/attributes.h"
 #include "binding/eager.h"
+#include "binding/views.h"
 
 namespace oarlock::binding {
 namespace {
@@ -135,6 +135,7 @@ bool EagerCall::infer_again() {
       if (!foreign_) foreign_ = given;
       if (const void* data = !out_ && only_reads(call_.op) ? glimpse(given, *tensor) : nullptr) {
         tensor->owner = nullptr;
+        tensor->strides = nullptr;
         tensor->data = const_cast<void*>(data);
         continue;
       }
@@ -146,8 +147,7 @@ bool EagerCall::infer_again() {
     for (int axis = 0; axis < tensor->rank; ++axis) {
       if (PyArray_DIM(array, axis) != tensor->shape[axis]) return false;
     }
-    tensor->owner = array;
-    tensor->data = is_dense(array) ? PyArray_DATA(array) : nullptr;
+    point_at(param, *tensor, array, call_.arena);
     if (param.mut) add_destination(i, 0, tensor, given, array);
   }
   for (size_t i = call_.schema.input_count; i < call_.schema.params.size(); ++i) {
@@ -184,8 +184,7 @@ Tensor* EagerCall::to_tensor(size_t param, int64_t item, PyObject* object) {
                  std::string(py::str(descr)), ", expected ", call_.expected_dtypes(param));
   }
   Tensor* tensor = call_.make_tensor(param, dtype, dims_of(array, call_.arena));
-  tensor->owner = array;
-  if (is_dense(array)) tensor->data = PyArray_DATA(array);
+  point_at(declared, *tensor, array, call_.arena);
   if (declared.mut) add_destination(param, item, tensor, object, array);
   if (declared.host && !tensor->data)
     give_memory(param, *tensor, reinterpret_cast<PyObject*>(array));

@@ -1,6 +1,6 @@
 // The second half of an eager call: memory for the kernel, running it, and its results.
-#include "binding/arrays.h"
 #include "binding/eager.h"
+#include "binding/views.h"
 #include "core/invoke.h"
 
 namespace oarlock::binding {
@@ -82,38 +82,39 @@ void EagerCall::add_destination(size_t param, int64_t item, Tensor* tensor, PyOb
   if (!PyArray_ISWRITEABLE(array)) refuse(" is read-only, but the op writes to it");
   if (repeats_elements(array)) refuse(" has a stride of 0, but the op writes to it");
   for (const Destination* other = destinations_; other; other = other->next) {
-    if (may_overlap(array, other->array) &&
-        py::module_::import("numpy")
-            .attr("shares_memory")(object_of(array), object_of(other->array))
-            .cast<bool>()) {
+    if (overlap(array, other->array)) {
       refuse(" overlaps ", call_.schema.params[other->param].name, ", and the op writes to both");
     }
   }
   destinations_ = call_.arena.make(Destination{param, tensor, given, array, destinations_});
 }
 
-bool EagerCall::overlaps_input(const Destination& destination) const {
+// Makes sure that the kernel can write the destination's own memory without changing an input, by
+// copying those that overlap it. False where a stand-in for the destination is the smaller copy.
+bool EagerCall::part_from_inputs(const Destination& destination) {
   const Tensor& output = *destination.tensor;
   for (size_t i = 0; i < call_.schema.input_count; ++i) {
     if (call_.schema.params[i].mut) continue;
-    for (const Tensor* input : call_.tensors(i)) {
-      if (!input->owner || !may_overlap(as_array(input->owner), destination.array)) continue;
+    for (Tensor* input : call_.tensors(i)) {
+      if (!input->owner || !overlap(as_array(input->owner), destination.array)) continue;
       const bool in_place = call_.schema.params[destination.param].reuses == static_cast<int>(i) &&
-                            input->data == PyArray_DATA(destination.array) &&
+                            input->data == output.data && !input->strides &&
                             input->count == output.count && input->bytes() == output.bytes();
-      if (!in_place) return true;
+      if (in_place) continue;
+      if (input->bytes() >= output.bytes()) return false;
+      give_memory(i, *input, object_of(input->owner));
     }
   }
-  return false;
+  return true;
 }
 
 // On a card, the memory is a tensor of the kind that `contents` or else `model` is.
 void EagerCall::give_memory(size_t param, Tensor& tensor, py::handle contents, py::handle model) {
   if (is_on_card(param)) return give_card_memory(tensor, contents, model ? model : foreign_);
-  PyObject* array = hold(new_array(tensor.type, tensor.dims()));
+  const Param& declared = call_.schema.params[param];
+  PyObject* array = hold(new_fitting_array(declared, tensor));
   if (contents) copy_into(array, contents);
-  tensor.owner = array;
-  tensor.data = PyArray_DATA(as_array(array));
+  point_at(declared, tensor, as_array(array), call_.arena);
 }
 
 void EagerCall::place_tensors() {
@@ -126,10 +127,8 @@ void EagerCall::place_tensors() {
   for (const Destination* each = destinations_; each; each = each->next) {
     const Param& param = call_.schema.params[each->param];
     if (param.view >= 0) continue;
-    if (is_dense(each->array) && !overlaps_input(*each)) {
-      each->tensor->owner = each->array;
-      each->tensor->data = PyArray_DATA(each->array);
-    } else {
+    if (!param.mut) point_at(param, *each->tensor, each->array, call_.arena);
+    if (!each->tensor->data || !part_from_inputs(*each)) {
       give_memory(each->param, *each->tensor, param.mut ? object_of(each->array) : py::handle(),
                   each->given);
     }

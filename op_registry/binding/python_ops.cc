@@ -1,10 +1,8 @@
 // Ops whose functions are Python's. The core calls them through the ABI, like any other.
 #include <pybind11/stl.h>
 
-#include <cstring>
-
-#include "binding/arrays.h"
 #include "binding/attributes.h"
+#include "binding/views.h"
 #include "core/invoke.h"
 
 namespace oarlock::binding {
@@ -24,15 +22,13 @@ py::object to_python(const Param& param, void* slot, bool with_data, bool writab
   if (!slot || !param.shaped()) return attribute_to_python(param, slot);
   const auto convert = [&](const Tensor& tensor) -> py::object {
     if (!with_data || param.kind == Kind::kShape) return to_tuple(tensor.dims());
-    if (tensor.owner) {
-      return view_of(tensor.data, tensor.type, tensor.dims(), nullptr, writable,
-                     static_cast<PyObject*>(tensor.owner));
-    }
-    const py::object array = new_array(tensor.type, tensor.dims());
-    void* data = PyArray_DATA(as_array(array.ptr()));
+    if (tensor.owner) return view_of(tensor, writable, static_cast<PyObject*>(tensor.owner));
+    const py::object array = new_fitting_array(param, tensor);
     if (writable) stand_ins.emplace_back(&tensor, array);
-    if (!writable || param.mut) std::memcpy(data, tensor.data, tensor.bytes());
-    return view_of(data, tensor.type, tensor.dims(), nullptr, writable, array);
+    if (!writable || param.mut) copy_into(array, view_of(tensor, /*writable=*/false, {}));
+    PyArrayObject* copy = as_array(array.ptr());
+    return view_of(PyArray_DATA(copy), tensor.type, tensor.dims(), PyArray_STRIDES(copy), writable,
+                   array);
   };
   if (!param.is_list) return convert(*static_cast<Tensor*>(slot));
   const oarlock_list& list = *static_cast<oarlock_list*>(slot);
@@ -56,7 +52,7 @@ void run_kernel(const PythonFunction& function, const std::vector<int>& passed,
   }
   const py::dict lengths = function.callable(arguments, outputs);
   for (const auto& [tensor, array] : stand_ins) {
-    std::memcpy(tensor->data, PyArray_DATA(as_array(array.ptr())), tensor->bytes());
+    copy_into(view_of(*tensor, /*writable=*/true, {}), array);
   }
   for (size_t i = 0; i < passed.size(); ++i) {
     const Param& param = function.schema.params[passed[i]];
@@ -106,7 +102,7 @@ void implement(Definition& op, py::object kernel) {
   variant.name = "default";
   variant.target = kTarget;
   variant.kernels.push_back(make_function<run_kernel>(std::move(kernel), op.schema, op.passed));
-  op.dtypes.assign(op.dtypes.size(), set_of(DType::kAny));
+  op.dtypes = op.schema.allowed;
 }
 
 std::shared_ptr<Library> define_library(const std::string& name, const std::string& text,

@@ -21,7 +21,9 @@ Tensor* Call::make_tensor(size_t param, DType dtype, Dims shape) {
   const oarlock_dtype abi = dtype == DType::kAny ? oarlock_dtype{} : info(dtype).abi;
   const int32_t rank = static_cast<int32_t>(shape.count);
   return arena.make(
-      Tensor{{sizeof(oarlock_tensor), abi, nullptr, shape.items, count, -1, rank}, dtype, nullptr});
+      Tensor{{sizeof(oarlock_tensor), abi, nullptr, shape.items, count, -1, rank, nullptr},
+             dtype,
+             nullptr});
 }
 
 void Call::set_tensors(size_t param, Span<Tensor* const> items) {
@@ -56,11 +58,7 @@ std::string Call::expected_dtypes(size_t param) const {
   const Param& declared = schema.params[param];
   const DTypeSet set =
       declared.variable < 0 ? set_of(declared.dtype) : form->dtypes[declared.variable];
-  std::vector<std::string_view> names;
-  for (int i = 0; i < kDTypeCount; ++i) {
-    if (set >> i & 1) names.push_back(kDTypes[i].numpy_name);
-  }
-  return join(names, [](std::string_view name) { return name; }, " or ");
+  return join(members(set), [](DType dtype) { return info(dtype).numpy_name; }, " or ");
 }
 
 }  // namespace oarlock::core

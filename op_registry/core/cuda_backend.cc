@@ -97,6 +97,25 @@ class CudaBackend final : public Backend {
     if (way != Copy::kWithin) synchronize(device);
   }
 
+  void copy_rows(const Device& device, void* to, size_t to_pitch, const void* from,
+                 size_t from_pitch, size_t row_bytes, size_t rows) override {
+    if (rows > 1 && row_bytes) {
+      const Entered entered(*this, device.id);
+      const BesideCaptures beside;
+      const RowCopy all{{0, 0, kUnifiedMemory, nullptr, address_of(from), nullptr, from_pitch},
+                        {0, 0, kUnifiedMemory, nullptr, address_of(to), nullptr, to_pitch},
+                        row_bytes,
+                        rows};
+      // The manual lets the driver refuse a pitch that it did not choose itself.
+      const Result result = api_.copy_rows(&all, device.stream);
+      if (result != kInvalidValue) return api_.check(result, "cannot copy device memory");
+    }
+    for (size_t row = 0; row < rows; ++row) {
+      copy(device, static_cast<char*>(to) + row * to_pitch,
+           static_cast<const char*>(from) + row * from_pitch, row_bytes, Copy::kWithin);
+    }
+  }
+
   void synchronize(const Device& device) override {
     const Entered entered(*this, device.id);
     const BesideCaptures beside;

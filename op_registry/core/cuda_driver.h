@@ -24,8 +24,22 @@ struct PoolProperties {
   unsigned char rest[64];
 };
 
+// CUDA_MEMCPY2D
+struct RowCopy {
+  struct Side {
+    size_t x_bytes, y;
+    int memory_type;
+    const void* host;
+    Address device;
+    Handle array;
+    size_t pitch;
+  } from, to;
+  size_t row_bytes, rows;
+};
+
 // X(our name, cuda.h's name, value)
 #define OARLOCK_CUDA_CONSTANTS(X)                                   \
+  X(kInvalidValue, CUDA_ERROR_INVALID_VALUE, 1)                     \
   X(kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY, 2)                      \
   X(kNoDevice, CUDA_ERROR_NO_DEVICE, 100)                           \
   X(kNotReady, CUDA_ERROR_NOT_READY, 600)                           \
@@ -36,6 +50,7 @@ struct PoolProperties {
   X(kMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)       \
   X(kMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)       \
   X(kHasPools, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 115)     \
+  X(kUnifiedMemory, CU_MEMORYTYPE_UNIFIED, 4)                       \
   X(kPinnedAllocation, CU_MEM_ALLOCATION_TYPE_PINNED, 1)            \
   X(kDeviceLocation, CU_MEM_LOCATION_TYPE_DEVICE, 1)                \
   X(kReleaseThreshold, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 4)        \
@@ -70,6 +85,7 @@ struct PoolProperties {
   X(copy_to_device, cuMemcpyHtoDAsync_v2, Address, const void*, size_t, Handle)                \
   X(copy_to_host, cuMemcpyDtoHAsync_v2, void*, Address, size_t, Handle)                        \
   X(copy_within, cuMemcpyDtoDAsync_v2, Address, Address, size_t, Handle)                       \
+  X(copy_rows, cuMemcpy2DAsync_v2, const RowCopy*, Handle)                                     \
   X(create_stream, cuStreamCreate, Handle*, unsigned)                                          \
   X(destroy_stream, cuStreamDestroy_v2, Handle)                                                \
   X(synchronize_stream, cuStreamSynchronize, Handle)                                           \

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "core/derived_schema.h"
+#include "core/dtype_lists.h"
 #include "core/lexer.h"
 #include "core/signature.h"
 
@@ -18,6 +19,17 @@ using Record = oarlock_record;
 // In the order of the ABI's OARLOCK_RECORD_ kinds, from 1.
 constexpr std::string_view kMacros[] = {"OL_OP",   "OL_GRAD",    "OL_VARIANT",
                                         "OL_KNOB", "OL_PREPARE", "OL_SHAPE"};
+
+// An ol::Any kernel cannot have reckoned with later ones, such as elements of 16 bytes.
+constexpr DTypeSet kDTypesOfAbi1 = (set_of(DType::kBool) << 1) - 1;
+
+// The first variable for which the function takes a dtype that the schema doesn't allow, or -1.
+int excluded_by(const Schema& schema, const Function& function) {
+  for (size_t i = 0; i < schema.allowed.size(); ++i) {
+    if (!(schema.allowed[i] & set_of(function.dtypes[i]))) return static_cast<int>(i);
+  }
+  return -1;
+}
 
 Definition make_definition(std::string name, Schema schema, std::vector<int> passed) {
   Definition op;
@@ -67,6 +79,7 @@ class Reader {
     using Step = void (Reader::*)(const Record&);
     static constexpr Step kSteps[] = {&Reader::op,   &Reader::grad,    &Reader::variant,
                                       &Reader::knob, &Reader::prepare, &Reader::shape};
+    if (library.abi_version < 2) known_ = kDTypesOfAbi1;
     const std::vector<const Record*> records = sorted_records(library);
     for (const Record* record : records) {
       const bool is_cuda = record->device_type == OARLOCK_DEVICE_CUDA;
@@ -146,14 +159,31 @@ class Reader {
       if (record.function_count || !std::all_of(outputs, op.schema.params.end(), is_view)) {
         fail(Fault::kSchema, "an op with a view has no kernel, and only views as outputs");
       }
-      op.dtypes.assign(op.dtypes.size(), set_of(DType::kAny));
+      op.dtypes = op.schema.allowed;
       return added;
     }
-    added.kernels = functions(record, op.schema, op.passed, Purpose::kKernel);
+    added.kernels = allowed_kernels(record, op);
+    added.known = known_;
     for (const Function& kernel : added.kernels) {
-      for (size_t i = 0; i < op.dtypes.size(); ++i) op.dtypes[i] |= set_of(kernel.dtypes[i]);
+      for (size_t i = 0; i < op.dtypes.size(); ++i) {
+        op.dtypes[i] |= set_of(kernel.dtypes[i]) & op.schema.allowed[i] & known_;
+      }
     }
     return added;
+  }
+
+  static std::vector<Function> allowed_kernels(const Record& record, const Definition& op) {
+    std::vector<Function> kernels;
+    int variable = -1;
+    for (Function& kernel : functions(record, op.schema, op.passed, Purpose::kKernel)) {
+      variable = excluded_by(op.schema, kernel);
+      if (variable < 0) kernels.push_back(std::move(kernel));
+    }
+    if (!kernels.empty()) return kernels;
+    const std::string problem =
+        concat(dtype_list_text(op.schema, variable), " leaves none of the functions");
+    if (record.kind != OARLOCK_RECORD_OP) fail(Fault::kSchema, problem);
+    Lexer(record.text).fail_at(op.schema.list_offsets[variable], problem);
   }
 
   void knob(const Record& record) {
@@ -253,6 +283,7 @@ class Reader {
 
   const std::string& target_;
   const DeviceKind device_;
+  DTypeSet known_ = set_of(DType::kAny);
   std::deque<Definition> ops_;
   std::set<std::string> knobs_;
 };

@@ -37,6 +37,7 @@ struct Variant {
   std::optional<Expr> condition;
   std::vector<Function> kernels;  // none for an op of views
   std::vector<Function> prepares;
+  DTypeSet known = set_of(DType::kAny);  // the dtypes that there were when it was built
   // The next three run in step; a context points into the first and the last.
   std::vector<const char*> knob_names;
   std::vector<std::vector<int64_t>> knob_values;
@@ -52,7 +53,7 @@ struct Definition {
   std::vector<int> passed;        // the parameters that its kernels take
   std::vector<Variant> variants;  // `default` first, then in the order of the source
   std::optional<Function> shape;
-  std::vector<DTypeSet> dtypes;          // for each variable, what some kernel takes
+  std::vector<DTypeSet> dtypes;          // for each variable, what is allowed and has a kernel
   std::string gradient;                  // the name of its gradient op, or empty
   DeviceKind device = DeviceKind::kCpu;  // where its variants run
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/dtype_lists.h"
 #include "core/lexer.h"
 
 namespace oarlock::core {
@@ -182,6 +183,23 @@ class Deriver {
 
   static std::string length_of(const Param& bounded) { return concat("length_", bounded.name); }
 
+  // A forward input is passed on as it came. The others are outputs or their like, and so dense.
+  static std::string layout_of(const Operand& operand) {
+    const Param& source = *operand.source;
+    if (operand.role == Role::kShape) return "";
+    const Strided strided = operand.role == Role::kInput ? source.strided : Strided::kNo;
+    constexpr const char* kSpellings[] = {"", "strided ", "strided(all) "};
+    return concat(kSpellings[static_cast<int>(strided)],
+                  source.alignment ? concat("aligned(", source.alignment, ") ") : "");
+  }
+
+  bool has_variable(int variable) const {
+    const auto has = [&](const Operand& operand) {
+      return operand.role != Role::kShape && operand.source->variable == variable;
+    };
+    return find(has) >= 0 || std::any_of(outputs_.begin(), outputs_.end(), has);
+  }
+
   std::string declaration(const Operand& operand) const {
     const Param& source = *operand.source;
     const std::string_view dtype = source.variable >= 0 ? forward_.variables[source.variable]
@@ -199,6 +217,7 @@ class Deriver {
       type = concat(operand.role == Role::kShape ? "shape" : dtype, "[",
                     source.any_shape ? "?" : dims, "]");
       if (source.is_list) type = concat("list[", type, "]");
+      type = layout_of(operand) + type;
       if (source.host && operand.role == Role::kInput) type = concat("host ", type);
       if (optional) type += " | None";
     }
@@ -208,6 +227,10 @@ class Deriver {
 
   std::string text() const {
     std::vector<std::string> conditions;
+    for (int i = 0; i < static_cast<int>(forward_.variables.size()); ++i) {
+      if (forward_.is_listed(i) && has_variable(i))
+        conditions.push_back(dtype_list_text(forward_, i));
+    }
     for (const Expr& condition : forward_.conditions) {
       bool known = true;
       condition.walk([&](const Expr& node) { known &= is_known(node, /*even_if_optional=*/true); });

@@ -22,6 +22,13 @@ class HostBackend final : public Backend {
   void copy(const Device&, void* to, const void* from, size_t bytes, Copy) override {
     if (bytes) std::memcpy(to, from, bytes);
   }
+  void copy_rows(const Device&, void* to, size_t to_pitch, const void* from, size_t from_pitch,
+                 size_t row_bytes, size_t rows) override {
+    for (size_t row = 0; row < rows; ++row) {
+      std::memcpy(static_cast<char*>(to) + row * to_pitch,
+                  static_cast<const char*>(from) + row * from_pitch, row_bytes);
+    }
+  }
   void synchronize(const Device&) override {}
   void* create_stream(int) override { return nullptr; }
   void destroy_stream(const Device&) noexcept override {}

@@ -44,6 +44,9 @@ class Backend {
   virtual void release(const Device& device, void* data) noexcept = 0;
   // When this returns, the host's side of the copy has been read or written.
   virtual void copy(const Device& device, void* to, const void* from, size_t bytes, Copy way) = 0;
+  // Within the device. A pitch is the bytes from one row's start to the next, and at least a row.
+  virtual void copy_rows(const Device& device, void* to, size_t to_pitch, const void* from,
+                         size_t from_pitch, size_t row_bytes, size_t rows) = 0;
   // Waits for the stream, and throws if one of its kernels has failed.
   virtual void synchronize(const Device& device) = 0;
 

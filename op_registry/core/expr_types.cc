@@ -99,6 +99,11 @@ class Resolver {
 
   Kind bound_name(Expr& expr, const std::vector<std::string>& names) const {
     const auto found = std::find(names.begin(), names.end(), expr.name);
+    const std::vector<std::string>& variables = schema_.variables;
+    require(found != names.end() || !std::count(variables.begin(), variables.end(), expr.name),
+            expr,
+            concat(expr.name, " is a dtype variable, not a value: list its dtypes in a clause of",
+                   " their own, as in: where ", expr.name, " in (f32, f16)"));
     require(found != names.end(), expr,
             concat("nothing gives ", expr.name, " a value: it must stand bare in an input's shape",
                    expr.op == Expr::kDim ? ", or be an attribute" : ", as its only group"));

@@ -4,6 +4,8 @@
 #include <optional>
 #include <utility>
 
+#include "core/fitting.h"
+
 namespace oarlock::core {
 namespace {
 
@@ -160,6 +162,27 @@ void enter_prepare(const Choice& choice, const Context& context, void* const* sl
   context.run->preparing = false;
 }
 
+// `slots_for` gives the slots that a function is to be called with.
+template <class SlotsFor>
+void prepare_and_run(const Definition& op, const Choice& choice, const Prepared* kept,
+                     Services& services, SlotsFor slots_for) {
+  Run run{op, services, Fault::kKernel, choice.device};
+  Context context = make_context(run, choice);
+  if (choice.prepare && !kept) enter_prepare(choice, context, slots_for(*choice.prepare));
+  context.prepared = kept ? kept->data.get() : run.prepared;
+  context.prepared_bytes = kept ? kept->bytes : run.prepared_bytes;
+  enter(*choice.kernel, context, slots_for(*choice.kernel));
+}
+
+// Apart, so that a call without layouts has no room for a Fitting on its stack.
+[[gnu::noinline]] void launch_fitted(const Definition& op, const Choice& choice, void* const* slots,
+                                     const Prepared* kept, Services& services) {
+  Fitting fitting(op, choice.device, services, slots);
+  prepare_and_run(op, choice, kept, services,
+                  [&](const Function& function) { return fitting.slots_for(function); });
+  fitting.write_back();
+}
+
 }  // namespace
 
 bool has_work(const Call& call) {
@@ -176,7 +199,8 @@ bool has_work(const Call& call) {
 
 Prepared prepare(const Definition& op, const Choice& choice, void* const* slots) {
   Run run{op, default_services(), Fault::kKernel, choice.device};
-  enter_prepare(choice, make_context(run, choice), slots);
+  Fitting fitting(op, choice.device, run.services, slots);
+  enter_prepare(choice, make_context(run, choice), fitting.slots_for(*choice.prepare));
   if (!run.prepared) return {};
   const Device device{choice.device.kind, choice.device.id};  // the stream may be gone by then
   backend_of(device.kind).synchronize(choice.device);
@@ -189,12 +213,8 @@ Prepared prepare(const Definition& op, const Choice& choice, void* const* slots)
 
 void launch(const Definition& op, const Choice& choice, void* const* slots, const Prepared* kept,
             Services& services) {
-  Run run{op, services, Fault::kKernel, choice.device};
-  Context context = make_context(run, choice);
-  if (choice.prepare && !kept) enter_prepare(choice, context, slots);
-  context.prepared = kept ? kept->data.get() : run.prepared;
-  context.prepared_bytes = kept ? kept->bytes : run.prepared_bytes;
-  enter(*choice.kernel, context, slots);
+  if (op.schema.has_layouts) return launch_fitted(op, choice, slots, kept, services);
+  prepare_and_run(op, choice, kept, services, [&](const Function&) { return slots; });
 }
 
 void invoke(const Choice& choice, const Call& call, Services& services) {

@@ -1,4 +1,7 @@
 // Runs a library's functions, as their host.
+//
+// Each tensor that these are given is dense, or else fits() its parameter. They themselves copy a
+// dense one that lacks a declared alignment.
 #pragma once
 
 #include <exception>

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/dtype_lists.h"
 #include "core/expr_parser.h"
 #include "core/lexer.h"
 #include "core/traits.h"
@@ -22,6 +23,8 @@ constexpr std::string_view kReserved =
     " False None True and as assert async await break class continue def del elif else except"
     " finally for from global if import in inf is lambda nonlocal not or pass raise return try"
     " while with yield ";
+
+constexpr std::string_view kModifiers = " mut host strided aligned saved view reuses ";
 
 int intern(std::vector<std::string>& names, std::string_view name) {
   const auto found = std::find(names.begin(), names.end(), name);
@@ -44,9 +47,12 @@ class SchemaParser {
     lexer_.expect("->");
     if (!lexer_.accept("(")) lexer_.expected("the outputs in parentheses, such as (y: T[n])");
     lexer_.items(")", [&] { add(output()); });
+    schema_.allowed.assign(schema_.variables.size(), set_of(DType::kAny));
+    schema_.list_offsets.assign(schema_.variables.size(), 0);
     parse_traits(lexer_, schema_);
     if (lexer_.accept("where")) {
       do {
+        if (accept_dtype_list(lexer_, schema_)) continue;
         schema_.conditions.push_back(parse_expr(lexer_));
         resolve_condition(schema_.conditions.back(), schema_, lexer_);
       } while (lexer_.accept(",") && lexer_.peek().type != Token::kEnd);
@@ -61,6 +67,7 @@ class SchemaParser {
   void add(Param param) {
     require(schema_.params.size() < kMaxParams, param,
             concat("an op has at most ", kMaxParams, " parameters and outputs"));
+    schema_.has_layouts |= param.has_layout();
     schema_.params.push_back(std::move(param));
   }
 
@@ -80,8 +87,16 @@ class SchemaParser {
     const size_t start = lexer_.peek().offset;
     param.mut = lexer_.accept("mut");
     param.host = lexer_.accept("host");
+    const Token& layout = lexer_.peek();
+    param.strided = strided();
+    param.alignment = alignment();
     type(param);
     param.text = lexer_.since(start);
+    if (param.has_layout() && (param.kind != Kind::kTensor || param.host)) {
+      lexer_.fail_at(
+          layout.offset,
+          concat(param.host ? "a host tensor cannot" : "only a tensor can", " be ", layout.text));
+    }
     require(param.kind == Kind::kTensor || !(param.mut || param.host), param,
             "only a tensor can be mut or host");
     require(!param.bounded, param, "only an output can be bounded");
@@ -103,11 +118,43 @@ class SchemaParser {
     } else if (lexer_.accept("reuses")) {
       param.reuses = aliased_input();
     }
+    const size_t layout = lexer_.peek().offset;
+    param.alignment = alignment();
+    if (lexer_.at("strided")) {
+      lexer_.fail_at(
+          lexer_.peek().offset,
+          "an output is dense: to write into a strided tensor, take it as 'mut strided'");
+    }
+    if (param.view >= 0 && (param.alignment || schema_.params[param.view].has_layout())) {
+      lexer_.fail_at(param.alignment ? layout : start,
+                     "a view has no kernel, so neither it nor its input can be strided or aligned");
+    }
     type(param);
     param.text = lexer_.since(start);
     for (Expr& dim : param.dims) resolve_dim(dim, schema_, lexer_);
     check_output(param);
     return param;
+  }
+
+  Strided strided() {
+    if (!lexer_.accept("strided")) return Strided::kNo;
+    if (!lexer_.accept("(")) return Strided::kRows;
+    lexer_.expect("all");
+    lexer_.expect(")");
+    return Strided::kAll;
+  }
+
+  int alignment() {
+    if (!lexer_.accept("aligned")) return 0;
+    if (!lexer_.accept("(")) lexer_.expected("a number of bytes, as in aligned(16)");
+    const size_t offset = lexer_.peek().offset;
+    const Constant value = lexer_.peek().type == Token::kNumber ? lexer_.literal() : Constant();
+    const int64_t* bytes = std::get_if<int64_t>(&value);
+    if (!bytes || *bytes < 1 || *bytes > kMaxAlignment || *bytes & (*bytes - 1)) {
+      lexer_.fail_at(offset, concat("an alignment is a power of two, from 1 to ", kMaxAlignment));
+    }
+    lexer_.expect(")");
+    return static_cast<int>(*bytes);
   }
 
   int aliased_input() {
@@ -137,6 +184,12 @@ class SchemaParser {
 
   void element_type(Param& param) {
     const Token& name = lexer_.expect_name("a type");
+    if (kModifiers.find(concat(" ", name.text, " ")) != kModifiers.npos) {
+      lexer_.fail_at(name.offset,
+                     concat(name.text, " is out of place: before its whole type, an input may have",
+                            " mut, then host or strided, then aligned(N); and an output saved,",
+                            " view(x) or reuses(x), then aligned(N)"));
+    }
     for (const AttributeType& type : kAttributeTypes) {
       if (name.text == type.name && !lexer_.at("[")) {
         param.kind = type.kind;

@@ -15,6 +15,16 @@ namespace oarlock::core {
 inline constexpr size_t kMaxSchemaBytes = 8192;
 inline constexpr size_t kMaxParams = 64;
 inline constexpr int kMaxNesting = 64;
+inline constexpr int64_t kMaxAlignment = 4096;  // a page
+inline constexpr size_t kMaxDTypeCombinations = 10000;
+
+inline std::vector<DType> members(DTypeSet set) {
+  std::vector<DType> dtypes;
+  for (int i = 0; i < kDTypeCount; ++i) {
+    if (set >> i & 1) dtypes.push_back(static_cast<DType>(i));
+  }
+  return dtypes;
+}
 
 // A literal. None is the monostate.
 using Constant = std::variant<std::monostate, int64_t, double, std::string, std::vector<int64_t>,
@@ -52,6 +62,9 @@ enum class Kind { kTensor, kShape, kInt, kFloat, kBool, kStr, kDType };
 // What a parameter of a gradient op is to the forward op.
 enum class Role { kNone, kInput, kOutput, kGradOutput, kShape, kDType, kGradInput };
 
+// Which dims may have any stride: none, all but the last, or all.
+enum class Strided { kNo, kRows, kAll };
+
 struct Param {
   std::string name;
   std::string text;          // of the type
@@ -75,6 +88,8 @@ struct Param {
 
   bool mut = false;
   bool host = false;
+  Strided strided = Strided::kNo;
+  int alignment = 0;  // in bytes, where it is declared
   bool saved = false;
   bool bounded = false;
   int view = -1;  // these three are indices of inputs
@@ -89,6 +104,7 @@ struct Param {
   DType dtype_given(const DType* bound) const {
     return variable < 0 ? dtype : wide ? widened(bound[variable]) : bound[variable];
   }
+  bool has_layout() const { return strided != Strided::kNo || alignment; }
   bool has_default() const { return !default_text.empty(); }
   // Whether the op's shape function gives this output's shape.
   bool asks_shape() const { return any_shape && like < 0; }
@@ -126,7 +142,12 @@ struct Schema {
   std::vector<Trait> traits;
   std::vector<Expr> conditions;
   std::vector<std::string> variables, dims, groups;
+  // For each variable: the dtypes that it may be, and where `T in (...)` lists them, or 0.
+  std::vector<DTypeSet> allowed;
+  std::vector<size_t> list_offsets;
+  bool has_layouts = false;  // whether any parameter has one
 
+  bool is_listed(size_t variable) const { return list_offsets[variable]; }
   // The index of a parameter, or -1.
   int find(std::string_view param) const;
   int find_input(std::string_view param) const;

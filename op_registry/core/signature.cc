@@ -27,7 +27,8 @@ std::string_view element_name(DType dtype) {
 
 bool is_supported(const oarlock_param& given) {
   if (given.kind == OARLOCK_PARAM_UNKNOWN || given.kind >= std::size(kSpellings)) return false;
-  return !has_elements(given.kind) || given.dtype.lanes == 1;
+  if (!has_elements(given.kind)) return true;
+  return given.dtype.lanes == 1 && (!given.dtype.bits || find_dtype(given.dtype) != DType::kAny);
 }
 
 int expected_kind(const Param& param, bool is_output, Purpose purpose) {

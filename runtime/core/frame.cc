@@ -10,7 +10,7 @@ Tensor make_tensor(DType dtype, const std::vector<int64_t>& shape, void* data) {
   for (int64_t dim : shape) count *= dim;
   const oarlock_dtype abi = dtype == DType::kAny ? oarlock_dtype{} : info(dtype).abi;
   return {{sizeof(oarlock_tensor), abi, data, shape.data(), static_cast<int64_t>(count), -1,
-           static_cast<int32_t>(shape.size())},
+           static_cast<int32_t>(shape.size()), nullptr},
           dtype,
           nullptr};
 }

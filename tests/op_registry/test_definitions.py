@@ -29,6 +29,7 @@ MISTAKES = {
     'OL_OP(op, "(x: T[n], eps: float | None) -> (y: T[n])", f);': "ol::Optional<double> for eps",
     'OL_OP(op, "(x: T[n], eps: float) -> (y: T[?])", f);': "needs OL_SHAPE",
     'OL_OP(op, "(x: T[n]) -> (y: T[m])", f);': "OL_OP(op): nothing gives m a value",
+    'OL_OP(op, SCHEMA " where T in (f16)", f);': "leaves none of the functions (column 42)",
     "OL_OP(op, SCHEMA);": "no function is listed",
     "OL_OP(op, SCHEMA, f, f);": "functions 1 and 2 have the same dtypes",
     OP + OP: "the op op is declared twice",

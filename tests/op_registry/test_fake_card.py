@@ -156,6 +156,10 @@ OARLOCK_CUDA_CONSTANTS(CONSTANT)
 static_assert(offsetof(PoolProperties, handle_types) == offsetof(CUmemPoolProps, handleTypes));
 static_assert(offsetof(PoolProperties, location_type) == offsetof(CUmemPoolProps, location.type));
 static_assert(offsetof(PoolProperties, location_id) == offsetof(CUmemPoolProps, location.id));
+static_assert(offsetof(RowCopy, from.memory_type) == offsetof(CUDA_MEMCPY2D, srcMemoryType));
+static_assert(offsetof(RowCopy, from.device) == offsetof(CUDA_MEMCPY2D, srcDevice));
+static_assert(offsetof(RowCopy, to.pitch) == offsetof(CUDA_MEMCPY2D, dstPitch));
+static_assert(offsetof(RowCopy, rows) == offsetof(CUDA_MEMCPY2D, Height));
 """
 
 

@@ -31,6 +31,11 @@ VALID = [
     "(mask: bool[n], flip: bool = True) -> (y: bool[n]) where not flip or n % 2 == 0",
     "(v: T[n, v], min: float = -inf, max: float | None = None) -> (y: T[v]) where max is not None",
     "(x: T[B, N], act: str = \"it's\") -> (y: T[N, B]) where act not in ('a', 'b'), B != N",
+    "(a: mut strided aligned(16) T[m, n], b: strided(all) list[T[?]] | None = None) -> ()",
+    "(x: aligned(1) T[n]) -> (y: reuses(x) aligned(4096) T[n], z: saved aligned(8) T[n])",
+    "(strided: T[aligned], all: int, aligned: int = 1) -> (y: T[all]) where aligned in (1, 2)",
+    "(x: T[B, T]) -> () where T in (1, B), T in (f32, bool), B > 0",
+    "(x: T[n, f32]) -> () where n in (f32, 2)",
 ]
 
 
@@ -52,6 +57,17 @@ def test_defaults_have_their_python_types():
     )
     expected = [-(2**63), 2.0, -5.0, False, "é", [], [1.0, 2.5], np.dtype("uint8"), None]
     assert repr([param.default for param in schema.inputs]) == repr(expected)
+
+
+def test_layouts_and_lists_of_dtypes_are_plain_data():
+    schema = parse(
+        "(a: mut strided aligned(16) T[n], b: strided(all) U[n], c: T[n]) -> (y: aligned(8) T[n])"
+        " where T in (f32, f16), n > 1"
+    )
+    layouts = [(param.strided, param.alignment) for param in schema.inputs + schema.outputs]
+    assert layouts == [("rows", 16), ("all", 0), (None, 0), (None, 8)]
+    assert schema.dtypes == {"T": ("f16", "f32")}
+    assert [str(condition) for condition in schema.conditions] == ["n > 1"]
 
 
 # The caret stands before the text that the error must point at.
@@ -110,6 +126,34 @@ INVALID = {
     "(k: int) -> () where ^len(k) > 0": "takes a list",
     "(k: int) -> () where ^k is None": "never None",
     "(k: int) -> () where ^abs(k) > 0": "min, max, len or rank",
+    "(x: aligned(^12) T[n]) -> ()": "a power of two, from 1 to 4096",
+    "(x: aligned(^0) T[n]) -> ()": "a power of two",
+    "(x: aligned(^-16) T[n]) -> ()": "a power of two",
+    "(x: aligned(^16.0) T[n]) -> ()": "a power of two",
+    "(x: T[n]) -> (y: aligned(^8192) T[n])": "from 1 to 4096",
+    "(x: aligned ^T[n]) -> ()": "as in aligned(16)",
+    "(x: strided(^rows) T[n]) -> ()": "expected 'all'",
+    "(x: T[n]) -> (y: ^strided T[n])": "an output is dense",
+    "(x: T[n]) -> (y: aligned(16) ^strided T[n])": "an output is dense",
+    "(x: strided ^mut T[n]) -> ()": "mut is out of place",
+    "(x: aligned(16) ^strided T[n]) -> ()": "strided is out of place",
+    "(x: list[^strided T[n]]) -> ()": "before its whole type",
+    "(x: T[n]) -> (y: aligned(16) ^saved T[n])": "saved is out of place",
+    "(k: ^strided int) -> ()": "only a tensor can be strided",
+    "(s: ^aligned(8) shape[n]) -> ()": "only a tensor can be aligned",
+    "(s: host ^strided i64[n]) -> ()": "a host tensor cannot be strided",
+    "(x: strided T[m, n]) -> (y: ^view(x) T[m * n])": "a view has no kernel",
+    "(x: T[m, n]) -> (y: view(x) ^aligned(16) T[m * n])": "a view has no kernel",
+    "(x: T[n]) -> () where T in (f32, ^float16)": "expected a dtype (f16, bf16, ",
+    "(x: T[n]) -> () where T in (^f33)": "found 'f33'",
+    "(x: T[B, T]) -> () where T in (f32, ^8)": "expected a dtype",
+    "(x: T[n]) -> () where ^U in (f32)": "U is not a dtype variable of this schema, which has T",
+    "(x: T[n]) -> () where ^T in ()": "at least one dtype",
+    "(x: T[n]) -> () where T in (f32, ^f32)": "f32 is listed twice",
+    "(x: T[n]) -> () where T in (f32), ^T in (f16)": "the dtypes of T are listed twice",
+    "(x: T[n]) -> () where T in (f32) ^or n > 1": "expected ',' or the end",
+    "(x: T[n]) -> () where ^T not in (f32)": "T is a dtype variable",
+    "(to: dtype[U] = f64) -> () where ^U in (f32)": "lacks f64, the default of to",
 }
 
 
@@ -131,7 +175,14 @@ def test_an_error_in_a_later_line_gives_that_line():
         parse("(x: T[n],\n   y: ?) -> ()")
 
 
+def with_lists_of_ten(count):
+    inputs = ", ".join(f"x{i}: T{i}[]" for i in range(count))
+    ten = "f16, bf16, f32, f64, i8, u8, i16, i32, i64, bool"
+    return f"({inputs}) -> () where " + ", ".join(f"T{i} in ({ten})" for i in range(count))
+
+
 LIMITS = {
+    "10000 combinations": (with_lists_of_ten, 4),
     "8192 bytes": (lambda n: "() -> ()".ljust(n), 8192),
     "64 parameters": (lambda n: f"({', '.join(f'a{i}: int' for i in range(n))}) -> ()", 64),
     "32 dims": (lambda n: f"(x: T[{'n, ' * n}]) -> ()", 32),

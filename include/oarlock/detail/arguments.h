@@ -40,12 +40,42 @@ constexpr oarlock_dtype complex_dtype(...) {
 template <template <class> class C, class Real>
 inline constexpr oarlock_dtype kDType<C<Real>> = complex_dtype<C<Real>, Real>((Real*)nullptr);
 
-inline constexpr oarlock_tensor kAbsent = {sizeof(oarlock_tensor), {}, nullptr, nullptr, 0, -1, 0};
+inline constexpr oarlock_tensor kAbsent = {sizeof(oarlock_tensor), {}, {}, {}, 0, -1, 0, {}};
 
 inline int wrap_axis(int64_t axis, int rank) {
   if (axis < -rank || axis >= rank) fail("axis ", axis, " is out of range for rank ", rank);
   return static_cast<int>(axis < 0 ? axis + rank : axis);
 }
+
+inline int64_t stride_of(const oarlock_tensor* tensor, int axis) {
+  if (tensor->strides) return tensor->strides[axis];
+  int64_t stride = 1;
+  while (++axis < tensor->rank) stride *= tensor->shape[axis];
+  return stride;
+}
+
+#ifdef OARLOCK_CUDA_SOURCE
+// A number for each axis, for a kernel, which cannot follow a pointer into host memory. They are
+// kept from both ends, so that a constant axis is a constant offset into the kernel's parameters.
+struct KeptAxes {
+  static constexpr int kKept = 4;
+  int64_t first[kKept] = {}, last[kKept] = {};
+
+  template <class Number>
+  void keep(int rank, Number number) {
+    for (int i = 0; i < kKept && i < rank; ++i)
+      first[i] = number(i), last[i] = number(rank - 1 - i);
+  }
+#ifdef OARLOCK_DEVICE_PASS
+  __device__ int64_t at(int64_t axis, int rank) const {
+    const int64_t near = axis < 0 ? -1 - axis : axis, far = rank - 1 - near;
+    if (far < 0 || (near >= kKept && far >= kKept)) __trap();
+    if (near < kKept) return axis < 0 ? last[near] : first[near];
+    return axis < 0 ? first[far] : last[far];
+  }
+#endif
+};
+#endif
 
 }  // namespace detail
 
@@ -128,8 +158,7 @@ class Shape {
   const oarlock_tensor* tensor_ = &detail::kAbsent;
 };
 #else
-// A kernel cannot follow a pointer into host memory, so this one carries copies. The dims are kept
-// from both ends, so that a constant axis is a constant offset into the kernel's parameters.
+// This one carries copies, for a kernel to read.
 class Shape {
  public:
   Shape() = default;
@@ -138,10 +167,7 @@ class Shape {
     tensor_ = tensor, present_ = true, element_ = tensor->dtype;
     rank_ = tensor->rank, size_ = tensor->count, rows_ = 1;
     for (int axis = 0; axis + 1 < rank_; ++axis) rows_ *= tensor->shape[axis];
-    for (int i = 0; i < kKept && i < rank_; ++i) {
-      first_[i] = tensor->shape[i];
-      last_[i] = tensor->shape[rank_ - 1 - i];
-    }
+    dims_.keep(rank_, [&](int axis) { return tensor->shape[axis]; });
   }
   OARLOCK_ANYWHERE explicit operator bool() const { return present_; }
   OARLOCK_ANYWHERE int rank() const { return rank_; }
@@ -150,10 +176,7 @@ class Shape {
   // A negative axis counts from the end. A kernel knows the first four and the last four.
   OARLOCK_ANYWHERE int64_t dim(int64_t axis) const {
 #ifdef OARLOCK_DEVICE_PASS
-    const int64_t near = axis < 0 ? -1 - axis : axis, far = rank_ - 1 - near;
-    if (far < 0 || (near >= kKept && far >= kKept)) __trap();
-    if (near < kKept) return axis < 0 ? last_[near] : first_[near];
-    return axis < 0 ? first_[far] : last_[far];
+    return dims_.at(axis, rank_);
 #else
     return tensor_->shape[detail::wrap_axis(axis, rank_)];
 #endif
@@ -166,9 +189,8 @@ class Shape {
   const oarlock_tensor* tensor_ = &detail::kAbsent;
 
  private:
-  static constexpr int kKept = 4;
   int64_t size_ = 0, rows_ = 0;
-  int64_t first_[kKept] = {}, last_[kKept] = {};
+  detail::KeptAxes dims_;
   int rank_ = 0;
   oarlock_dtype element_ = {};
   bool present_ = false;
@@ -183,14 +205,38 @@ class View : public Shape {
  public:
   View() = default;
   explicit View(const oarlock_tensor* tensor)
-      : Shape(tensor), data_(static_cast<E*>(tensor_->data)) {}
+      : Shape(tensor), data_(static_cast<E*>(tensor_->data)) {
+#ifdef OARLOCK_CUDA_SOURCE
+    strides_.keep(rank(), [&](int axis) { return stride_of(tensor_, axis); });
+#endif
+  }
   OARLOCK_ANYWHERE E* data() const { return data_; }
   OARLOCK_ANYWHERE E& operator[](int64_t index) const { return data_[index]; }
   OARLOCK_ANYWHERE DType dtype() const { return DType(element()); }
   OARLOCK_ANYWHERE int64_t itemsize() const { return dtype().itemsize(); }
+  // The elements from one index to the next along an axis, which is counted as for dim().
+  OARLOCK_ANYWHERE int64_t stride(int64_t axis) const {
+#ifdef OARLOCK_DEVICE_PASS
+    return strides_.at(axis, rank());
+#else
+    return stride_of(tensor_, wrap_axis(axis, rank()));
+#endif
+  }
+  // Where one of the rows() starts, whatever the strides.
+  OARLOCK_ANYWHERE E* row(int64_t index) const {
+    int64_t offset = 0;
+    for (int axis = rank() - 2; axis > 0; index /= dim(axis--)) {
+      offset += index % dim(axis) * stride(axis);
+    }
+    if (rank() > 1) offset += index * stride(0);
+    return data_ + (sizeof(E) == 1 ? offset * itemsize() : offset);  // ol::Any counts bytes
+  }
 
  private:
   E* data_ = nullptr;
+#ifdef OARLOCK_CUDA_SOURCE
+  KeptAxes strides_;
+#endif
 };
 
 // A view of Any is a view of bytes.
@@ -205,7 +251,8 @@ struct Element<Any> {
 
 }  // namespace detail
 
-// Dense row-major views. They are cheap to copy, and valid until the kernel returns.
+// Views are dense and row-major unless the schema says `strided`. They are cheap to copy, and valid
+// until the kernel returns.
 template <class T>
 struct In : detail::View<const typename detail::Element<T>::type> {
   using detail::View<const typename detail::Element<T>::type>::View;

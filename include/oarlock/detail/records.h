@@ -186,21 +186,22 @@ constexpr oarlock_record make_record(int kind, int order, const char* unit, cons
 #pragma GCC visibility pop
 
 // The linker gathers the records into one section and defines its bounds, so nothing runs at load.
-#define OARLOCK_RECORD(order, kind, op, variant, text, ...)                                  \
-  static constexpr oarlock_record oarlock_record_##order =                                   \
-      oarlock::detail::make_record<__VA_ARGS__>(OARLOCK_RECORD_##kind, order, __BASE_FILE__, \
-                                                __FILE__, __LINE__, op, variant, text);      \
-  [[gnu::used,                                                                               \
-    gnu::section(                                                                            \
-        "oarlock_records")]] static const oarlock_record* oarlock_record_pointer_##order =   \
+#define OARLOCK_RECORD(order, kind, op, variant, text, ...)                                     \
+  static constexpr oarlock_record oarlock_record_##order =                                      \
+      oarlock::detail::make_record<__VA_ARGS__>(kind, order, __BASE_FILE__, __FILE__, __LINE__, \
+                                                op, variant, text);                             \
+  [[gnu::used,                                                                                  \
+    gnu::section(                                                                               \
+        "oarlock_records")]] static const oarlock_record* oarlock_record_pointer_##order =      \
       &oarlock_record_##order
 #define OARLOCK_EXPAND(...) OARLOCK_RECORD(__VA_ARGS__)
-#define OARLOCK_FUNCTIONS(kind, op, variant, text, ...)                                         \
-  OARLOCK_EXPAND(__COUNTER__, kind, op, variant, text, oarlock::detail::Functions<__VA_ARGS__>, \
-                 oarlock::detail::Values<>)
-#define OARLOCK_KNOB(op, variant, name, ...)                                         \
-  OARLOCK_EXPAND(__COUNTER__, KNOB, op, variant, name, oarlock::detail::Functions<>, \
-                 oarlock::detail::Values<__VA_ARGS__>)
+// The kind is pasted at once, since a user may have a macro of that name.
+#define OARLOCK_FUNCTIONS(kind, op, variant, text, ...)                 \
+  OARLOCK_EXPAND(__COUNTER__, OARLOCK_RECORD_##kind, op, variant, text, \
+                 oarlock::detail::Functions<__VA_ARGS__>, oarlock::detail::Values<>)
+#define OARLOCK_KNOB(op, variant, name, ...)                          \
+  OARLOCK_EXPAND(__COUNTER__, OARLOCK_RECORD_KNOB, op, variant, name, \
+                 oarlock::detail::Functions<>, oarlock::detail::Values<__VA_ARGS__>)
 
 #if defined(__ELF__) && !defined(OARLOCK_DEVICE_PASS)
 asm(".pushsection .note.oarlock, \"a\", %note\n"

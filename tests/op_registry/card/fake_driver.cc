@@ -258,6 +258,29 @@ int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, uintptr_t str
 int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, uintptr_t stream) {
   return copy("copy", to, from, bytes, stream);
 }
+struct RowCopy {
+  struct {
+    size_t x, y, type, host;
+    char* device;
+    size_t array, pitch;
+  } from, to;
+  size_t row_bytes, rows;
+};
+int cuMemcpy2DAsync_v2(const RowCopy* given, uintptr_t stream) {
+  if (const int error = refuse_stream(stream)) return error;
+  const size_t most = setting("FAKE_CUDA_PITCH", INT32_MAX);
+  for (const size_t pitch : {given->from.pitch, given->to.pitch}) {
+    if (pitch < given->row_bytes || pitch > most) return kInvalidValue;
+  }
+  note("copy rows", stream);
+  const auto work = [c = *given] {
+    for (size_t i = 0; i < c.rows; ++i) {
+      std::memcpy(c.to.device + i * c.to.pitch, c.from.device + i * c.from.pitch, c.row_bytes);
+    }
+  };
+  capture_of(stream) ? capture_of(stream)->nodes.push_back(work) : work();
+  return 0;
+}
 
 int cuStreamCreate(uintptr_t* stream, unsigned non_blocking) {
   const Lock lock(mutex);

@@ -50,6 +50,11 @@ struct Dims : ol::Shape {
       auto* dims = new int64_t[tensor->rank];
       std::copy_n(tensor->shape, tensor->rank, dims);
       copy->shape = dims;
+      if (tensor->strides) {
+        auto* strides = new int64_t[tensor->rank];
+        std::copy_n(tensor->strides, tensor->rank, strides);
+        copy->strides = strides;
+      }
       tensor = copy;
     }
     return argument;

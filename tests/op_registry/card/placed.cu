@@ -89,6 +89,32 @@ void positive(ol::In<float> x, ol::Out<float> kept) {
   kept.shrink(count);
 }
 
+__global__ void swap_kernel(ol::InOut<float> a, ol::InOut<float> b, ol::Out<int64_t> seen) {
+  const int64_t i = thread_index(), n = a.dim(-1);
+  if (i == 0) {
+    seen[0] = reinterpret_cast<int64_t>(a.data()), seen[1] = a.stride(-2);
+    seen[2] = reinterpret_cast<int64_t>(b.data()), seen[3] = b.stride(-1);
+    seen[4] = reinterpret_cast<int64_t>(seen.data()), seen[5] = seen.stride(0);
+  }
+  if (i >= a.size()) return;
+  float &x = a.row(i / n)[i % n], &y = b.row(i / n)[i % n * b.stride(-1)];
+  const float kept = x;
+  x = y, y = kept;
+}
+
+void swap(ol::InOut<float> a, ol::InOut<float> b, ol::Out<int64_t> seen) {
+  launch_over(a.size() + 1, swap_kernel, a, b, seen);
+}
+
+__global__ void copy_rows_kernel(ol::In<float> x, ol::Out<float> y) {
+  const int64_t i = thread_index(), n = x.dim(1);
+  if (i >= x.size()) return;
+  const float* row = x.data() + i / n * x.stride(0);
+  y[i] = reinterpret_cast<uintptr_t>(row) % 16 ? -1000 : row[i % n];
+}
+
+void copy_rows(ol::In<float> x, ol::Out<float> y) { launch_over(x.size(), copy_rows_kernel, x, y); }
+
 __global__ void demand_kernel(int64_t shared_bytes, float* y) {
   if (threadIdx.x || blockIdx.x) return;
   char* last = ol::dynamic_shared<char>() + shared_bytes - 1;
@@ -133,6 +159,11 @@ OL_GRAD(scale, "(weight, grad_y) -> (grad_x)", scale_grad);
 OL_OP(report, "(x: f32[...]) -> (seen: i64[2])", report);
 OL_OP(outline, "(x: f32[...], absent: f32[] | None = None) -> (facts: i64[8])", outline);
 OL_OP(add_reversed, "(y: mut f32[...], x: f32[...], factor: host i64[]) -> ()", add_reversed);
+OL_OP(swap,
+      "(a: mut strided aligned(16) f32[..., m, n], b: mut strided(all) f32[..., m, n])"
+      " -> (seen: aligned(2048) i64[6])",
+      swap);
+OL_OP(copy_rows, "(x: strided aligned(16) f32[m, n]) -> (y: f32[m, n])", copy_rows);
 OL_OP(positive, "(x: f32[n]) -> (kept: f32[<=n])", positive);
 OL_OP(upload, "(x: f32[...], values: host f32[n], waits: bool = False) -> (y: f32[n])", upload);
 OL_OP(upload_sizes, "(x: f32[...], sizes: host i64[n]) -> (y: i64[?])", upload_sizes);
