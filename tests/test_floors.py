@@ -21,6 +21,7 @@ BELOW = {
     **{name: [*ABI, *OP_HEADERS] for name in OP_HEADERS},
     "sdk/adapters/ort": [*ABI, "op_registry/core"],
     "sdk/checker/sandbox/emulator": [*ABI, "op_registry/core"],
+    "sdk/checker/watcher": [*ABI, *OP_HEADERS],
     "builtin_ops": OP_HEADERS,
     "examples": [*OP_HEADERS, *C_API],
     "runtime/core": [*ABI, "op_registry/core"],
@@ -34,7 +35,7 @@ SEARCHED = ["", "include", "op_registry", "runtime"]
 
 def includes(folder):
     paths = [ROOT / folder, *(ROOT / folder).rglob("*")]
-    sources = [path for path in paths if path.suffix in (".cc", ".h")]
+    sources = [path for path in paths if path.suffix in (".cc", ".cu", ".h")]
     assert sources
     for source in sources:
         for name in re.findall(r'^#include [<"](.*)[>"]', source.read_text("utf-8"), re.MULTILINE):
