@@ -6,7 +6,7 @@ import fcntl
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +32,7 @@ def entry_for(recipe: Recipe, source: str) -> Entry:
     tools = toolchain.current_toolchain()
     if source in recipe.cuda_sources:
         flags = toolchain.compile_flags(tools, recipe, "cudasim")
-        flags += [
-            word
-            for option, value in parse_flags(recipe.cuda_flags)
-            if option or value.startswith(("-D", "-U", "-std="))
-            for word in filter(None, (option, value))
-        ]
+        flags += _language_flags(recipe.cuda_flags)
     else:
         flags = toolchain.compile_flags(tools, recipe, runnable_targets(recipe)[0])
     command = [x for x in tools.command if os.path.basename(x) not in toolchain.LAUNCHERS]
@@ -71,6 +66,19 @@ def update(recipe: Recipe) -> list[str]:
         except (OSError, ValueError) as error:
             problems.append(f"{path} was left as it is: {getattr(error, 'strerror', error)}")
     return problems
+
+
+def _language_flags(nvcc_flags: Iterable[str]) -> Iterator[str]:
+    """Those that change how the text is read, and that clang spells as nvcc does."""
+    flags = parse_flags(nvcc_flags)
+    for option, value in flags:
+        if option:
+            yield from (option, value)
+        elif value in ("-D", "-U", "-std"):  # Its value is the next word.
+            if argument := "".join(next(flags, ())):
+                yield f"-std={argument}" if value == "-std" else value + argument
+        elif value.startswith(("-D", "-U", "-std=")):
+            yield value
 
 
 def _database_for(source: Path) -> Path:

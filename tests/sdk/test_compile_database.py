@@ -65,6 +65,12 @@ def test_build_tells_clangd_its_options_even_if_it_fails():
     assert "did you mean 'kWidth'" in error
 
 
+def test_clangd_gets_nvccs_flags_whose_value_is_the_next_word():
+    Path("op.cu").write_text("static_assert(WIDTH == 4 && __cplusplus > 201703);\n")
+    assert update("op.cu", cuda_flags="-D WIDTH=4 -std c++20 -lineinfo") == []
+    assert diagnostics("op.cu") == ""
+
+
 def test_our_entries_follow_the_last_build_and_go_with_their_files():
     for source, flags in (("a.cc", "-DOLD"), ("b.cc", ""), ("a.cc", "-DNEW")):
         assert update(source, flags=flags) == []
