@@ -165,9 +165,9 @@ class Relay(socketserver.BaseRequestHandler):
                 self.server.machine.ask(Kind.KILL, self.reply.pid)
 
     def relay(self, source, output, errors):
-        """Returns when the program or the client has ended."""
+        """Returns when the program or the client has ended, or the program never will."""
         machine, client = self.server.machine, self.request
-        watched = [client, source]
+        has_input = True
         while True:
             for descriptor, data in [(errors, self.reply.errors), (output, self.reply.output)]:
                 while data:
@@ -175,10 +175,14 @@ class Relay(socketserver.BaseRequestHandler):
             if self.reply.status != RUNNING:
                 client.send(b"%d" % os.waitstatus_to_exitcode(self.reply.status))
                 return
-            if client in select.select(watched, [], [])[0]:
+            if not has_input:  # The machine's clock stands still, so only input wakes a program.
+                os.write(errors, b"the program is asleep or deadlocked, and its input has ended\n")
+                client.send(b"1")
                 return
-            if not (data := os.read(source, 1 << 20)):
-                watched.remove(source)
+            if client in select.select([client, source], [], [])[0]:
+                return
+            data = os.read(source, 1 << 20)
+            has_input = bool(data)
             self.reply = machine.ask(Kind.FEED if data else Kind.END_INPUT, self.reply.pid, data)
 
 

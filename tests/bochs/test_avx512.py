@@ -77,8 +77,15 @@ def check_planted_bugs(check):
     assert {("twice", "right@avx512"), ("square", "default@avx512")} <= passed
 
 
+def check_a_blocked_program_fails(launcher):
+    words = [*launcher, "/bin/sleep", "1000"]
+    done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, timeout=300)
+    assert done.returncode == 1 and b"asleep or deadlocked" in done.stderr
+
+
 # One test, so that no two workers of pytest-xdist each boot a machine for it.
-def test_planted_bugs_are_caught_and_a_few_families_pass(check):
+def test_planted_bugs_are_caught_and_a_few_families_pass(check, bochs):
+    check_a_blocked_program_fails(bochs("avx512vnni"))
     check_planted_bugs(check)
     check_family(check, "softmax", ESSENTIAL)
     check_family(check, "quantized_products", BRIEF)
