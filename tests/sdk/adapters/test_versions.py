@@ -24,6 +24,8 @@ class Release(NamedTuple):
     """Pytest's arguments, with paths that start in this folder."""
     conda: str = ""
     """A package of conda-forge's to install, in place of the one that pip would."""
+    needs: tuple[str, ...] = ()
+    """What else pip installs, since its tests would all skip without it."""
 
 
 TORCH = ["pytorch", "test_cuda_ops.py::test_in_torch"]
@@ -31,7 +33,7 @@ JAX = ["test_jax_ops.py", "test_jax_sharding.py"]
 VERSIONS = [
     Release("jax", "0.8.2", JAX),
     Release("jax", "0.11.2", JAX),  # It needs Python 3.12.
-    Release("onnxruntime", "1.19.2", ["test_onnx_runtime.py"]),
+    Release("onnxruntime", "1.19.2", ["test_onnx_runtime.py"], needs=("onnx",)),
     Release("torch", "2.9.1", TORCH, conda="pytorch-cpu"),
     Release("torch", "2.14.1", TORCH),  # 5.5 GB, with CUDA.
 ]
@@ -45,7 +47,7 @@ def install(release, prefix):
     if not link.exists():
         if not release.conda:
             pip = [python, "-m", "pip", "install", "--quiet", "--no-compile", release.package + pin]
-            commands = [[sys.executable, "-m", "venv", prefix], pip]
+            commands = [[sys.executable, "-m", "venv", prefix], [*pip, *release.needs]]
         elif micromamba := shutil.which("micromamba"):
             wanted = [f"python={sysconfig.get_python_version()}", release.conda + pin]
             commands = [[micromamba, "create", "-y", "-q", "-p", prefix, "-cconda-forge", *wanted]]
