@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import hashlib
 import inspect
 import io
+import operator
 import pickle
 import sys
 import uuid
@@ -23,6 +25,8 @@ _lock = locks.WorkLock()  # cloudpickle has one list of the modules that go by v
 _is_pickling = contextvars.ContextVar("is_pickling", default=False)
 # What a class has whatever its text, or gains as it is used.
 _INCIDENTAL = ("__dict__", "__module__", "__slotnames__", "__weakref__", "_abc_impl")
+_SCRIPTS = ("__main__", "__mp_main__")
+_CachedFunction = type(functools.cache(len))
 
 
 def modules_of(values: Iterable[object]) -> set[ModuleType]:
@@ -51,7 +55,25 @@ def dumps(value: object, by_value: Iterable[ModuleType]) -> bytes:
             if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        return bytes(cloudpickle.dumps(value))
+        buffer = io.BytesIO()
+        _Pickler(buffer, {*cloudpickle.list_registry_pickle_by_value(), *_SCRIPTS}).dump(value)
+        return buffer.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle takes a `functools.cache` by its name, which may mean other code elsewhere."""
+
+    def __init__(self, file: io.BytesIO, own: set[str]):
+        super().__init__(file)
+        self._own = own
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is _CachedFunction and value.__module__ in self._own:
+            options = value.cache_parameters()
+            cache = functools.partial(functools.lru_cache, typed=options["typed"])
+            # That is, cache(maxsize)(function), without naming a function of ours.
+            return functools.reduce, (operator.call, [cache, options["maxsize"], value.__wrapped__])
+        return super().reducer_override(value)
 
 
 def loads(pickled: bytes) -> Any:
@@ -83,7 +105,7 @@ def digest(values: Collection[object], stand_in: Callable[[object], object]) -> 
     object, or None. What cannot be pickled gets a digest that nothing else has.
     """
     buffer = io.BytesIO()
-    own = {module.__name__ for module in own_modules(values)} | {"__main__", "__mp_main__"}
+    own = {module.__name__ for module in own_modules(values)} | {*_SCRIPTS}
     try:
         _Digester(buffer, own, stand_in).dump(values)
     except (pickle.PicklingError, TypeError, ValueError, RecursionError):
@@ -91,10 +113,10 @@ def digest(values: Collection[object], stand_in: Callable[[object], object]) -> 
     return hashlib.sha256(buffer.getbuffer()).hexdigest()
 
 
-class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
+class _Digester(_Pickler):
     def __init__(self, file: io.BytesIO, own: set[str], stand_in: Callable[[object], object]):
-        super().__init__(file)
-        self._own, self._stand_in = own, stand_in
+        super().__init__(file, own)
+        self._stand_in = stand_in
         self._seen: dict[int, tuple[int, object]] = {}
 
     def persistent_id(self, value: object) -> object:

@@ -182,6 +182,19 @@ def test_a_python_op_takes_its_functions_along(tmp_path):
     assert later(data, code, **place) == "False [2. 4.]"
 
 
+def test_a_cached_helper_goes_along_too():
+    script = """
+import functools
+@functools.cache
+def power(n): return 2 * power(n - 1) if n else 1
+op = ol.define("scale(x: f32[n]) -> (y: f32[n])", lambda x: power(2) * x)
+"""
+    data = bytes.fromhex(later(b"", script + "print(pickle.dumps(op).hex())"))
+    code = "copy = unpickle(); print(copy is op, copy(X))"
+    assert later(data, script + code) == "True [4. 8.]"
+    assert later(data, script.replace("2 *", "3 *") + code) == "False [4. 8.]"
+
+
 def test_each_pickle_has_what_the_function_held_at_the_time():
     weight = np.float32([1, 1])
     op = ol.define("weigh(x: f32[n]) -> (y: f32[n])", lambda x: weight * x)
