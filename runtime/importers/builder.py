@@ -34,21 +34,21 @@ class ModelBuilder(Builder):
         self._widened: dict[Value, Value] = {}
         self._unrounded: dict[Value, Value] = {}
 
-    def call(self, op: str, /, *args: Any, list_size: int = 0, **kwargs: Any) -> Any:
+    def call(self, op: str, /, *args: Any, _list_size: int = 0, **kwargs: Any) -> Any:
         name = builtin_name(op)
         if not name or not _halves([*args, *kwargs.values()]):
-            return super().call(op, *args, list_size=list_size, **kwargs)
+            return super().call(op, *args, _list_size=_list_size, **kwargs)
         schema = schema_of(op)
         given = bind(op, schema, args, kwargs)
         if name == "cast":
             return self._cast(self._value(given["x"]), given["to"])
         is_rounded = all(map(self.is_rounded, _halves([*given.values()])))
         if is_rounded and catalog.entries()[name].family in _MOVING and name != "arange":
-            return super().call(op, list_size=list_size, **given)
+            return super().call(op, _list_size=_list_size, **given)
 
         names = [param.name for param in schema.inputs if param.kind in ("tensor", "shape")]
         wide = {param: self.widened(given[param]) for param in names if param in given}
-        results = by_output(schema, super().call(op, list_size=list_size, **given | wide))
+        results = by_output(schema, super().call(op, _list_size=_list_size, **given | wide))
         # A rule's own arrays don't decide what dtype the model gives a result.
         models = {param: x for param, x in given.items() if not isinstance(x, np.ndarray)}
         for param in schema.outputs:

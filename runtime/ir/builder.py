@@ -28,8 +28,8 @@ class Builder:
     """Records operations in run order, and infers the dtypes and shapes of their outputs.
 
     Each built-in is a method that takes the op's arguments. A number, list or array may stand for
-    a tensor, a constant value for an attribute, and None for a default. Built-ins are known by
-    their schemas, so recording compiles none of them.
+    a tensor, a constant value for an attribute, and None for a default unless the parameter takes
+    None. Built-ins are known by their schemas, so recording compiles none of them.
     """
 
     def __init__(self) -> None:
@@ -64,12 +64,15 @@ class Builder:
             raise ModelError(f"{rule} returned {result!r}, expected the result of an op")
         return result if isinstance(result, Value) else self.constant(result)
 
-    def call(self, op: str, /, *args: Any, list_size: int = 0, **kwargs: Any) -> Any:
-        """Records a call of `library.op`. `list_size` is the length of an output that is a list."""
+    def call(self, op: str, /, *args: Any, _list_size: int = 0, **kwargs: Any) -> Any:
+        """Records a call of `library.op`. `_list_size` is the length of an output that is a list.
+
+        Its underscore leaves the plain name to the op's own parameters.
+        """
         schema = schema_of(op)
         inputs, attributes = self._arguments(schema, bind(op, schema, args, kwargs))
         outputs: Operands = {
-            param.name: [Value(self) for _ in range(list_size)] if param.is_list else Value(self)
+            param.name: [Value(self) for _ in range(_list_size)] if param.is_list else Value(self)
             for param in schema.outputs
             if not param.saved
         }

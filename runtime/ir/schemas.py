@@ -34,7 +34,7 @@ def _builtin_schema(name: str) -> Schema:
 
 
 def bind(op: str, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call by name, without those that are None."""
+    """The arguments of a call by name. A None is left out, unless its parameter takes None."""
     names = [param.name for param in schema.inputs]
     if len(args) > len(names):
         raise TypeError(f"{op} takes {len(names)} arguments, but got {len(args)}")
@@ -46,7 +46,12 @@ def bind(op: str, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any])
             raise TypeError(f"{op} changes {param.name} in place, which no node of a graph may")
         if not (param.has_default or param.optional) and given.get(param.name) is None:
             raise TypeError(f"{op} got no {param.name!r}; its schema is {schema.text}")
-    return {name: argument for name, argument in given.items() if argument is not None}
+    return {k: x for k, x in given.items() if x is not None or _keeps_none(schema.params[k])}
+
+
+def _keeps_none(param: Param) -> bool:
+    """As for `top: float | None = 6.0`, where leaving it out would mean 6."""
+    return param.optional and param.default is not None
 
 
 def by_output(schema: Schema, results: Any) -> dict[str, Any]:

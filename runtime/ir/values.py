@@ -26,7 +26,7 @@ MAX_RANK = 16
 class Recorder(Protocol):
     """What a value needs of its builder."""
 
-    def call(self, op: str, /, *args: Any, list_size: int = 0, **kwargs: Any) -> Any:
+    def call(self, op: str, /, *args: Any, _list_size: int = 0, **kwargs: Any) -> Any:
         """Records a call of the op of this name."""
 
     def intercept(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

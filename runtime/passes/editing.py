@@ -33,10 +33,10 @@ class Editor(Builder):
             y.readers += 1
         _remove_dead(self.operations)
 
-    def again(self, call: Operation, **changes: Any) -> Any:
+    def again(self, call: Operation, /, **changes: Any) -> Any:
         """Calls the same op, with some of its arguments changed."""
         arguments = {**call.attributes, **call.inputs, **changes}
-        return self.call(call.op, list_size=len(call.writes), **arguments)
+        return self.call(call.op, _list_size=len(call.writes), **arguments)
 
     def sweep(self, rules: Rules) -> None:
         """Offers each operation to its op's rules, up to the first that replaces it."""

@@ -53,7 +53,7 @@ class Term(Value):
 class _PatternBuilder(Builder):
     """A pattern has no dtypes, so an argument that is not a term stays a literal attribute."""
 
-    def call(self, op: str, /, *args: Any, list_size: int = 0, **kwargs: Any) -> Term:
+    def call(self, op: str, /, *args: Any, _list_size: int = 0, **kwargs: Any) -> Term:
         schema = schema_of(op)
         if sum(not output.saved for output in schema.outputs) != 1 or schema.outputs[0].is_list:
             raise TypeError(f"each op of a pattern has one output, but {op} is {schema.text}")

@@ -76,7 +76,7 @@ class Recording(Builder):
         self.inputs[x] = Spec(name, x.dtype, x.example.shape)
         return x
 
-    def call(self, op: str, /, *args: Any, list_size: int = 0, **kwargs: Any) -> Any:
+    def call(self, op: str, /, *args: Any, _list_size: int = 0, **kwargs: Any) -> Any:
         return self.intercept(registry[op], args, kwargs)
 
     def intercept(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

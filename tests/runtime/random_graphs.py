@@ -93,7 +93,7 @@ class Maker:
         g, axis = self.g, self.pick([1, -3, 2, 3])
         return self.pick(
             [
-                lambda: g.concat(g.split(x, [1, 3], 1, list_size=2)[::-1], 1),
+                lambda: g.concat(g.split(x, [1, 3], 1, _list_size=2)[::-1], 1),
                 lambda: g.slice(x, [-1], [-99], [axis], [-1]),
                 lambda: g.softmax(x, axis),
                 lambda: g.reshape(g.flatten(x, 2), g.shape(x)),

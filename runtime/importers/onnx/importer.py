@@ -178,7 +178,7 @@ def _call_op(op: str, g: OnnxBuilder, /, *inputs: Value | None, **attributes: An
         if param.kind == "dtype" and isinstance(attributes.get(param.name), int):
             attributes[param.name] = dtype_of(attributes[param.name])
     singles = sum(not (output.is_list or output.saved) for output in schema.outputs)
-    results = g.call(op, list_size=g.output_count - singles, **attributes)
+    results = g.call(op, _list_size=g.output_count - singles, **attributes)
     parts = results if isinstance(results, tuple) else [results]
     return [value for part in parts for value in listed(part)]
 

@@ -232,7 +232,7 @@ def _split(
     if num_outputs not in (None, g.output_count):
         raise ModelError(f"num_outputs is {num_outputs}, but it has {g.output_count}")
     parts = None if split else g.output_count
-    return g.split(x, split or None, axis, parts, list_size=g.output_count)
+    return g.split(x, split or None, axis, parts, _list_size=g.output_count)
 
 
 def _search(op: str) -> Rule:

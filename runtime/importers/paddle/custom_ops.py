@@ -82,7 +82,7 @@ def _call_op(rule: Op, g: Builder, op: Operator, inputs: Inputs) -> dict[str, An
         if params[name].is_list and isinstance(value, Value):
             given[name] = [value]
     longest = max((len(slot.keys) for slot in op.outputs), default=0)
-    returned = g.call(rule.name, list_size=longest, **op.attributes | given)
+    returned = g.call(rule.name, _list_size=longest, **op.attributes | given)
     return by_output(schema, returned)
 
 

@@ -198,13 +198,13 @@ def _slice(
 def _split(g: Builder, x: Value, sections: Ints = None, axis: Ints = 0, *, num: int = 0) -> Any:
     [place] = known(g, axis, "axis")
     if num:
-        return g.split(x, None, place, num, list_size=min(num, 1 << 16))
+        return g.split(x, None, place, num, _list_size=min(num, 1 << 16))
     sizes = vector(g, sections)
     count = sizes.length
     if sizes.array is None or (sizes.array < 0).any():
         rest = g.subtract(g.gather(g.shape(x), np.array(place)), g.sum(g.maximum(sizes, 0)))
         sizes = g.where(g.less(sizes, 0), rest, sizes)
-    return g.split(x, sizes, place, list_size=count)
+    return g.split(x, sizes, place, _list_size=count)
 
 
 def _reduction(op: str) -> Rule:

@@ -33,7 +33,7 @@ def split(g, x):
     """GPT-2's product is on rows."""
     rows = g.matmul(g.reshape(x, [-1, WIDTH]), normal(WIDTH, 3 * WIDTH) / 8, normal(3 * WIDTH))
     qkv = g.reshape(rows, g.concat([g.shape(x, 0, 2), np.array([3 * WIDTH])]))
-    return [heads(g, part) for part in g.split(qkv, [WIDTH] * 3, 2, list_size=3)]
+    return [heads(g, part) for part in g.split(qkv, [WIDTH] * 3, 2, _list_size=3)]
 
 
 def stacked(g, x, order=(0, 1, 2)):
@@ -122,7 +122,7 @@ def test_the_length_may_come_before_the_batch():
 def interleaved(g, x):
     """GPT-NeoX has each head's query, key and value together."""
     qkv = g.transpose(reshaped(g, linear(g, x, 3 * WIDTH), HEADS, 3 * DEPTH), [0, 2, 1, 3])
-    return g.split(qkv, None, 3, 3, list_size=3)
+    return g.split(qkv, None, 3, 3, _list_size=3)
 
 
 @pytest.mark.parametrize(

@@ -278,7 +278,7 @@ class RandomGraph:
     def step_rearrangement(self, x, _):
         g, axis = self.g, self.pick(1, -3)
         return self.pick(
-            lambda: g.concat(g.split(x, [1, CHANNELS - 1], axis, list_size=2)[::-1], axis),
+            lambda: g.concat(g.split(x, [1, CHANNELS - 1], axis, _list_size=2)[::-1], axis),
             lambda: g.slice(x, [-1], [-CHANNELS - 1], [axis], [-1]),
             lambda: g.reshape(g.flatten(x, 2), g.shape(x)),
             lambda: g.softmax(x, self.pick(1, 2, -1)),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from rewriting import IMAGE, conv, names, normal, optimized
+from rewriting import IMAGE, conv, graph_of, names, normal, optimized
 
 import oarlock as ol
 from oarlock import runtime as rt
@@ -79,6 +79,35 @@ def test_an_op_that_declares_nothing_or_fails_the_condition_keeps_its_transposes
     op = define("(x: T[...], scans: bool) -> (y: T[...]) elementwise if not scans", scan)
     assert between(lambda x: op(x, True)) == ["transpose", op.name, "transpose"]
     assert between(lambda x: op(x, False)) == [op.name]
+
+
+@pytest.mark.parametrize(
+    ("parameter", "trait"),
+    [("top: float | None = 0.5", "elementwise"), ("axis: int | None = -1", "along(x, axis)")],
+)
+def test_none_does_not_become_the_default(parameter, trait):
+    op = define(
+        f"(x: T[...], {parameter}) -> (y: T[...]) {trait}",
+        lambda x, top=None, axis=None: x + (top is None and axis is None),
+    )
+    x = normal(1, 4, 3, 2)
+
+    def function(x):
+        return op(ol.ops.transpose(ol.ops.max_pool(x, [1]), [0, 3, 1, 2]), None)
+
+    predictor = rt.Predictor(rt.trace(function, x))
+    assert names(predictor.graph) == ["max_pool", op.name, "transpose"]
+    np.testing.assert_array_equal(predictor.run({"x": x})["output"], function(x))
+
+
+def test_parameters_may_have_the_names_that_the_builder_uses():
+    op = define(
+        "(call: T[...], list_size: int = 0) -> (y: T[...]) elementwise",
+        lambda call, list_size: call + list_size,
+    )
+    assert between(lambda x: op(x, list_size=2)) == [op.name]
+    graph = graph_of(lambda g, x: op(x, list_size=2), IMAGE)
+    assert graph.nodes[0].attributes == {"list_size": 2}
 
 
 def assert_has_no_inner_transposes(graph, op):

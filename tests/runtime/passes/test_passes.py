@@ -64,7 +64,7 @@ def test_a_value_that_is_an_output_or_has_a_second_reader_is_not_fused_away(seco
 def test_transposes_pass_through_what_lies_between_convolutions():
     def net(g, x):
         y = conv(g, x)
-        y = g.concat(g.split(g.resize(y, None, [1, 1, 2, 2]), None, 1, 2, list_size=2)[::-1], 1)
+        y = g.concat(g.split(g.resize(y, None, [1, 1, 2, 2]), None, 1, 2, _list_size=2)[::-1], 1)
         y = g.pad(y * g.mean(y, [2, 3], True), [0, 0, 1, 1] * 2, "reflect") + normal(4, 1, 1)
         return g.mean(conv(g, g.slice(y, [1], [5], [-1])), [2, 3]), g.shape(y)
 
