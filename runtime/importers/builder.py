@@ -16,9 +16,9 @@ import numpy as np
 from oarlock.builtin_ops import catalog
 from oarlock.op_registry import dtypes
 from oarlock.runtime.ir.builder import Builder
-from oarlock.runtime.ir.dtype_inference import variable_dtype
 from oarlock.runtime.ir.graph import Graph, Spec
 from oarlock.runtime.ir.schemas import bind, builtin_name, by_output, schema_of
+from oarlock.runtime.ir.shape_inference import variable_dtype
 from oarlock.runtime.ir.values import Operation, Value, as_returned, is_half, listed
 
 _CAST = f"{catalog.LIBRARY}.cast"

@@ -15,10 +15,9 @@ from oarlock.op_registry.errors import Error
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Param, Schema
-from oarlock.runtime.ir.dtype_inference import param_dtype
 from oarlock.runtime.ir.graph import Array, Graph, ModelError, Node, Spec, mapped
 from oarlock.runtime.ir.schemas import bind, builtin_name, by_output, plain_attribute, schema_of
-from oarlock.runtime.ir.shape_inference import infer
+from oarlock.runtime.ir.shape_inference import infer, param_dtype
 from oarlock.runtime.ir.values import Operands, Operation, Value, as_returned, listed
 
 _RULE_ERRORS = (Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)

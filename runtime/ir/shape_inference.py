@@ -1,6 +1,6 @@
 """What is known of an operation's outputs without running it.
 
-Sizes come from the schema's dims, or for `[?]` from the op's own shape rule. Items follow the
+Dtypes and sizes come from the schema, or for `[?]` from the op's own shape rule. Items follow the
 arithmetic that exporters do on shapes.
 """
 
@@ -9,16 +9,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from oarlock import shape_rules
 from oarlock.builtin_ops import catalog
-from oarlock.op_registry import expressions
+from oarlock.op_registry import dtypes, expressions
 from oarlock.op_registry.expressions import UNDEFINED, Algebra, Bindings
 from oarlock.op_registry.registry import registry
-from oarlock.op_registry.schema import Param
-from oarlock.runtime.ir.dtype_inference import param_dtype
+from oarlock.op_registry.schema import Param, Schema
 from oarlock.runtime.ir.graph import mapped
 from oarlock.runtime.ir.values import MAX_RANK, Operation, Value
 from oarlock.sizes import UNKNOWN, Size, Sizes, Undecided, broadcast, is_known, minimum
+
+Arguments = dict[str, Any]
 
 # The rule has given up, or the node is wrong, which the executor reports.
 _NO_ANSWER = (Undecided, *UNDEFINED)
@@ -48,6 +51,30 @@ def infer(call: Operation) -> None:
         return
 
 
+def param_dtype(schema: Schema, param: Param, given: Arguments) -> np.dtype[Any] | None:
+    """The dtype that the arguments give a tensor parameter."""
+    if param.dtype:
+        return dtypes.to_numpy(param.dtype)
+    bound = variable_dtype(schema, param.variable, given)
+    if bound is None or not param.wide:
+        return bound
+    return dtypes.to_numpy(param.dtype_given(dtypes.from_numpy(bound)))
+
+
+def variable_dtype(schema: Schema, variable: str | None, given: Arguments) -> np.dtype[Any] | None:
+    """The dtype to which the arguments bind a variable such as `T`."""
+    for param in schema.inputs:
+        if param.variable != variable:
+            continue
+        argument = given.get(param.name, param.default)
+        if param.kind == "dtype" and (name := dtypes.parse(argument)):
+            return dtypes.to_numpy(name)
+        for value in argument if isinstance(argument, list | tuple) else [argument]:
+            if isinstance(value, Value | np.ndarray) and value.dtype is not None:
+                return value.dtype
+    return None
+
+
 def bindings_of(call: Operation) -> Bindings:
     """What the schema's expressions read."""
     return expressions.bind_call(call.schema, call.attributes | mapped(call.inputs, _shape))
@@ -71,7 +98,7 @@ def _by_schema(call: Operation, output: Param) -> Sizes | None:
         return None
 
 
-def _by_rule(call: Operation, arguments: dict[str, Any]) -> None:
+def _by_rule(call: Operation, arguments: Arguments) -> None:
     rule = catalog.shape_rule(call.builtin) if call.builtin else _users_rule(call.op)
     if rule is None:
         return

@@ -7,7 +7,7 @@ It passes an op whose schema declares `elementwise` or `along`.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from oarlock.op_registry import traits
 from oarlock.op_registry.schema import Trait
@@ -17,13 +17,6 @@ from oarlock.runtime.ir.values import Operation, Value, listed
 from oarlock.runtime.passes.editing import ANY_OP, Editor, Rules
 from oarlock.runtime.passes.operands import permutation
 from oarlock.runtime.passes.simplifying import merge_transposes
-
-
-class _Moved(NamedTuple):
-    """`transpose(x, perm)`, where `x` is channels-last."""
-
-    x: Value
-    perm: list[int]
 
 
 def _undone(g: Editor, x: Value, perm: list[int]) -> Any:
@@ -43,9 +36,8 @@ def _moved_past(g: Editor, call: Operation, trait: Trait, perm: list[int]) -> li
     bindings = bindings_of(call) if trait.condition or trait.args else {}
     operands = {x: call.inputs[x] for x in traits.operands(trait, schema) if x in call.inputs}
     ranks = range(0 if trait.name == "elementwise" else len(perm), len(perm) + 1)
-    if not traits.holds(trait, schema, bindings) or any(
-        x.ndim not in ranks for x in flat(operands)
-    ):
+    is_ranked = all(x.ndim in ranks for x in flat(operands))
+    if not traits.holds(trait, schema, bindings) or not is_ranked:
         return None
     # `again` makes no saved output, and cannot tell a list's length among other outputs.
     written = [y for y in schema.outputs if y.name in call.outputs]
@@ -85,25 +77,25 @@ def rules() -> Rules:
     """For one sweep. Other transposes, such as an attention's, stay where they are."""
     moving: set[Operation | None] = set()
 
-    def transposed(x: Value) -> _Moved | None:
+    def perm_of(x: Value) -> list[int] | None:
+        """Of the transpose that writes `x`, if that one is to move."""
         writer = x.written_by("transpose")
-        if writer and (writer in moving or _leaves_channels_last(writer)):
-            perm = permutation(writer)
-            return _Moved(writer["x"], perm) if perm else None
-        return None
+        is_moving = writer and (writer in moving or _leaves_channels_last(writer))
+        return permutation(writer) if writer and is_moving else None
 
     def move(g: Editor, call: Operation) -> Any:
         for trait in call.schema.traits:
             names = traits.operands(trait, call.schema)
             operands = (x for name in names for x in listed(call.inputs.get(name)))
-            moved = next(filter(None, map(transposed, operands)), None)
-            if moved and (result := _moved_past(g, call, trait, moved.perm)):
+            perm = next(filter(None, map(perm_of, operands)), None)
+            if perm and (result := _moved_past(g, call, trait, perm)):
                 moving.update(y.writer for y in result)
                 return result
         return None
 
     def shape(g: Editor, call: Operation) -> Any:
-        moved = transposed(call["x"])
-        return moved and g.gather(g.shape(moved.x), moved.perm[call["start"] : call["stop"]])
+        if not (perm := perm_of(call["x"])):
+            return None
+        return g.gather(g.shape(call["x"].writer["x"]), perm[call["start"] : call["stop"]])
 
     return {"shape": [shape], "transpose": [merge_transposes], ANY_OP: [move]}

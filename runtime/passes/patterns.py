@@ -115,6 +115,10 @@ class Rewrite:
         if not isinstance(self._root, Term) or self._root.name:
             raise TypeError(f"the pattern {self._name} must return the result of one op")
         self._check(terms)
+        self.roots = {builtin_name(op) or op for op in self._root.writers}
+        """The ops at which a match may end, as a table of rules names them."""
+        self.needs = self._root.needs
+        """The full names of ops without which a graph has no match."""
 
     def _check(self, parameters: list[Term]) -> None:
         unused, count = set(parameters), 0
@@ -133,16 +137,6 @@ class Rewrite:
         if unused:
             names = ", ".join(sorted(str(term.name) for term in unused))
             raise TypeError(f"the pattern {self._name} never uses {names}")
-
-    @property
-    def roots(self) -> set[str]:
-        """The ops at which a match may end, as a table of rules names them."""
-        return {builtin_name(op) or op for op in self._root.writers}
-
-    @property
-    def needs(self) -> frozenset[str]:
-        """The full names of ops without which a graph has no match."""
-        return self._root.needs
 
     def __call__(self, g: Editor, call: Operation) -> Any:
         if len(call.writes) != 1:

@@ -33,10 +33,6 @@ class Stored(NamedTuple):
         axis = None if self.axis is None else perm.index(self.axis)
         return self._replace(codes=np.ascontiguousarray(self.codes.transpose(perm)), axis=axis)
 
-    def real(self, g: Editor) -> Any:
-        """Its `dequantize`."""
-        return g.dequantize(self.codes, self.scale, self.zero_point, self.axis)
-
 
 def is_bytes(x: Value) -> bool:
     """Whether it is known to be uint8 or int8."""
@@ -106,7 +102,7 @@ def except_weights(fold: Rule) -> Rule:
 
 def _transposed_weight(g: Editor, call: Operation) -> Any:
     weight, perm = stored(call["x"]), permutation(call)
-    return weight.transposed(perm).real(g) if weight and perm else None
+    return g.dequantize(*weight.transposed(perm)) if weight and perm else None
 
 
 def unsigned(g: Editor, zero_point: Value | None) -> Any:

@@ -12,9 +12,9 @@ from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Param
 from oarlock.runtime.execution.lowering import lower
 from oarlock.runtime.ir.builder import Builder
-from oarlock.runtime.ir.dtype_inference import param_dtype
 from oarlock.runtime.ir.graph import Graph, ModelError, Spec, mapped
 from oarlock.runtime.ir.schemas import schema_of
+from oarlock.runtime.ir.shape_inference import param_dtype
 from oarlock.runtime.ir.values import Operands, Operation, Value, listed
 
 # Inputs whose gradient is the output's own wherever they aren't broadcast, which saves a copy.

@@ -156,6 +156,9 @@ def _apply(
         # Python reports a node that doesn't fit its rule as a bad call of a function.
         message = re.sub(r"^[\w.<>]+\(\) (got an )?", "", str(error))
         message = re.sub(r"keyword(-only)? argument", "attribute", message)
+        if counted := re.match(r"takes .* but (\d+)", message):  # It counts `g` and bound ones.
+            extra = int(counted[1]) - len(inputs)
+            message = re.sub(r"\d+(?= (to|pos|w))", lambda n: str(int(n[0]) - extra), message)
         raise ModelError(message.replace("positional argument", "input")) from error
 
 

@@ -6,18 +6,13 @@ the passes cancel those that meet.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from oarlock.runtime.importers.onnx.model_proto import dtype_of
-from oarlock.runtime.importers.onnx.rules import (
-    OnnxBuilder,
-    Rule,
-    check_axis,
-    present,
-    rank_of,
-)
+from oarlock.runtime.importers.onnx.rules import OnnxBuilder, Rule, check_axis, present, rank_of
 from oarlock.runtime.ir.graph import ModelError
 from oarlock.runtime.ir.values import Value
 
@@ -69,7 +64,14 @@ def _window(
     }
 
 
-def _convolve(
+def conv_arguments(
+    *, kernel_shape: list[int] | None = None, group: int = 1, **window: Any
+) -> dict[str, Any]:
+    """The keywords for `convolve`, from the attributes that all convolutions have."""
+    return {"kernel": kernel_shape, "groups": group, **_window(**window)}
+
+
+def convolve(
     g: OnnxBuilder, op: Rule, x: Value, weight: Value, kernel: list[int] | None, **arguments: Any
 ) -> Value:
     """Both ops' weights are ONNX's with the two channel dims last, and swapped."""
@@ -81,18 +83,8 @@ def _convolve(
     return g.channels_first(op(g.channels_last(x, rank), weight, **arguments), rank)
 
 
-def _conv(
-    g: OnnxBuilder,
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    *,
-    kernel_shape: list[int] | None = None,
-    group: int = 1,
-    **window: Any,
-) -> Value:
-    arguments = {"bias": bias, "groups": group, **_window(**window)}
-    return _convolve(g, g.conv, x, weight, kernel_shape, **arguments)
+def conv(g: OnnxBuilder, x: Value, weight: Value, bias: Value | None = None, **rest: Any) -> Value:
+    return convolve(g, g.conv, x, weight, bias=bias, **conv_arguments(**rest))
 
 
 def _conv_transpose(
@@ -101,22 +93,20 @@ def _conv_transpose(
     weight: Value,
     bias: Value | None = None,
     *,
-    kernel_shape: list[int] | None = None,
-    group: int = 1,
     output_padding: list[int] | None = None,
     output_shape: list[int] | None = None,
-    **window: Any,
+    **rest: Any,
 ) -> Any:
-    arguments = {"bias": bias, "groups": group, **_window(**window)}
-    arguments["output_padding"] = output_padding or None
+    arguments = conv_arguments(**rest)
+    arguments.update(bias=bias, output_padding=output_padding or None)
     if output_shape:
         # Some exporters put the batch and the channels in front.
         is_whole = len(output_shape) == weight.ndim
         arguments.update(pads=None, output_shape=output_shape[2 * is_whole :])
     elif arguments["auto_pad"] != "none":
-        sizes = kernel_shape or [*(weight.shape or [None] * rank_of(x))[2:]]
+        sizes = arguments.pop("kernel") or [*(weight.shape or [None] * rank_of(x))[2:]]
         return _conv_transpose_same(g, x, weight, sizes, **arguments)
-    return _convolve(g, g.conv_transpose, x, weight, kernel_shape, **arguments)
+    return convolve(g, g.conv_transpose, x, weight, **arguments)
 
 
 def _conv_transpose_same(
@@ -128,66 +118,48 @@ def _conv_transpose_same(
     if None not in kernel:
         total = np.maximum(gaps * kernel + extra, 0)
         arguments["pads"] = [*(total + odd) // 2, *(total + (not odd)) // 2]
-        return _convolve(g, g.conv_transpose, x, weight, kernel, **arguments)
-    y = _convolve(g, g.conv_transpose, x, weight, None, **arguments)
+        return convolve(g, g.conv_transpose, x, weight, kernel, **arguments)
+    y = convolve(g, g.conv_transpose, x, weight, None, **arguments)
     total = g.maximum(g.add(g.multiply(g.shape(weight, 2), gaps), np.asarray(extra)), 0)
     starts, cut = (g.divide(g.add(total, int(more)), 2) for more in (odd, not odd))
     return g.slice(y, starts, g.subtract(g.shape(y, 2), cut), [*range(2, 2 + len(kernel))])
 
 
-def _pooling_window(kernel: list[int], **attributes: Any) -> dict[str, Any]:
+def _pool_arguments(*, kernel_shape: list[int], ceil_mode: int = 0, **rest: Any) -> dict[str, Any]:
     """With a stride beyond the kernel, ONNX Runtime's `SAME` pads go below zero.
 
     With dilations its output has another size than the standard, its tests and OpenVINO give.
     """
-    window = _window(**attributes)
-    skips = any(s > k for s, k in zip(window["strides"] or (), kernel, strict=False))
+    window = _window(**rest)
+    window.update(kernel=kernel_shape, ceil_mode=ceil_mode)
+    skips = any(s > k for s, k in zip(window["strides"] or (), kernel_shape, strict=False))
     is_own = window["auto_pad"] != "none" and skips and max(window["dilations"] or [1]) == 1
-    return window | {"kernel": kernel, "convention": "onnxruntime" if is_own else None}
+    return window | {"convention": "onnxruntime" if is_own else None}
 
 
-def _average_pool(
-    g: OnnxBuilder,
-    x: Value,
-    *,
-    kernel_shape: list[int],
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    **window: Any,
-) -> Value:
-    rank = len(kernel_shape) + 2
-    flags = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
-    y = g.average_pool(g.channels_last(x, rank), **flags, **_pooling_window(kernel_shape, **window))
+def _average_pool(g: OnnxBuilder, x: Value, *, count_include_pad: int = 0, **rest: Any) -> Value:
+    arguments = _pool_arguments(**rest)
+    rank = len(arguments["kernel"]) + 2
+    y = g.average_pool(g.channels_last(x, rank), count_include_pad=count_include_pad, **arguments)
     return g.channels_first(y, rank)
 
 
-def _max_pool(
-    g: OnnxBuilder,
-    x: Value,
-    *,
-    kernel_shape: list[int],
-    ceil_mode: int = 0,
-    storage_order: int = 0,
-    **window: Any,
-) -> list[Value]:
-    rank = len(kernel_shape) + 2
+def _max_pool(g: OnnxBuilder, x: Value, *, storage_order: int = 0, **rest: Any) -> list[Value]:
+    arguments = _pool_arguments(**rest)
+    rank = len(arguments["kernel"]) + 2
     x = g.channels_last(x, rank)
-    arguments = {"ceil_mode": ceil_mode, **_pooling_window(kernel_shape, **window)}
     results = [g.max_pool(x, **arguments)]
     if g.output_count > 1:
         results += [g.argmax_pool(x, channels_first=True, column_major=storage_order, **arguments)]
     return [g.channels_first(result, rank) for result in results]
 
 
-def _global_pool(pool: str, reduction: str) -> Rule:
-    def rule(g: OnnxBuilder, x: Value) -> Any:
-        if x.ndim in (3, 4, 5):
-            return g.channels_first(getattr(g, pool)(g.channels_last(x, x.ndim)), x.ndim)
-        ones = g.full(g.shape(g.shape(x, 2)), np.array(1, np.int64))
-        pooled = getattr(g, reduction)(g.flatten(x, 2), [2])
-        return g.reshape(pooled, g.concat([g.shape(pooled), ones]))
-
-    return rule
+def _global_pool(pool: str, reduction: str, g: OnnxBuilder, x: Value) -> Any:
+    if x.ndim in (3, 4, 5):
+        return g.channels_first(getattr(g, pool)(g.channels_last(x, x.ndim)), x.ndim)
+    ones = g.full(g.shape(g.shape(x, 2)), np.array(1, np.int64))
+    pooled = getattr(g, reduction)(g.flatten(x, 2), [2])
+    return g.reshape(pooled, g.concat([g.shape(pooled), ones]))
 
 
 def _resize(
@@ -244,13 +216,10 @@ def _is_last(x: Value, axis: int) -> bool:
     return axis + 1 in (0, x.ndim)
 
 
-def _softmax(op: str) -> Rule:
-    def rule(g: OnnxBuilder, x: Value, *, axis: int | None = None) -> Any:
-        if g.opset >= 13:
-            return getattr(g, op)(x, axis)
-        return _on_rows(g, getattr(g, op), x, 1 if axis is None else axis)
-
-    return rule
+def _softmax(op: str, g: OnnxBuilder, x: Value, *, axis: int | None = None) -> Any:
+    if g.opset >= 13:
+        return getattr(g, op)(x, axis)
+    return _on_rows(g, getattr(g, op), x, 1 if axis is None else axis)
 
 
 def _normalized(
@@ -343,17 +312,17 @@ def _batch_normalization(
 RULES: dict[str, Rule] = {
     "AveragePool": _average_pool,
     "BatchNormalization": _batch_normalization,
-    "Conv": _conv,
+    "Conv": conv,
     "ConvTranspose": _conv_transpose,
     "Gemm": _gemm,
-    "GlobalAveragePool": _global_pool("adaptive_average_pool", "mean"),
-    "GlobalMaxPool": _global_pool("adaptive_max_pool", "max"),
+    "GlobalAveragePool": partial(_global_pool, "adaptive_average_pool", "mean"),
+    "GlobalMaxPool": partial(_global_pool, "adaptive_max_pool", "max"),
     "InstanceNormalization": _instance_normalization,
     "LayerNormalization": _layer_normalization,
-    "LogSoftmax": _softmax("log_softmax"),
+    "LogSoftmax": partial(_softmax, "log_softmax"),
     "MatMul": lambda g, a, b: g.matmul(a, b),
     "MaxPool": _max_pool,
     "RMSNormalization": _rms_normalization,
     "Resize": _resize,
-    "Softmax": _softmax("softmax"),
+    "Softmax": partial(_softmax, "softmax"),
 }

@@ -89,9 +89,6 @@ def _conv_integer(
     weight: Value,
     x_zero: Value | None = None,
     weight_zero: Value | None = None,
-    *,
-    kernel_shape: list[int] | None = None,
-    group: int = 1,
     **attributes: Any,
 ) -> Any:
     def convolve(x: Value, weight: Value, **arguments: Any) -> Any:
@@ -99,8 +96,7 @@ def _conv_integer(
         operands = _centered(g, x, x_zero, "float64"), _centered(g, weight, weight_zero, "float64")
         return g.cast(g.conv(*operands, **arguments), "int32")
 
-    window = layers._window(**attributes)
-    return layers._convolve(g, convolve, x, weight, kernel_shape, groups=group, **window)
+    return layers.convolve(g, convolve, x, weight, **layers.conv_arguments(**attributes))
 
 
 def _real(g: OnnxBuilder, x: Value, scale: Value, zero_point: Value, axis: int) -> Any:
@@ -142,7 +138,7 @@ def _qlinear_conv(
 ) -> Any:
     operands = _real(g, x, x_scale, x_zero, 1), _real(g, weight, weight_scale, weight_zero, 0)
     bias = bias and g.dequantize(bias, g.multiply(x_scale, weight_scale))
-    return _quantize(g, layers.RULES["Conv"](g, *operands, bias, **attributes), y_scale, y_zero)
+    return _quantize(g, layers.conv(g, *operands, bias, **attributes), y_scale, y_zero)
 
 
 RULES: dict[str, Rule] = {

@@ -8,6 +8,7 @@ into an input arrives in the same parameter.
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -244,26 +245,24 @@ def _search(op: str) -> Rule:
     return rule
 
 
-def _reduction(reduce: Rule) -> Rule:
-    def rule(
-        g: OnnxBuilder,
-        x: Value,
-        axes: Ints = None,
-        *,
-        keepdims: int = 1,
-        noop_with_empty_axes: int = 0,
-    ) -> Any:
-        if isinstance(axes, Value) and (not present(axes) or axes.is_constant):
-            axes = g.contents(axes, "axes").ravel().tolist() if present(axes) else None
-        if not axes and noop_with_empty_axes:
-            return x
-        if isinstance(axes, Value):
-            if axes.length is None and not noop_with_empty_axes:
-                axes = g.concat([axes, _kept_if(g, _is_empty(g, axes), np.arange(rank_of(x)))])
-            return _reduce_by_tensor(g, reduce, x, axes, keepdims)
-        return reduce(g, x, axes or None, keepdims)
-
-    return rule
+def _reduction(
+    reduce: Rule,
+    g: OnnxBuilder,
+    x: Value,
+    axes: Ints = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Any:
+    if isinstance(axes, Value) and (not present(axes) or axes.is_constant):
+        axes = g.contents(axes, "axes").ravel().tolist() if present(axes) else None
+    if not axes and noop_with_empty_axes:
+        return x
+    if isinstance(axes, Value):
+        if axes.length is None and not noop_with_empty_axes:
+            axes = g.concat([axes, _kept_if(g, _is_empty(g, axes), np.arange(rank_of(x)))])
+        return _reduce_by_tensor(g, reduce, x, axes, keepdims)
+    return reduce(g, x, axes or None, keepdims)
 
 
 def _sum(g: OnnxBuilder, x: Value, *along: Any) -> Any:
@@ -296,45 +295,29 @@ def _reduce_by_tensor(g: OnnxBuilder, reduce: Rule, x: Value, axes: Value, keepd
     return y if keepdims else g.squeeze(y, axes)
 
 
-_SAME = {
-    "Abs": "abs",
-    "Add": "add",
+# Each of these is the op that has its name in snake case.
+_SAME = (
+    *("Abs", "Add", "Ceil", "Equal", "Erf", "Exp", "Floor", "Gather", "Gelu", "Greater"),
+    *("HardSigmoid", "HardSwish", "LeakyRelu", "Less", "Log", "Reciprocal", "Relu"),
+    *("Sigmoid", "Sqrt", "Tanh", "Tile", "Transpose", "Where"),
+)
+_RENAMED = {
     "And": "logical_and",
-    "Ceil": "ceil",
     "Div": "divide",
-    "Equal": "equal",
-    "Erf": "erf",
-    "Exp": "exp",
-    "Floor": "floor",
-    "Gather": "gather",
-    "Gelu": "gelu",
-    "Greater": "greater",
     "GreaterOrEqual": "greater_equal",
-    "HardSigmoid": "hard_sigmoid",
-    "HardSwish": "hard_swish",
     "IsNaN": "isnan",
-    "LeakyRelu": "leaky_relu",
-    "Less": "less",
     "LessOrEqual": "less_equal",
-    "Log": "log",
     "Mul": "multiply",
     "Neg": "negative",
     "Not": "logical_not",
     "Or": "logical_or",
-    "Reciprocal": "reciprocal",
-    "Relu": "relu",
-    "Sigmoid": "sigmoid",
-    "Sqrt": "sqrt",
     "Sub": "subtract",
-    "Tanh": "tanh",
-    "Tile": "tile",
-    "Transpose": "transpose",
-    "Where": "where",
     "Xor": "logical_xor",
 }
 
 RULES: dict[str, Rule] = {
-    **{operator: _same(op) for operator, op in _SAME.items()},
+    **{operator: _same(re.sub(r"\B([A-Z])", r"_\1", operator).lower()) for operator in _SAME},
+    **{operator: _same(op) for operator, op in _RENAMED.items()},
     "ArgMax": _search("argmax"),
     "ArgMin": _search("argmin"),
     "Cast": _cast,
@@ -354,10 +337,10 @@ RULES: dict[str, Rule] = {
     "Pad": _pad,
     "Pow": _pow,
     "Range": _range,
-    "ReduceMax": _reduction(_same("max")),
-    "ReduceMean": _reduction(_mean),
-    "ReduceMin": _reduction(_same("min")),
-    "ReduceSum": _reduction(_sum),
+    "ReduceMax": functools.partial(_reduction, _same("max")),
+    "ReduceMean": functools.partial(_reduction, _mean),
+    "ReduceMin": functools.partial(_reduction, _same("min")),
+    "ReduceSum": functools.partial(_reduction, _sum),
     "Reshape": lambda g, x, shape, *, allowzero=0: g.reshape(x, shape, allowzero),
     "Shape": lambda g, x, *, start=0, end=None: g.shape(x, start, end),
     "Size": _size,

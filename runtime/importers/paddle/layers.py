@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,36 +35,34 @@ def _padding(paddings: list[int], algorithm: str) -> dict[str, Any]:
     return one_of(choices, algorithm, "padding_algorithm")
 
 
-def _convolution(op: str) -> Rule:
-    def rule(
-        g: Builder,
-        x: Value,
-        weight: Value,
-        output_size: Ints = None,
-        *,
-        strides: list[int],
-        paddings: list[int],
-        dilations: list[int],
-        groups: int = 1,
-        output_padding: list[int] | None = None,
-        padding_algorithm: str = "EXPLICIT",
-        data_format: str = "NCHW",
-    ) -> Value:
-        arguments = {"strides": strides, "groups": groups, **_padding(paddings, padding_algorithm)}
-        # Paddle's SAME drops the dilation.
-        arguments["dilations"] = None if padding_algorithm == "SAME" else dilations
-        arguments |= {"output_padding": output_padding} if output_padding else {}
-        if op == "conv" and padding_algorithm != "SAME" and x.shape and weight.shape:
-            sides = x.shape[2:] if _CHANNELS_FIRST.get(data_format) else x.shape[1:3]
-            pads = arguments.get("pads", [0] * 4)
-            arguments["pads"] = _with_overhang(pads, sides, weight.shape[2:], strides, dilations)
-        weight, convolve = g.permuted(weight, [2, 3, 1, 0]), getattr(g, op)
-        sizes = vector(g, output_size)
-        if op == "conv_transpose" and (padding_algorithm == "SAME" or sizes.length != 0):
-            convolve = functools.partial(_cropped_transpose, g, sizes)
-        return _on_channels_last(g, x, data_format, lambda x: convolve(x, weight, **arguments))
-
-    return rule
+def _convolution(
+    op: str,
+    g: Builder,
+    x: Value,
+    weight: Value,
+    output_size: Ints = None,
+    *,
+    strides: list[int],
+    paddings: list[int],
+    dilations: list[int],
+    groups: int = 1,
+    output_padding: list[int] | None = None,
+    padding_algorithm: str = "EXPLICIT",
+    data_format: str = "NCHW",
+) -> Value:
+    arguments = {"strides": strides, "groups": groups, **_padding(paddings, padding_algorithm)}
+    # Paddle's SAME drops the dilation.
+    arguments["dilations"] = None if padding_algorithm == "SAME" else dilations
+    arguments |= {"output_padding": output_padding} if output_padding else {}
+    if op == "conv" and padding_algorithm != "SAME" and x.shape and weight.shape:
+        sides = x.shape[2:] if _CHANNELS_FIRST.get(data_format) else x.shape[1:3]
+        pads = arguments.get("pads", [0] * 4)
+        arguments["pads"] = _with_overhang(pads, sides, weight.shape[2:], strides, dilations)
+    weight, convolve = g.permuted(weight, [2, 3, 1, 0]), getattr(g, op)
+    sizes = vector(g, output_size)
+    if op == "conv_transpose" and (padding_algorithm == "SAME" or sizes.length != 0):
+        convolve = partial(_cropped_transpose, g, sizes)
+    return _on_channels_last(g, x, data_format, lambda x: convolve(x, weight, **arguments))
 
 
 def _with_overhang(
@@ -155,40 +153,38 @@ def _may_miss_the_input(
     )
 
 
-def _interpolation(mode: str) -> Rule:
-    def rule(
-        g: Builder,
-        x: Value,
-        out_size: Ints = None,
-        size_tensor: Ints = None,
-        scale_tensor: Value | None = None,
-        *,
-        out_h: int = -1,
-        out_w: int = -1,
-        scale: list[float] | None = None,
-        align_corners: bool = True,
-        align_mode: int = 1,
-        data_format: str = "NCHW",
-    ) -> Any:
-        if scale_tensor:
-            scale = g.contents(scale_tensor, "the scale").ravel().tolist()
-        factors = [scale[0], scale[-1]] if scale and scale[0] > 0 else None
-        sizes = size_tensor or out_size or (None if factors else [out_h, out_w])
-        is_centered = mode == "linear" and align_mode == 0
-        coordinates = "pytorch_half_pixel" if is_centered else "asymmetric"
-        return g.resize(
-            x,
-            sizes and vector(g, sizes),
-            None,
-            [2, 3] if one_of(_CHANNELS_FIRST, data_format, "the data format") else [1, 2],
-            mode,
-            "align_corners" if align_corners else coordinates,
-            "round_prefer_ceil" if align_corners else "floor",
-            multiply_by_step=True,
-            scale_factors=None if sizes else factors,
-        )
-
-    return rule
+def _interpolation(
+    mode: str,
+    g: Builder,
+    x: Value,
+    out_size: Ints = None,
+    size_tensor: Ints = None,
+    scale_tensor: Value | None = None,
+    *,
+    out_h: int = -1,
+    out_w: int = -1,
+    scale: list[float] | None = None,
+    align_corners: bool = True,
+    align_mode: int = 1,
+    data_format: str = "NCHW",
+) -> Any:
+    if scale_tensor:
+        scale = g.contents(scale_tensor, "the scale").ravel().tolist()
+    factors = [scale[0], scale[-1]] if scale and scale[0] > 0 else None
+    sizes = size_tensor or out_size or (None if factors else [out_h, out_w])
+    is_centered = mode == "linear" and align_mode == 0
+    coordinates = "pytorch_half_pixel" if is_centered else "asymmetric"
+    return g.resize(
+        x,
+        sizes and vector(g, sizes),
+        None,
+        [2, 3] if one_of(_CHANNELS_FIRST, data_format, "the data format") else [1, 2],
+        mode,
+        "align_corners" if align_corners else coordinates,
+        "round_prefer_ceil" if align_corners else "floor",
+        multiply_by_step=True,
+        scale_factors=None if sizes else factors,
+    )
 
 
 def _pad3d(
@@ -279,17 +275,17 @@ def _embedding(g: Builder, ids: Value, table: Value, *, padding_idx: int = -1) -
 
 RULES: dict[str, Rule] = {
     "batch_norm": _batch_norm,
-    "bilinear_interp": _interpolation("linear"),
-    "conv2d": _convolution("conv"),
-    "conv2d_transpose": _convolution("conv_transpose"),
-    "depthwise_conv2d": _convolution("conv"),
-    "depthwise_conv2d_transpose": _convolution("conv_transpose"),
+    "bilinear_interp": partial(_interpolation, "linear"),
+    "conv2d": partial(_convolution, "conv"),
+    "conv2d_transpose": partial(_convolution, "conv_transpose"),
+    "depthwise_conv2d": partial(_convolution, "conv"),
+    "depthwise_conv2d_transpose": partial(_convolution, "conv_transpose"),
     "embedding": _embedding,
     "layer_norm": _layer_norm,
     "log_softmax": _log_softmax,
     "matmul": _matmul,
     "max_pool2d_with_index": _pool,
-    "nearest_interp": _interpolation("nearest"),
+    "nearest_interp": partial(_interpolation, "nearest"),
     "pad3d": _pad3d,
     "pool2d": _pool,
     "prelu": _prelu,

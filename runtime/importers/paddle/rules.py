@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -79,17 +80,14 @@ def _unary(op: str) -> Rule:
     return lambda g, x: getattr(g, op)(x)
 
 
-def _binary(op: str) -> Rule:
-    def rule(g: Builder, x: Value, y: Value, *, axis: int = -1) -> Any:
-        """`axis` is where the dims of the shorter operand start among the other's."""
-        operands = [x, y]
-        if axis != -1 and x.ndim is not None and y.ndim is not None:
-            shorter = int(y.ndim < x.ndim)
-            if (missing := abs(x.ndim - y.ndim) - axis) > 0:
-                operands[shorter] = g.expand_dims(operands[shorter], list(range(-missing, 0)))
-        return getattr(g, op)(*operands)
-
-    return rule
+def _binary(op: str, g: Builder, x: Value, y: Value, *, axis: int = -1) -> Any:
+    """`axis` is where the dims of the shorter operand start among the other's."""
+    operands = [x, y]
+    if axis != -1 and x.ndim is not None and y.ndim is not None:
+        shorter = int(y.ndim < x.ndim)
+        if (missing := abs(x.ndim - y.ndim) - axis) > 0:
+            operands[shorter] = g.expand_dims(operands[shorter], list(range(-missing, 0)))
+    return getattr(g, op)(*operands)
 
 
 def _scale(
@@ -207,54 +205,51 @@ def _split(g: Builder, x: Value, sections: Ints = None, axis: Ints = 0, *, num: 
     return g.split(x, sizes, place, _list_size=count)
 
 
-def _reduction(op: str) -> Rule:
-    def rule(
-        g: Builder,
-        x: Value,
-        axis: Ints = None,
-        *,
-        keepdim: bool = False,
-        reduce_all: bool = False,
-        dtype: int | str = -1,
-    ) -> Any:
-        axes = None if reduce_all or x.ndim == 0 else known(g, axis, "axis") or None
-        if op == "sum" and dtype not in (-1, "Undefined(ALL_DTYPE)"):
-            return g.wrapping_sum(g.cast(x, dtype_of(dtype)), axes, keepdim)
-        if op == "sum" and x.dtype in _SUMMED_AS_THEY_ARE:
-            return g.wrapping_sum(x, axes, keepdim)
-        if op == "mean" and _is_integer(x):
-            return g.cast(g.mean(g.cast(x, "float32"), axes, keepdim), x.dtype)
-        return getattr(g, op)(x, axes, keepdim)
-
-    return rule
+def _reduction(
+    op: str,
+    g: Builder,
+    x: Value,
+    axis: Ints = None,
+    *,
+    keepdim: bool = False,
+    reduce_all: bool = False,
+    dtype: int | str = -1,
+) -> Any:
+    axes = None if reduce_all or x.ndim == 0 else known(g, axis, "axis") or None
+    if op == "sum" and dtype not in (-1, "Undefined(ALL_DTYPE)"):
+        return g.wrapping_sum(g.cast(x, dtype_of(dtype)), axes, keepdim)
+    if op == "sum" and x.dtype in _SUMMED_AS_THEY_ARE:
+        return g.wrapping_sum(x, axes, keepdim)
+    if op == "mean" and _is_integer(x):
+        return g.cast(g.mean(g.cast(x, "float32"), axes, keepdim), x.dtype)
+    return getattr(g, op)(x, axes, keepdim)
 
 
-def _search(op: str) -> Rule:
-    def rule(
-        g: Builder,
-        x: Value,
-        axis: Ints,
-        *,
-        keepdims: bool = False,
-        flatten: bool = False,
-        dtype: int | str = -1,
-    ) -> Any:
-        x = g.reshape(x, [1]) if x.ndim == 0 and not flatten else x
-        index = getattr(g, op)(x, None if flatten else known(g, axis, "axis")[0], keepdims)
-        return index if dtype in (-1, 3, "int64") else g.cast(index, dtype_of(dtype))
-
-    return rule
+def _search(
+    op: str,
+    g: Builder,
+    x: Value,
+    axis: Ints,
+    *,
+    keepdims: bool = False,
+    flatten: bool = False,
+    dtype: int | str = -1,
+) -> Any:
+    x = g.reshape(x, [1]) if x.ndim == 0 and not flatten else x
+    index = getattr(g, op)(x, None if flatten else known(g, axis, "axis")[0], keepdims)
+    return index if dtype in (-1, 3, "int64") else g.cast(index, dtype_of(dtype))
 
 
 UNARY = ("abs", "erf", "exp", "log", "relu", "sigmoid", "silu", "sqrt", "tanh")
+_BINARY = ("add", "divide", "maximum", "minimum", "multiply", "subtract")
 ROUNDING = ("ceil", "floor")
 
 RULES: dict[str, Rule] = {
     **{op: _unary(op) for op in UNARY},
     **{op: _rounding(op) for op in ROUNDING},
-    **{op: _binary(op) for op in ("add", "divide", "maximum", "minimum", "multiply", "subtract")},
-    **{op: _reduction(op) for op in ("max", "mean", "min", "sum")},
-    **{op: _search(op) for op in ("argmax", "argmin")},
+    **{op: partial(_binary, op) for op in _BINARY},
+    **{op: partial(_reduction, op) for op in ("max", "mean", "min", "sum")},
+    **{op: partial(_search, op) for op in ("argmax", "argmin")},
     "0.slice": lambda g, xs, *, index: xs[index],
     "0.split": lambda g, xs: tuple(xs),
     "assign": lambda g, x: x,

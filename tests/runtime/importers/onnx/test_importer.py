@@ -113,6 +113,18 @@ def test_an_ops_tensors_are_taken_in_order_around_attributes_gaps_and_lists(load
     np.testing.assert_equal(outputs, {"t": [3, 6], "s": 2})
 
 
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("Softmax(x, x)", "takes 1 inputs but 2 were given"),
+        ("ReduceSum(x, x, x)", "takes from 1 to 2 inputs but 3 were given"),
+    ],
+)
+def test_too_many_inputs_are_counted_as_the_node_has_them(load, node, message):
+    with pytest.raises(rt.ModelError, match=message):
+        load(f"(float[n] x) => (y) {{y = {node}}}")
+
+
 def test_a_rule_may_be_a_function_of_ops(load, add_rule):
     def elu(x, alpha=1.0):
         return ol.ops.where(ol.ops.greater(x, 0), x, alpha * (ol.ops.exp(x) - 1))
