@@ -3,7 +3,6 @@
 import io
 import json
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,8 @@ from oarlock.builder.targets import every_target
 from oarlock.builtin_ops import catalog, families
 from oarlock.checker import shards
 from oarlock.checker.sandbox import emulation
+from oarlock.checker.trials.campaign import Effort
+from oarlock.op_registry.introspection import forward_of
 from oarlock.runtime.exporting import export
 
 HERE = Path(__file__).parent
@@ -48,8 +49,9 @@ def check(bochs, monkeypatch):
 
     def run(recipe, effort, references=None):
         library = emulation.open_for(recipe, platform.triple)
-        whole = shards.split(library, references, sanitizers=False)
-        chosen = [replace(shard, effort=replace(shard.effort, **effort)) for shard in whole]
+        effort = Effort(0, sanitizers=False, **effort)
+        ops = [op for op in library if not forward_of(op)]
+        chosen = [shards.Shard(op, (references or {}).get(op.__name__), effort) for op in ops]
         return shards.conclude(chosen, list(shards.run_shards(chosen)))
 
     return run

@@ -121,7 +121,8 @@ def test_another_abi_version_gets_a_plain_message(shop):
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64"
 )
-def test_a_cpu_without_avx_shares_the_cache_and_runs_none(shop):
+def test_a_cpu_without_avx_shares_the_cache_and_runs_none(shop, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # It could make numpy itself run AVX.
     prelude = "volatile double seed = 2;\n"
     prelude += "template <class T> [[gnu::noinline]] T square(T x) { return x * x; }\n"
     prelude += "double initialised = square<double>(seed);"
