@@ -15,10 +15,9 @@ from oarlock.op_registry.errors import Error
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.registry import registry
 from oarlock.op_registry.schema import Param, Schema
-from oarlock.runtime.ir.dtype_inference import param_dtype
 from oarlock.runtime.ir.graph import Array, Graph, ModelError, Node, Spec, mapped
 from oarlock.runtime.ir.schemas import bind, builtin_name, by_output, plain_attribute, schema_of
-from oarlock.runtime.ir.shape_inference import infer
+from oarlock.runtime.ir.shape_inference import infer, param_dtype
 from oarlock.runtime.ir.values import Operands, Operation, Value, as_returned, listed
 
 _RULE_ERRORS = (Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -28,8 +27,8 @@ class Builder:
     """Records operations in run order, and infers the dtypes and shapes of their outputs.
 
     Each built-in is a method that takes the op's arguments. A number, list or array may stand for
-    a tensor, a constant value for an attribute, and None for a default. Built-ins are known by
-    their schemas, so recording compiles none of them.
+    a tensor, a constant value for an attribute, and None for a default unless the parameter takes
+    None. Built-ins are known by their schemas, so recording compiles none of them.
     """
 
     def __init__(self) -> None:
@@ -64,12 +63,15 @@ class Builder:
             raise ModelError(f"{rule} returned {result!r}, expected the result of an op")
         return result if isinstance(result, Value) else self.constant(result)
 
-    def call(self, op: str, /, *args: Any, list_size: int = 0, **kwargs: Any) -> Any:
-        """Records a call of `library.op`. `list_size` is the length of an output that is a list."""
+    def call(self, op: str, /, *args: Any, _list_size: int = 0, **kwargs: Any) -> Any:
+        """Records a call of `library.op`. `_list_size` is the length of an output that is a list.
+
+        Its underscore leaves the plain name to the op's own parameters.
+        """
         schema = schema_of(op)
         inputs, attributes = self._arguments(schema, bind(op, schema, args, kwargs))
         outputs: Operands = {
-            param.name: [Value(self) for _ in range(list_size)] if param.is_list else Value(self)
+            param.name: [Value(self) for _ in range(_list_size)] if param.is_list else Value(self)
             for param in schema.outputs
             if not param.saved
         }

@@ -3,7 +3,6 @@
 import io
 import json
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,8 @@ from oarlock.builder.targets import every_target
 from oarlock.builtin_ops import catalog, families
 from oarlock.checker import shards
 from oarlock.checker.sandbox import emulation
+from oarlock.checker.trials.campaign import Effort
+from oarlock.op_registry.introspection import forward_of
 from oarlock.runtime.exporting import export
 
 HERE = Path(__file__).parent
@@ -48,8 +49,9 @@ def check(bochs, monkeypatch):
 
     def run(recipe, effort, references=None):
         library = emulation.open_for(recipe, platform.triple)
-        whole = shards.split(library, references, sanitizers=False)
-        chosen = [replace(shard, effort=replace(shard.effort, **effort)) for shard in whole]
+        effort = Effort(0, sanitizers=False, **effort)
+        ops = [op for op in library if not forward_of(op)]
+        chosen = [shards.Shard(op, (references or {}).get(op.__name__), effort) for op in ops]
         return shards.conclude(chosen, list(shards.run_shards(chosen)))
 
     return run
@@ -77,8 +79,15 @@ def check_planted_bugs(check):
     assert {("twice", "right@avx512"), ("square", "default@avx512")} <= passed
 
 
+def check_a_blocked_program_fails(launcher):
+    words = [*launcher, "/bin/sleep", "1000"]
+    done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, timeout=300)
+    assert done.returncode == 1 and b"asleep or deadlocked" in done.stderr
+
+
 # One test, so that no two workers of pytest-xdist each boot a machine for it.
-def test_planted_bugs_are_caught_and_a_few_families_pass(check):
+def test_planted_bugs_are_caught_and_a_few_families_pass(check, bochs):
+    check_a_blocked_program_fails(bochs("avx512vnni"))
     check_planted_bugs(check)
     check_family(check, "softmax", ESSENTIAL)
     check_family(check, "quantized_products", BRIEF)

@@ -156,6 +156,9 @@ def _apply(
         # Python reports a node that doesn't fit its rule as a bad call of a function.
         message = re.sub(r"^[\w.<>]+\(\) (got an )?", "", str(error))
         message = re.sub(r"keyword(-only)? argument", "attribute", message)
+        if counted := re.match(r"takes .* but (\d+)", message):  # It counts `g` and bound ones.
+            extra = int(counted[1]) - len(inputs)
+            message = re.sub(r"\d+(?= (to|pos|w))", lambda n: str(int(n[0]) - extra), message)
         raise ModelError(message.replace("positional argument", "input")) from error
 
 
@@ -178,7 +181,7 @@ def _call_op(op: str, g: OnnxBuilder, /, *inputs: Value | None, **attributes: An
         if param.kind == "dtype" and isinstance(attributes.get(param.name), int):
             attributes[param.name] = dtype_of(attributes[param.name])
     singles = sum(not (output.is_list or output.saved) for output in schema.outputs)
-    results = g.call(op, list_size=g.output_count - singles, **attributes)
+    results = g.call(op, _list_size=g.output_count - singles, **attributes)
     parts = results if isinstance(results, tuple) else [results]
     return [value for part in parts for value in listed(part)]
 
