@@ -5,11 +5,17 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 from oarlock import builder, compile_database
 from oarlock.builder import prebuilt
+from oarlock.builder.linking import elf
+from oarlock.builder.recipe import CPU_TARGETS
+from oarlock.builder.toolchain import current_toolchain
 from oarlock.builtin_ops import catalog, families
 from oarlock.cli.common import add_load_options, load_options, print_json
+from oarlock.op_registry import _native
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,22 +49,38 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("nothing to build: give a FILE, or --builtins")
     recipe = builder.make_recipe(args.sources, **load_options(args))
     if not args.no_compile_commands:  # First, since an editor helps most when the build fails.
-        for problem in compile_database.update(recipe):
+        for problem in compile_database.update(_for_an_editor(recipe)):
             print(f"oarlock build: {problem}", file=sys.stderr)
-    wanted = prebuilt.targets_for(recipe)
-    paths = builder.build([(recipe, target) for target in wanted], notice=True)
-    library = builder.open_recipe(recipe)  # A bad schema shows only at load.
+    [whole] = prebuilt.build_whole(current_toolchain(), [recipe], notice=True)
+    paths = {key: built.path for key, built in whole.items()}
+    ops = _ops_of(recipe, paths)
     folder = args.out and os.path.abspath(args.out)
     if folder:
         prebuilt.write_libraries([(recipe, folder)])
-        paths = [os.path.join(folder, name) for name in prebuilt.file_names(recipe)[:-1]]
+        paths = prebuilt.paths_in(os.path.join(folder, recipe.name + prebuilt.MANIFEST_SUFFIX))
     if args.json:
-        targets = dict(zip(wanted, paths, strict=True))
-        ops = [op.name for op in library]
-        print_json({"name": recipe.name, "path": folder, "targets": targets, "ops": ops})
+        print_json({"name": recipe.name, "path": folder, "targets": paths, "ops": ops})
     else:
-        print(folder or "\n".join(paths))
+        print(folder or "\n".join(paths.values()))
     return 0
+
+
+def _for_an_editor(recipe: builder.Recipe) -> builder.Recipe:
+    """With the knobs at their defaults, and for some target even where this CPU runs none."""
+    defaults = (f"-D{name}={values[0]}" for name, values in recipe.knobs)
+    runs_here = set(recipe.targets) & set(_native.cpu_targets(dot=True))
+    targets = recipe.targets if runs_here else ()
+    return replace(recipe, flags=(*recipe.flags, *defaults), targets=targets)
+
+
+def _ops_of(recipe: builder.Recipe, paths: dict[str, str]) -> list[str]:
+    """Opens the library, since a bad schema shows only then, unless it is all for better CPUs."""
+    found = {x: elf.ops_in(Path(paths[x]).read_bytes()) for x in CPU_TARGETS if x in paths}
+    best = next((x for x in _native.cpu_targets(dot=True) if x in found), "")
+    elsewhere = sorted(set().union(*found.values()))
+    here = builder.open_recipe(recipe) if found.get(best) or not elsewhere else ()
+    names = [op.name for op in here]
+    return list(dict.fromkeys([*names, *(f"{recipe.name}.{op}" for op in elsewhere)]))
 
 
 def _build_builtins(args: argparse.Namespace) -> int:

@@ -8,6 +8,7 @@ import os
 import sys
 from typing import Any, TextIO
 
+from oarlock.builder.knobs import parse_knobs
 from oarlock.builder.recipe import split_words
 
 _reserved_stdout: TextIO | None = None
@@ -32,6 +33,8 @@ def add_load_options(parser: argparse.ArgumentParser) -> None:
     for options, dest, metavar, text in (
         ("--flags", "flags", "FLAGS", "compiler flags, written as --flags='-g -Wall'"),
         ("-D", "defines", "NAME[=VALUE]", "define a macro"),
+        ("--knob", "knobs", "NAME=32,16,64", "a macro that is a knob, with its default first"),
+        ("--targets", "targets", "TARGETS", "the only CPU targets to build, as avx2,avx512"),
         ("-I --include-dirs", "include_dirs", "DIR", "look for headers here too"),
         ("-l --libraries", "libraries", "LIBRARY", "link a library, by its name or path"),
         ("--cuda-flags", "cuda_flags", "FLAGS", "flags for nvcc, as --cuda-flags='-lineinfo'"),
@@ -52,6 +55,8 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
         "libraries": args.libraries,
         "cuda_flags": [x for text in args.cuda_flags for x in split_words("--cuda-flags", text)],
         "cuda_archs": " ".join(args.cuda_archs),
+        "knobs": parse_knobs(args.knobs),
+        "targets": args.targets or None,
     }
 
 

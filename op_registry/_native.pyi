@@ -75,6 +75,7 @@ class Op:
     def schema(self) -> Schema: ...
     def variants(self, target: str | None = None) -> list[Variant]: ...
     def using(self, variant: str | None, knobs: dict[str, int]) -> Op: ...
+    def gradient_pin(self, gradient: Op) -> tuple[str | None, dict[str, int]] | None: ...
     card: int | None
     def on_card(self, card: int) -> Op:
         """The op, with arrays in host memory counting as that card's."""
@@ -98,6 +99,8 @@ class Library:
     targets: list[str]
     device_targets: list[str]
     device_fingerprint: str
+    macros: tuple[tuple[str, tuple[int, ...]], ...]
+    held: list[str] | None
     def ops(self) -> list[Op]: ...
 
 class Caller:
@@ -112,6 +115,8 @@ def open_library(
     locate: Callable[[str], bytes],
     declarer: str,
     device_fingerprint: str,
+    macros: str,
+    held: list[str] | None,
 ) -> Library: ...
 def define_library(
     name: str,
@@ -147,6 +152,9 @@ def tuning_key(op: Op, arguments: dict[str, Any], threads: int) -> str: ...
 def format_record(
     key: str, variant: str, knobs: dict[str, int], threads: int, gain: str
 ) -> str: ...
+def recorded_choices(fingerprint: str) -> list[list[tuple[str, int]]]:
+    """The knobs of each record for this source."""
+
 def merge_records(path: bytes, lines: list[str]) -> tuple[bytes, bool]:
     """The file's text with these records in it, and whether damaged lines were left out."""
 

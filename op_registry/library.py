@@ -6,21 +6,27 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from oarlock.op_registry import _native
+from oarlock.op_registry import _native, macros
 from oarlock.op_registry.op import Op
+
+WhyAbsent = Callable[[str], str | None]
+"""For the name of an op that only other CPUs have, says what it needs."""
 
 
 class Library:
     """The ops of one load. It is iterable, and has no public attribute but its ops."""
 
-    __slots__ = ("__dict__", "__weakref__", "_handle", "_origin")
+    __slots__ = ("__dict__", "__weakref__", "_handle", "_origin", "_why_absent")
 
     _reduce: ClassVar[Callable[[Library | Op], tuple[Any, ...]]]
     """How to pickle it or an op, which only the floor that loads libraries can say."""
 
-    def __init__(self, handle: _native.Library, origin: Any) -> None:
+    def __init__(
+        self, handle: _native.Library, origin: Any, why_absent: WhyAbsent = lambda _: None
+    ) -> None:
         self._handle = handle
         self._origin = origin
+        self._why_absent = why_absent
         _native.follow_tuning_file()
         vars(self).update({op.name: Op(op, self) for op in handle.ops()})
 
@@ -34,6 +40,8 @@ class Library:
         return item in vars(self) or item in vars(self).values()
 
     def __getitem__(self, name: str) -> Op:
+        if name not in vars(self) and isinstance(name, str) and (reason := self._why_absent(name)):
+            raise KeyError(reason)
         op: Op = vars(self)[name]
         return op
 
@@ -41,7 +49,8 @@ class Library:
         if name.startswith("_"):
             raise AttributeError(name)
         raise AttributeError(
-            f"{self._handle.name} has no op {name!r}; its ops are {', '.join(vars(self))}"
+            self._why_absent(name)
+            or f"{self._handle.name} has no op {name!r}; its ops are {', '.join(vars(self))}"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,11 +81,15 @@ def open_library(
     unit: str | None = None,
     declares: str = "",
     device_fingerprint: str = "",
+    knobs: macros.Macros = (),
+    held: Sequence[str] | None = None,
+    why_absent: WhyAbsent = lambda _: None,
 ) -> Library:
     """Opens a library for the first of `targets`, without registering it.
 
-    `locate(target)` gives the path of a target's shared object, and may build it. It is called
-    when that target is first needed; if it raises, it is called again the next time.
+    `locate(key)` gives the path of a shared object, and may build it. A key is a target, perhaps
+    with values of the macro `knobs`. It is called when that key is first needed; if it raises, it
+    is called again the next time. `held` lists every key of a library that can build no others.
 
     `fingerprint` identifies the source, whatever the target and the machine. `origin` is whatever
     the loader wants to remember. Registering a library drops the earlier one of the same `unit`,
@@ -89,9 +102,11 @@ def open_library(
         name,
         unit or name,
         fingerprint,
-        list(targets),
-        lambda target: os.fsencode(locate(target)),
+        [target for target in targets if "+" not in target],
+        lambda key: os.fsencode(locate(key)),
         declares,
         device_fingerprint,
+        macros.as_text(knobs),
+        None if held is None else list(held),
     )
-    return Library(handle, origin)
+    return Library(handle, origin, why_absent)

@@ -54,9 +54,13 @@ class Op(_native.Caller):
 
     @property
     def grad(self) -> Op | None:
-        """The op that OL_GRAD declared for this one."""
+        """The op that OL_GRAD declared for this one. It keeps the macro knobs of a `using`."""
         name = self._handle.gradient
-        return self._library[name] if name else None
+        if not name:
+            return None
+        gradient = self._library[name]
+        pin = self._handle.gradient_pin(gradient._handle)
+        return gradient.using(pin[0], **pin[1]) if pin else gradient
 
     @property
     def variants(self) -> list[str]:
@@ -74,7 +78,8 @@ class Op(_native.Caller):
         """The same op, held to one variant and to these knob values, whatever was tuned.
 
         `variant` is "name@target", or "name" for the best target that has it. Without one, knobs
-        apply to whichever variant an untuned call would run.
+        apply to whichever variant an untuned call would run. A new combination of macro knobs is
+        built now, and raises BuildError if it doesn't compile.
         """
         # A knob may be named `variant` too, but its value is a number.
         if variant is None and isinstance(knobs.get("variant"), str):

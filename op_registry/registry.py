@@ -45,6 +45,13 @@ def _find(name: str) -> Op | None:
         return _libraries[handle.unit][handle.name] if handle else None
 
 
+def why_absent(name: str) -> str | None:
+    """For an op that a loaded library has only on other CPUs, what it needs."""
+    unit, _, op = name.rpartition(".")
+    library = _libraries.get(unit)
+    return None if library is None else library._why_absent(op)
+
+
 class Registry(Mapping[str, Op]):
     """Every op, by the name `library.op`."""
 
@@ -56,7 +63,7 @@ class Registry(Mapping[str, Op]):
                 provider.load(name)
         op = _find(name)
         if op is None:
-            raise KeyError(name)
+            raise KeyError(why_absent(name) or name)
         return op
 
     def _names(self) -> set[str]:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable
 
 from oarlock.builder import cache, make_recipe, open_recipe, own_files
+from oarlock.builder.knobs import Knobs
 from oarlock.builder.recipe import SOURCE_SUFFIXES, StrPath, checked_name, strings
 from oarlock.op_registry import files
 from oarlock.op_registry.library import Library
@@ -25,6 +26,8 @@ def load(
     libraries: StrPath | Iterable[StrPath] | None = None,
     cuda_flags: str | Iterable[str] | None = None,
     cuda_archs: str | Iterable[str] | None = None,
+    knobs: Knobs | None = None,
+    targets: str | Iterable[str] | None = None,
 ) -> Library:
     """Loads a source, a list of them or a built library, and registers its ops as `name.op`.
 
@@ -35,6 +38,10 @@ def load(
     NAME.cc and NAME.cu bring each other, and CUDA targets are built when they are first needed.
     `cuda_flags` reach nvcc alone. It builds for `cuda_archs`, else for OARLOCK_CUDA_ARCHS, else for
     the cards of this machine.
+
+    `knobs` are macros with their values, as in `{"TILE": [32, 16, 64]}`. The first is the default,
+    and another combination is built when it is first needed. `targets` names the only CPU targets
+    to build.
     """
     paths = strings("source", source)
     if len(paths) == 1 and _is_built(paths[0]):
@@ -44,6 +51,8 @@ def load(
             raise ValueError(
                 f"{paths[0]} is already built: flags, include_dirs and libraries need sources"
             )
+        if knobs or targets:
+            raise ValueError(f"{paths[0]} is already built, with its own knobs and targets")
         library = open_built(paths[0], name)
     else:
         library = open_recipe(
@@ -55,6 +64,8 @@ def load(
                 libraries=libraries,
                 cuda_flags=cuda_flags,
                 cuda_archs=cuda_archs,
+                knobs=knobs,
+                targets=targets,
             )
         )
     sources_of(library)  # For a pickle, before they can be edited.
@@ -71,6 +82,8 @@ def load_inline(
     libraries: StrPath | Iterable[StrPath] | None = None,
     cuda_flags: str | Iterable[str] | None = None,
     cuda_archs: str | Iterable[str] | None = None,
+    knobs: Knobs | None = None,
+    targets: str | Iterable[str] | None = None,
 ) -> Library:
     """Loads C++ text as `load` would the file `name.cc`. Errors count lines from its start.
 
@@ -92,6 +105,8 @@ def load_inline(
         libraries=libraries,
         cuda_flags=cuda_flags,
         cuda_archs=cuda_archs,
+        knobs=knobs,
+        targets=targets,
     )
     library = open_recipe(recipe, restore=store)
     sources_of(library)  # For a pickle, before the cache can evict it.

@@ -13,11 +13,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from oarlock.builder import cache
+from oarlock.builder.knobs import parse_knobs
 from oarlock.loader import load_inline
 from oarlock.op_registry.errors import BuildError, SchemaError
 from oarlock.op_registry.library import Library
 
-_USAGE = "%%oarlock [NAME] [-I DIR] [-l LIBRARY] [--cuda-archs ARCHS] [COMPILER FLAG...]"
+_USAGE = (
+    "%%oarlock [NAME] [-I DIR] [-l LIBRARY] [--knob NAME=32,16,64] [--targets TARGETS] "
+    "[--cuda-archs ARCHS] [COMPILER FLAG...]"
+)
 _FIRST_OP = re.compile(r"^\s*OL_OP\s*\(\s*(\w+)", re.MULTILINE)
 
 
@@ -27,7 +31,8 @@ def install(shell: Any) -> None:
     def oarlock(line: str, cell: str) -> Library:
         """Builds the cell's C++ or CUDA, and puts the library in the variable NAME.
 
-        %%oarlock [NAME] [-I DIR] [-l LIBRARY] [--cuda-archs ARCHS] [COMPILER FLAG...]
+        %%oarlock [NAME] [-I DIR] [-l LIBRARY] [--knob NAME=32,16,64] [--targets TARGETS]
+                  [--cuda-archs ARCHS] [COMPILER FLAG...]
 
         NAME is the library's name too, and defaults to that of the cell's first op. Running the
         cell again reloads it.
@@ -50,6 +55,8 @@ def _parse(line: str, cell: str) -> tuple[str, dict[str, Any]]:
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("-I", dest="include_dirs", action="append")
     parser.add_argument("-l", dest="libraries", action="append")
+    parser.add_argument("--knob", dest="knobs", action="append", default=[])
+    parser.add_argument("--targets", action="append")
     parser.add_argument("--cuda-archs")
     words = shlex.split(line, comments=True)
     if words and not words[0].startswith("-"):
@@ -61,6 +68,10 @@ def _parse(line: str, cell: str) -> tuple[str, dict[str, Any]]:
     if not name.isidentifier() or keyword.iskeyword(name):
         parser.error(f"{name!r} cannot name a variable")
     options, flags = parser.parse_known_args(words)
+    try:
+        options.knobs = parse_knobs(options.knobs)
+    except ValueError as error:
+        parser.error(str(error))
     # As a file would, the cell finds the headers beside it.
     beside = [f"-iquote{os.getcwd()}"] if re.search(r'#\s*include\s*"', cell) else []
     return name, {**vars(options), "flags": [*beside, *flags]}

@@ -19,7 +19,13 @@ py::list variants(const Handle& self, const std::optional<std::string>& only) {
       continue;
     const Definition* op = library.on_target(self.op.index, target);
     if (!op) continue;
-    for (const Variant& variant : op->variants) all.append(describe(variant, op->schema));
+    for (const Variant& variant : op->variants) {
+      const py::object described = describe(variant, op->schema);
+      for (const Macro& macro : library.macros().knobs) {
+        described.attr("knobs")[py::str(macro.name)] = py::tuple(py::cast(macro.values));
+      }
+      all.append(described);
+    }
   }
   return all;
 }
@@ -29,7 +35,7 @@ std::string pinned_label(const Pin& pin) {
   return pin.target ? "@" + pin.target->variants[0].target : "";
 }
 
-// Adds to what is pinned already, unless it names a variant.
+// Adds to what is pinned already, unless it names a variant. Another target alone keeps the macros.
 Handle pin(const Handle& self, const py::object& variant, const py::dict& knobs) {
   const std::string& name = self.op.definition().name;
   if (!variant.is_none() && !py::isinstance<py::str>(variant)) {
@@ -37,6 +43,10 @@ Handle pin(const Handle& self, const py::object& variant, const py::dict& knobs)
   }
   std::map<std::string, int64_t> values;
   if (variant.is_none()) values.insert(self.pin.knobs.begin(), self.pin.knobs.end());
+  if (!variant.is_none() && variant.cast<std::string>().rfind('@', 0) == 0) {
+    const Knobs combination = self.op.library->macros().combination(self.pin.knobs);
+    values.insert(combination.begin(), combination.end());
+  }
   for (const auto& [knob, value] : knobs) {
     const int64_t number = PyLong_AsLongLong(value.ptr());
     if (number == -1 && PyErr_Occurred()) {
@@ -53,6 +63,17 @@ Handle pin(const Handle& self, const py::object& variant, const py::dict& knobs)
   Handle pinned(self.op, make_pin(self.op, label, {values.begin(), values.end()}));
   pinned.card = self.card;
   return pinned;
+}
+
+// The arguments of `using` that take the gradient from the op's own combination, if it has one.
+py::object gradient_pin(const Handle& self, const Handle& gradient) {
+  if (!self.pin.combined) return py::none();
+  const Library& library = *self.op.library;
+  const std::string& target = self.pin.target->variants[0].target;
+  if (!library.on_target(gradient.op.index, library.find_target(target))) return py::none();
+  const Knobs combination = library.macros().combination(self.pin.knobs);
+  return py::make_tuple(self.pin.names_target ? py::cast("@" + target) : py::none(),
+                        std::map<std::string, int64_t>(combination.begin(), combination.end()));
 }
 
 Handle on_card(Handle self, int card) {
@@ -153,6 +174,7 @@ void bind_ops(py::module_& module) {
       .def("schema", [](const Handle& self) { return describe(self.op.definition().schema); })
       .def("variants", variants, py::arg("target") = py::none())
       .def("using", pin)
+      .def("gradient_pin", gradient_pin)
       .def("on_card", on_card)
       .def_readonly("card", &Handle::card)
       .def("explain", explain_call)

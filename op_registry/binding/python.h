@@ -60,6 +60,7 @@ void follow_tuning_file();
 void bind_caller(py::module_& module);
 void bind_cuda(py::module_& module);
 void bind_dlpack(py::module_& module);
+void bind_libraries(py::module_& module);
 void bind_ops(py::module_& module);
 void bind_probe(py::module_& module);
 void bind_python_ops(py::module_& module);

@@ -64,6 +64,19 @@ py::tuple merge(const py::bytes& path, const std::vector<std::string>& lines) {
   return py::make_tuple(py::bytes(format_tuning(file)), file.damaged);
 }
 
+// The knobs of the records for one source, whatever their op and device.
+py::list recorded_choices(const std::string& fingerprint) {
+  follow_tuning_file();
+  const std::shared_ptr<const Tuning> tuning = current_tuning();
+  const std::string source = concat(kFieldSeparator, escape(fingerprint), kFieldSeparator);
+  py::list choices;
+  for (const auto& [key, record] : tuning->records) {
+    if (key.compare(key.find(kFieldSeparator), source.size(), source)) continue;
+    choices.append(record.knobs);
+  }
+  return choices;
+}
+
 }  // namespace
 
 void follow_tuning_file() {
@@ -85,6 +98,7 @@ void bind_tuning(py::module_& module) {
   module.def("copy_arguments", copy_arguments);
   module.def("tuning_key", key_of);
   module.def("format_record", format_record);
+  module.def("recorded_choices", recorded_choices);
   module.def("merge_records", merge);
   module.def("remember_records",
              [](const std::vector<std::string>& lines) { remember_tuning(parse_lines(lines)); });

@@ -35,10 +35,35 @@ bool holds(const Variant& variant, const Call& call) {
   return !variant.condition || evaluate(*variant.condition, call) == 1;
 }
 
+// Outputs get their shapes before there is a choice, so from the default build's shape function.
+// The kernel of a combination that wants others would overrun them.
+[[gnu::noinline]] bool has_same_shapes(const Definition& combined, const Call& call) {
+  Call own(combined);
+  std::copy_n(call.slots, call.schema.input_count, own.slots);
+  own.infer();
+  for (size_t i = call.schema.input_count; i < call.schema.params.size(); ++i) {
+    const Span<Tensor* const> given = call.tensors(i), wanted = own.tensors(i);
+    const auto alike = [](const Tensor* a, const Tensor* b) { return same(a->dims(), b->dims()); };
+    if (call.slots[i] &&
+        !std::equal(given.begin(), given.end(), wanted.begin(), wanted.end(), alike)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+[[gnu::noinline]] bool takes_shapes(const Definition& combined, const Call& call) {
+  try {
+    return has_same_shapes(combined, call);
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 // The key has the dtypes, but a hash found it, and a kernel for other dtypes would overrun memory.
 bool takes(const Tuned& tuned, const Call& call) {
   return tuned.variant && (!tuned.kernel || tuned.kernel->accepts(call.dtypes)) &&
-         holds(*tuned.variant, call);
+         holds(*tuned.variant, call) && (!tuned.reshaper || takes_shapes(*tuned.reshaper, call));
 }
 
 // The index of a knob that has this value among its declared ones.
@@ -102,14 +127,39 @@ void pin_variant(Pin& pin, const Op& op, std::string_view label) {
        simulates ? concat(". The simulator's are named in full, as ", label, "@cudasim") : "");
 }
 
-bool has_knobs(const Definition& op, const Pin& pin) {
+bool has_knobs(const Op& op, const Definition& form, const Pin& pin) {
   return std::all_of(pin.knobs.begin(), pin.knobs.end(), [&](const auto& knob) {
-    return std::any_of(op.variants.begin(), op.variants.end(), [&](const Variant& variant) {
+    const auto has_it = [&](const Variant& variant) {
       const int index = variant.find_knob(knob.first);
       return index >= 0 && std::count(variant.knob_values[index].begin(),
                                       variant.knob_values[index].end(), knob.second);
-    });
+    };
+    return op.library->macros().find(knob.first) ||
+           std::any_of(form.variants.begin(), form.variants.end(), has_it);
   });
+}
+
+// Moves the pin from its target's default build to the one with its macro knobs.
+void pin_combination(Pin& pin, const Op& op) {
+  const std::string& name = op.definition().name;
+  Knobs combination;
+  try {
+    combination = op.library->macros().combination(pin.knobs);
+  } catch (const Error& error) {
+    fail(error.fault, name, ": ", error.what());
+  }
+  if (combination.empty()) return;
+  const int target = op.library->find_target(pin.target->variants[0].target);
+  pin.combined = &op.library->in_combination(op.index, target, combination);
+  if (!pin.variant) return;
+  const std::vector<Variant>& variants = pin.combined->variants;
+  const auto twin = std::find_if(variants.begin(), variants.end(),
+                                 [&](const Variant& x) { return x.name == pin.variant->name; });
+  if (twin == variants.end()) {
+    fail(Fault::kValue, name, ": there is no variant ", pin.variant->label(), " with ",
+         format_knobs(combination));
+  }
+  pin.variant = &*twin;
 }
 
 // Simulated times say nothing, so the simulator has no records.
@@ -125,16 +175,16 @@ const Variant& untuned_variant(const Definition& op, const Call& call) {
   return op.variants[0];
 }
 
-Pin make_pin(const Op& op, std::string_view label,
-             std::vector<std::pair<std::string, int64_t>> knobs) {
+Pin make_pin(const Op& op, std::string_view label, Knobs knobs) {
   Pin pin{&op.definition(), nullptr, std::move(knobs), label.find('@') != label.npos};
   if (!label.empty()) {
     pin_variant(pin, op, label);
-  } else if (!has_knobs(*pin.target, pin)) {
+  } else if (!has_knobs(op, *pin.target, pin)) {
     const Definition* card = on_card(op);
-    if (card && has_knobs(*card, pin)) pin.target = card;
+    if (card && has_knobs(op, *card, pin)) pin.target = card;
   }
-  const std::vector<Variant>& variants = pin.target->variants;
+  pin_combination(pin, op);
+  const std::vector<Variant>& variants = (pin.combined ? pin.combined : pin.target)->variants;
   for (const auto& [name, value] : pin.knobs) {
     // Without a variant, any that has the knob will do for now; each call checks its own.
     const auto owner =
@@ -149,7 +199,7 @@ Pin make_pin(const Op& op, std::string_view label,
 }
 
 Choice choose(const Op& op, Call& call, const Pin& pin, int threads) {
-  const Definition& form = pin.target ? *pin.target : *call.form;
+  const Definition& form = !pin.target ? *call.form : pin.combined ? *pin.combined : *pin.target;
   if (form.device != call.device.kind && !form.is_view()) {
     call.refuse(Fault::kValue, "it has only CUDA kernels, and its arguments are on the CPU: pass ",
                 "CUDA tensors, or run it in the simulator with using(\"default@cudasim\")");
@@ -181,6 +231,10 @@ Choice choose(const Op& op, Call& call, const Pin& pin, int threads) {
       values[require_knob(call.op, variant, name, value)] = value;
     }
     knobs = values;
+    if (pin.combined && form.shape && !has_same_shapes(form, call)) {
+      call.refuse(Fault::kValue, "with ", format_knobs(pin.knobs), " its shape function gives ",
+                  "other shapes than with the defaults, which no knob may change");
+    }
   }
   const Function* prepare = find_function(variant.prepares, call.dtypes);
   return {&variant, kernel, prepare, knobs, threads, call.device};

@@ -2,8 +2,7 @@
 #pragma once
 
 #include <string>
-#include <utility>
-#include <vector>
+#include <string_view>
 
 #include "core/call.h"
 #include "core/library.h"
@@ -14,15 +13,15 @@ namespace oarlock::core {
 struct Pin {
   const Definition* target = nullptr;  // the op on the pinned target, or null for the best one
   const Variant* variant = nullptr;
-  std::vector<std::pair<std::string, int64_t>> knobs;
+  Knobs knobs;
   bool names_target = true;  // if not, a call on another device looks for its like there
+  const Definition* combined = nullptr;  // `target` with the macro knobs, unless they are defaults
 
   bool empty() const { return !target && knobs.empty(); }
 };
 
-// `label` is "name@target", "name", "@target" or empty. It may load other targets.
-Pin make_pin(const Op& op, std::string_view label,
-             std::vector<std::pair<std::string, int64_t>> knobs);
+// `label` is "name@target", "name", "@target" or empty. It may build targets and combinations.
+Pin make_pin(const Op& op, std::string_view label, Knobs knobs);
 
 struct Choice {
   const Variant* variant;

@@ -79,6 +79,11 @@ void fit(const Op& op, const Call& call, const Record& record, Tuned& tuned) {
   const bool here = index >= 0 && kind_of_target(target) == call.device.kind;
   const Definition* twin = here ? op.library->on_target(op.index, index) : nullptr;
   if (!twin) fail(Fault::kValue, "the op has no target ", target, " here");
+  if (const Knobs combination = op.library->macros().combination(record.knobs);
+      !combination.empty()) {
+    twin = &op.library->in_combination(op.index, index, combination);
+    if (twin->shape) tuned.reshaper = twin;
+  }
   const auto variant =
       std::find_if(twin->variants.begin(), twin->variants.end(),
                    [&](const Variant& each) { return escape(each.label()) == record.variant; });

@@ -22,7 +22,8 @@ struct Tuned {
   const Variant* variant = nullptr;  // null if the record no longer fits
   const Function* kernel = nullptr;  // these two are for the dtypes of the key
   const Function* prepare = nullptr;
-  std::vector<int64_t> knobs;  // in the order of the variant's
+  const Definition* reshaper = nullptr;  // a combination with a shape function of its own
+  std::vector<int64_t> knobs;            // in the order of the variant's
   int threads = 1;
   const Record* record = nullptr;
   std::string misfit;  // why there is no variant

@@ -15,9 +15,9 @@ namespace oarlock::bench {
 namespace {
 
 using core::Choice;
+using core::Knobs;
 using core::Variant;
 using runtime::Clock;
-using Knobs = std::vector<std::pair<std::string, int64_t>>;
 
 constexpr size_t kMostSettings = 1024;  // of one variant
 constexpr double kScreeningShare = 0.7;
@@ -66,7 +66,9 @@ std::vector<int> thread_counts(int cap) {
 std::optional<Choice> pinned(Runner& runner, const core::Definition& target, const Variant& variant,
                              Knobs knobs, int threads) {
   try {
-    return core::choose(runner.op, runner.call, {&target, &variant, std::move(knobs)}, threads);
+    const bool is_combined = !runner.op.library->macros().combination(knobs).empty();
+    const core::Pin pin{&target, &variant, std::move(knobs), true, is_combined ? &target : nullptr};
+    return core::choose(runner.op, runner.call, pin, threads);
   } catch (const core::Error&) {
     return std::nullopt;
   }
@@ -82,21 +84,37 @@ bool default_is_displaced(Runner& runner) {
   });
 }
 
+// The op on each target, and in each combination of macro knobs that the library holds.
+std::vector<const core::Definition*> forms_of(const core::Op& op) {
+  const core::Library& library = *op.library;
+  std::vector<const core::Definition*> forms;
+  for (size_t target = 0; target < library.targets().size(); ++target) {
+    if (const core::Definition* form = library.on_target(op.index, target)) forms.push_back(form);
+  }
+  for (const std::string& key : library.macros().held.value_or(std::vector<std::string>())) {
+    const int target = library.find_target(core::target_of(key));
+    const Knobs combination = core::combination_of(key);
+    if (target < 0 || combination.empty()) continue;
+    try {
+      forms.push_back(&library.in_combination(op.index, target, combination));
+    } catch (const core::Error&) {  // It is there for another op.
+    }
+  }
+  return forms;
+}
+
 // Every variant's defaults come before any other setting.
 std::vector<Candidate> candidates_for(Runner& runner, int cap) {
-  const core::Library& library = *runner.op.library;
   const Variant* displaced = default_is_displaced(runner) ? &runner.call.op.variants[0] : nullptr;
   std::vector<Candidate> found;
-  for (size_t index = 0; index < library.targets().size(); ++index) {
-    const core::Definition* target = library.on_target(runner.op.index, index);
-    if (!target) continue;
+  for (const core::Definition* target : forms_of(runner.op)) {
     for (const Variant& variant : target->variants) {
       if (&variant == displaced || !pinned(runner, *target, variant, {}, cap)) continue;
       size_t rank = 0;
       for (const Knobs& knobs : settings_of(variant)) {
         for (const int threads : thread_counts(cap)) {
-          found.push_back(
-              {pinned(runner, *target, variant, knobs, threads).value(), target, rank++});
+          const std::optional<Choice> choice = pinned(runner, *target, variant, knobs, threads);
+          if (choice) found.push_back({*choice, target, rank++});
         }
       }
     }

@@ -39,6 +39,54 @@ std::vector<std::string> runnable(const Map& built) {
   return targets;
 }
 
+template <class Map>
+core::Macros macros_of(std::string_view text, const Map& built) {
+  std::vector<std::string> keys;
+  for (const auto& item : built) keys.push_back(item.first);
+  return {core::parse_macros(text), std::move(keys)};
+}
+
+// By an op's name, the targets that have it.
+using Homes = std::map<std::string, std::vector<std::string>>;
+
+struct Absences {
+  core::Mutex mutex;
+  Homes homes;
+};
+
+Absences& absences() {
+  return core::lazy_static([] { return Absences(); });
+}
+
+// Of the ops that the target lacks.
+void note_absences(const std::string& library, const Homes& homes, const std::string& target) {
+  Absences& all = absences();
+  const std::lock_guard lock(all.mutex);
+  for (const auto& [op, targets] : homes) {
+    if (!std::count(targets.begin(), targets.end(), target))
+      all.homes[library + "." + op] = targets;
+  }
+}
+
+std::string needs(const std::vector<std::string>& targets) {
+  return concat("exists only on ", core::join(targets), ", and this process uses ",
+                core::cpu_targets()[0]);
+}
+
+// Records are constants, so they can be read on any CPU.
+Homes homes_in(const LinkedOps* first, const LinkedOps* end) {
+  Homes homes;
+  for (const LinkedOps* row = first; row != end; ++row) {
+    if (core::target_of(row->key) != row->key) continue;
+    for (auto record = row->records_begin; record != row->records_end; ++record) {
+      const std::string op = (*record)->op;
+      if ((*record)->kind == OARLOCK_RECORD_OP) homes[op].push_back(row->key);
+      if ((*record)->kind == OARLOCK_RECORD_GRAD) homes[op + "_grad"].push_back(row->key);
+    }
+  }
+  return homes;
+}
+
 std::vector<core::Definition> open_linked(const LinkedOps& ops) {
   auto& next_of =
       core::lazy_static([] { return std::map<const LinkedOps*, const Constructor*>(); });
@@ -53,12 +101,14 @@ std::vector<core::Definition> open_linked(const LinkedOps& ops) {
   library.abi_version = OARLOCK_ABI_VERSION;
   library.records_begin = ops.records_begin;
   library.records_end = ops.records_end;
-  return core::read_definitions(library, ops.target);
+  return core::read_definitions(library, core::target_of(ops.key));
 }
 
 struct Built {
   std::string name, fingerprint;
-  std::map<std::string, std::string> paths;  // by target
+  std::map<std::string, std::string> paths;  // by key
+  std::string macros = {};
+  Homes homes = {};  // of the ops that some target lacks
 };
 
 std::string manifest_in(const std::string& folder, DIR& entries) {
@@ -87,6 +137,10 @@ Built read_manifest(const std::string& path) {
     const std::string folder = path.substr(0, path.rfind('/') + 1);
     for (const Json& file : manifest.field("targets", Json::kObject).items) {
       built.paths[file.key] = folder + file.as(Json::kString, file.key).text;
+    }
+    built.macros = manifest["knobs"].text;
+    for (const Json& op : manifest["only_on"].items) {
+      for (const Json& target : op.items) built.homes[op.key].push_back(target.text);
     }
     return built;
   } catch (const Malformed& error) {
@@ -189,6 +243,7 @@ std::vector<core::Definition> open_file(const std::string& path, const std::stri
     if (const size_t at = message.find(opened); at != message.npos) {
       message.replace(at, opened.size(), path);
     }
+    if (dynamic_cast<const core::NoOps*>(&error)) throw core::NoOps(error.fault, message);
     core::fail(error.fault, message);
   }
 }
@@ -209,13 +264,18 @@ void register_linked_libraries() {
   static const LinkedOps* next = kLinkedOps;
   const std::lock_guard lock(core::lazy_static([] { return core::WorkMutex(); }));
   while (next->name) {
-    std::map<std::string, const LinkedOps*> by_target;
+    std::map<std::string, const LinkedOps*> by_key;
     const LinkedOps* end = next;
-    for (; end->name && !std::strcmp(end->unit, next->unit); ++end) by_target[end->target] = end;
-    const auto source = [by_target](const std::string& x) { return open_linked(*by_target.at(x)); };
-    core::register_library(std::make_shared<core::Library>(
-        core::Library::Identity{next->name, next->unit, next->fingerprint}, runnable(by_target),
-        source));
+    for (; end->name && !std::strcmp(end->unit, next->unit); ++end) by_key[end->key] = end;
+    const std::vector<std::string> targets = runnable(by_key);
+    note_absences(next->name, homes_in(next, end), targets.empty() ? "" : targets[0]);
+    // A library for better CPUs is no obstacle to a model that does not call it.
+    if (!targets.empty()) {
+      const auto source = [by_key](const std::string& x) { return open_linked(*by_key.at(x)); };
+      core::register_library(std::make_shared<core::Library>(
+          core::Library::Identity{next->name, next->unit, next->fingerprint}, targets, source,
+          core::Library::DevicePart(), macros_of(next->macros, by_key)));
+    }
     next = end;
   }
 }
@@ -233,17 +293,48 @@ void load_library(const std::string& path, const std::optional<std::string>& nam
                                                          : read_shared_object(path);
   const std::vector<std::string> targets = runnable(built.paths);
   if (targets.empty()) {
-    refuse(OARLOCK_ERROR_LIBRARY, path, " was built for ",
-           core::join(built.paths, [](const auto& item) { return item.first; }),
+    std::vector<std::string> all;
+    for (const auto& [key, file] : built.paths) {
+      if (core::target_of(key) == key) all.push_back(key);
+    }
+    refuse(OARLOCK_ERROR_LIBRARY, path, " was built for ", core::join(all),
            ", and this process runs only ", core::join(core::cpu_targets()));
   }
   const std::string chosen = name.value_or(built.name);
-  const auto library = std::make_shared<core::Library>(
-      core::Library::Identity{chosen, chosen, built.fingerprint}, targets,
-      [paths = built.paths](const std::string& x) { return open_file(paths.at(x), x); });
+  note_absences(chosen, built.homes, targets[0]);
+  std::shared_ptr<core::Library> library;
+  try {
+    library = std::make_shared<core::Library>(
+        core::Library::Identity{chosen, chosen, built.fingerprint}, targets,
+        [paths = built.paths](const std::string& key) {
+          return open_file(paths.at(key), core::target_of(key));
+        },
+        core::Library::DevicePart(), macros_of(built.macros, built.paths));
+  } catch (const core::NoOps&) {
+    if (built.homes.empty()) throw;
+    const auto& [op, homes] = *built.homes.begin();
+    refuse(OARLOCK_ERROR_LIBRARY, path, " has no op for this CPU: ", op, " ", needs(homes));
+  }
   // Now, and not when a tuning record first asks: the files may be others by then.
-  for (size_t target = 1; target < targets.size(); ++target) library->on_target(0, target);
+  for (const auto& [key, file] : built.paths) {
+    try {
+      library->preload(key);
+    } catch (const core::Error& error) {
+      // A combination with other schemas only costs its records.
+      if (error.fault != core::Fault::kSchema || core::target_of(key) == key) throw;
+    }
+  }
   core::register_library(library);
+}
+
+std::string why_absent(const std::string& op) {
+  std::vector<std::string> targets;
+  {
+    Absences& all = absences();
+    const std::lock_guard lock(all.mutex);
+    if (const auto found = all.homes.find(op); found != all.homes.end()) targets = found->second;
+  }
+  return targets.empty() ? "" : needs(targets);
 }
 
 }  // namespace oarlock::capi

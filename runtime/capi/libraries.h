@@ -12,4 +12,7 @@ void register_linked_libraries();
 // A built library's folder or manifest, or one shared object.
 void load_library(const std::string& path, const std::optional<std::string>& name);
 
+// For an op that this CPU lacks and others have, what it needs. Otherwise empty.
+std::string why_absent(const std::string& op);
+
 }  // namespace oarlock::capi

@@ -7,12 +7,13 @@ namespace oarlock::capi {
 
 using Constructor = void (*)();
 
-// One target of one op library.
+// One target of one op library, with one combination of its macro knobs.
 struct LinkedOps {
   const char* name;
   const char* unit;
   const char* fingerprint;
-  const char* target;
+  const char* macros;  // this and the key are as core/macros.h has them
+  const char* key;
   const oarlock_record* const* records_begin;
   const oarlock_record* const* records_end;
   // Those of its static objects. They may use the target's instructions, so no loader runs them.
@@ -20,7 +21,7 @@ struct LinkedOps {
   const Constructor* constructors_end;
 };
 
-// A library's targets are adjacent, and a null name ends the table.
+// A library's rows are adjacent, and a null name ends the table.
 extern const LinkedOps kLinkedOps[];
 extern const char kVersion[];
 

@@ -111,6 +111,10 @@ void require_ops(const Json& nodes) {
     if (!core::find_op(name)) missing.insert(name);
   }
   if (missing.empty()) return;
+  for (const std::string& name : missing) {
+    const std::string reason = why_absent(name);
+    if (!reason.empty()) refuse(OARLOCK_ERROR_LIBRARY, name, " ", reason);
+  }
   refuse(OARLOCK_ERROR_LIBRARY, "this library lacks ", core::join(missing),
          ": use the one that was exported with this model, or call oarlock_load_ops");
 }

@@ -12,13 +12,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from oarlock import __version__
-from oarlock.builder import Recipe, cross, ninja_run, portable
-from oarlock.builder.cache import Job
-from oarlock.builder.jobs import obtain
+from oarlock.builder import Recipe, combinations, cross, ninja_run, portable
+from oarlock.builder.cache import Built, Job
+from oarlock.builder.jobs import obtain, obtain_each
 from oarlock.builder.linking import bundling, dynamic_section, link_inputs
 from oarlock.builder.recipe import paths_of
 from oarlock.builder.toolchain import NOT_FOR_LINKING, Toolchain, prefix_maps
-from oarlock.op_registry import locks
+from oarlock.op_registry import locks, macros
 from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.text import c_string
 from oarlock.runtime.exporting import sources
@@ -61,8 +61,13 @@ class Linker:
         ops = [(x, target) for x in libraries for target in self.platform.targets_for(x.recipe)]
         jobs = [Job(recipe, "baseline") for recipe in (*programs, *sources.core_recipes())]
         jobs += [Job(_for_partial_link(x.recipe), target) for x, target in ops]
-        built = obtain(self.toolchain._replace(relocatable=True, portable=True), jobs, notice=True)
+        toolchain = self.toolchain._replace(relocatable=True, portable=True)
+        built = obtain(toolchain, jobs, notice=True)
         paths, first_op = [entry.path for entry in built], len(jobs) - len(ops)
+        for library in libraries:
+            tuned = self._tuned_combinations(toolchain, library)
+            ops += [(library, key) for key in tuned]
+            paths += [entry.path for entry in tuned.values()]
         self._objects = paths[len(programs) : first_op]
         self._objects += [self._isolate(x, f"linked_{i}") for i, x in enumerate(paths[first_op:])]
         (self._work / "linked.cc").write_text(_table(ops))
@@ -73,6 +78,13 @@ class Linker:
         self._objects.append("linked.o")
         self._op_link_flags = [flag for x in libraries for flag in _final_link_flags(x.recipe)]
         return paths[: len(programs)]
+
+    def _tuned_combinations(self, toolchain: Toolchain, library: OpLibrary) -> dict[str, Built]:
+        recipe = _for_partial_link(library.recipe)
+        targets = self.platform.targets_for(recipe)
+        keys = combinations.recorded_keys(recipe, targets, library.fingerprint)
+        found = obtain_each(toolchain, [Job(recipe, key) for key in keys], notice=True)
+        return combinations.compiled(recipe.name, dict(zip(keys, found, strict=True)))
 
     def static_library(self, path: Path) -> None:
         """One object, in which only the C API is global."""
@@ -167,12 +179,16 @@ def _final_link_flags(recipe: Recipe) -> list[str]:
 
 def _table(ops: Sequence[tuple[OpLibrary, str]]) -> str:
     """The definitions of capi/linked.h."""
-    lines, rows = ['#include "runtime/capi/linked.h"'], []
-    for index, (library, target) in enumerate(ops):
+    lines = ['#include "runtime/capi/linked.h"']
+    by_unit: dict[str, list[str]] = {}
+    for index, (library, key) in enumerate(ops):
         bounds = {f"linked_{index}_{name}": kind for name, kind in _BOUNDS.items()}
         lines += [f'extern "C" {kind} {name}[];' for name, kind in bounds.items()]
-        texts = (library.recipe.name, library.unit, library.fingerprint, target)
-        rows.append(f"{{{', '.join([*map(c_string, texts), *bounds])}}},")
+        knobs = macros.as_text(library.recipe.knobs)
+        texts = (library.recipe.name, library.unit, library.fingerprint, knobs, key)
+        row = f"{{{', '.join([*map(c_string, texts), *bounds])}}},"
+        by_unit.setdefault(library.unit, []).append(row)
+    rows = [row for adjacent in by_unit.values() for row in adjacent]
     lines += ["const oarlock::capi::LinkedOps oarlock::capi::kLinkedOps[] = {", *rows, "{}};"]
     lines.append(f"const char oarlock::capi::kVersion[] = {c_string(__version__)};\n")
     return "\n".join(lines)

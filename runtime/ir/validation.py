@@ -14,6 +14,7 @@ import numpy as np
 from oarlock import plugins
 from oarlock.builtin_ops import catalog
 from oarlock.op_registry import dtypes
+from oarlock.op_registry.registry import why_absent
 from oarlock.op_registry.schema import Param, Schema
 from oarlock.runtime.ir.graph import Graph, ModelError, Node, Spec, Values
 from oarlock.runtime.ir.schemas import plain_attribute, schema_of
@@ -56,6 +57,9 @@ def _node(graph: Graph, index: int) -> str:
 def _unknown_ops(uses: dict[str, int]) -> Iterator[str]:
     by_library: dict[str, list[str]] = {}
     for op, count in uses.items():
+        if reason := why_absent(op):
+            yield reason
+            continue
         text = f"{op} ({count} node{'s' * (count > 1)})"
         by_library.setdefault(op.rpartition(".")[0], []).append(text)
     for library, ops in by_library.items():

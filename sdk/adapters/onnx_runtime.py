@@ -5,8 +5,9 @@ then the sections that `ort/embedded_library.cc` reads from the end backwards:
 
     (value, its size, key, its size)...  the number of those  "oarlock cargo 1\\n"
 
-Numbers are 64-bit little-endian. The keys are `name`, `fingerprint`, `op` for each op to offer, and
-a CPU target for each of the library's shared objects.
+Numbers are 64-bit little-endian. The keys are `name`, `fingerprint`, `op` for each op to offer,
+`knobs` for the macro knobs, `only_on` for each op that some targets lack (its name, then those that
+have it), and the key of each of the library's shared objects.
 """
 
 from __future__ import annotations
@@ -20,8 +21,8 @@ from types import ModuleType
 
 from oarlock.adapters import onnx_nodes
 from oarlock.builder import Recipe, cache, prebuilt
-from oarlock.builder.recipe import StrPath
-from oarlock.op_registry import files, introspection
+from oarlock.builder.recipe import CPU_TARGETS, StrPath
+from oarlock.op_registry import files, introspection, macros
 from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
@@ -49,7 +50,14 @@ def onnxruntime_library(library: Library | Op | ModuleType, path: StrPath | None
 
     sections = [("name", name.encode()), ("fingerprint", whole._handle.fingerprint.encode())]
     sections += [("op", op.encode()) for op, why in obstacles.items() if not why]
-    data = _host() + _pack_sections([*sections, *prebuilt.cpu_code(whole, _keep).items()])
+    sections += [("knobs", macros.as_text(macros.knobs_of(whole)).encode())]
+    code = prebuilt.cpu_code(whole, _keep)
+    targets = [key for key in code if key in CPU_TARGETS]
+    homes = prebuilt.homes_in(code)
+    for op in (op for op, why in obstacles.items() if not why):
+        if "baseline" not in (found := homes.get(op, targets)):
+            sections.append(("only_on", " ".join([op, *found]).encode()))
+    data = _host() + _pack_sections([*sections, *code.items()])
     if path is None:
         return _keep(f"{name}.onnxruntime.so", data)
     file = files.absolute(os.fsdecode(path))

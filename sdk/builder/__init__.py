@@ -5,7 +5,7 @@ processes (`compilation`, `ninja_run`) or need setuptools (`extension`) are impo
 """
 
 from oarlock.builder.cache import cache_root
-from oarlock.builder.jobs import build
+from oarlock.builder.jobs import build, build_each
 from oarlock.builder.opening import declares_ops, open_recipe, own_files, require_unchanged
 from oarlock.builder.recipe import Recipe, make_recipe
 from oarlock.builder.toolchain import compiler_command
@@ -13,6 +13,7 @@ from oarlock.builder.toolchain import compiler_command
 __all__ = [
     "Recipe",
     "build",
+    "build_each",
     "cache_root",
     "compiler_command",
     "declares_ops",

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from oarlock.builder import hashing
 from oarlock.builder.recipe import Recipe, stem
 from oarlock.builder.toolchain import MACHINE, Toolchain, hides_debug_paths, link_flags
-from oarlock.op_registry import _native, files
+from oarlock.op_registry import _native, files, macros
 from oarlock.op_registry.errors import BuildError
 
 FORMAT_VERSION = 1
@@ -44,6 +44,12 @@ class Job(NamedTuple):
 
     recipe: Recipe
     target: str
+    """Or a key, which `narrowed` turns into its target."""
+
+    def narrowed(self) -> Job:
+        """With only what goes into the shared object: its part, and one value for each knob."""
+        recipe = self.recipe.part_for(self.target).fixed_at(self.target)
+        return Job(recipe, macros.target_of(self.target))
 
 
 class Built(NamedTuple):
@@ -90,7 +96,7 @@ def label(job: Job) -> str:
 
 
 def slot_of(toolchain: Toolchain, job: Job, known: Contents) -> str:
-    """The folder of the job's entries. `known` overrides the disk, and learns what is read."""
+    """A narrowed job's folder of entries. `known` overrides the disk, and learns what is read."""
     key = hashing.digest_of(
         _BUILDER_VERSION,
         _native.ABI_VERSION,
@@ -103,6 +109,7 @@ def slot_of(toolchain: Toolchain, job: Job, known: Contents) -> str:
         hides_debug_paths(toolchain, job.recipe),
         [(path, _digest(path, known)) for path in job.recipe.sources],
         *(_nvcc_inputs(toolchain, job.recipe) if job.target == "cuda" else ()),
+        *job.recipe.knobs,
     )
     return os.path.join(builds_folder(), f"{label(job)}-{job.target}-{key}")
 

@@ -10,10 +10,20 @@ import shlex
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from oarlock.builder import cache, cache_writer, cudasim, hashing, includes, ninja_run, nvcc
+from oarlock.builder import (
+    cache,
+    cache_writer,
+    cudasim,
+    hashing,
+    includes,
+    knob_headers,
+    ninja_run,
+    nvcc,
+)
 from oarlock.builder.cache import Built, Contents, Job
 from oarlock.builder.linking import link_inputs
 from oarlock.builder.ninja_run import Step
@@ -39,6 +49,8 @@ _SETTLED_NS = 2 * 10**9
 _SYSTEM_FOLDERS = ("/usr/lib", "/lib")
 # Options that name a file which the compiler reads, and leaves out of its list.
 _FILE_OPTIONS = ("-specs", "--specs", "--config", "-fplugin", "-fprofile-use", "-fauto-profile")
+# What gcc and clang say about an intrinsic that the target lacks.
+_LACKING_FEATURE = re.compile("target specific option mismatch|requires target feature")
 
 _log = logging.getLogger("oarlock")
 
@@ -62,6 +74,10 @@ class _Plan(NamedTuple):
     aliases: Sequence[Step]
     """For the simulator, what makes the linker's script."""
     toolkit_dirs: Sequence[str] = ()
+
+    @property
+    def steps(self) -> list[Step]:
+        return [*self.compiles, *self.aliases, self.link]
 
 
 def probe(toolchain: Toolchain) -> Compiler:
@@ -91,8 +107,14 @@ def _environment(toolchain: Toolchain) -> dict[str, str]:
     return {**inherited, **toolchain.environment, "LC_ALL": "C"}  # We read its English.
 
 
-def fill_slots(toolchain: Toolchain, jobs: Mapping[str, Job]) -> dict[str, Built]:
-    """An entry for each slot, but for those whose files were edited meanwhile."""
+def fill_slots(
+    toolchain: Toolchain, jobs: Mapping[str, Job], keep_going: bool
+) -> dict[str, Built | BuildError]:
+    """An entry for each slot, but for those whose files were edited meanwhile.
+
+    With `keep_going`, the error of a job that doesn't compile takes the place of its entry.
+    """
+    found: dict[str, Built | BuildError]
     compiler_command(toolchain)
     cache_writer.size_cap()  # A bad setting shows before the build.
     try:
@@ -101,14 +123,16 @@ def fill_slots(toolchain: Toolchain, jobs: Mapping[str, Job]) -> dict[str, Built
             found = {slot: built for slot in jobs if (built := cache.find(toolchain, slot, {}))}
             if misses := {slot: job for slot, job in jobs.items() if slot not in found}:
                 with cache_writer.work_folder() as folder:
-                    found |= _build(toolchain, misses, folder)
+                    found |= _build(toolchain, misses, folder, keep_going)
         cache_writer.trim_if_due()
     except OSError as error:
         raise cache.unwritable(error) from error
     return found
 
 
-def _build(toolchain: Toolchain, jobs: Mapping[str, Job], folder: Path) -> dict[str, Built]:
+def _build(
+    toolchain: Toolchain, jobs: Mapping[str, Job], folder: Path, keep_going: bool
+) -> dict[str, Built | BuildError]:
     compiler = probe(toolchain)
     script = folder / "exports.map"
     script.write_text(_VERSION_SCRIPT)
@@ -117,20 +141,22 @@ def _build(toolchain: Toolchain, jobs: Mapping[str, Job], folder: Path) -> dict[
     plans = [
         _plan(toolchain, compiler, folder, str(i), *item) for i, item in enumerate(jobs.items())
     ]
-    steps = [step for plan in plans for step in (*plan.compiles, *plan.aliases, plan.link)]
-    failure = ninja_run.run_steps(folder, steps, _environment(toolchain))
+    steps = [step for plan in plans for step in plan.steps]
+    failure = ninja_run.run_steps(folder, steps, _environment(toolchain), keep_going)
+    errors = {x.slot: BuildError(text) for x in plans if (text := _failure_of(x, folder))}
 
-    found = {}
+    found: dict[str, Built | BuildError] = {}
     for plan in plans:
         finished = (folder / plan.link.output).exists()
         if finished and (built := _publish(toolchain, compiler, plan, folder, started_ns)):
             found[plan.slot] = built
-    if failure is not None:
-        raise BuildError(_first_failure(plans, folder) or failure)
+    if failure is not None and not (errors and keep_going):
+        raise next(iter(errors.values()), BuildError(failure))
+    steps = [step for plan in plans if plan.slot not in errors for step in plan.steps]
     for warnings in dict.fromkeys(ninja_run.log_of(folder, step) for step in steps):
         if warnings:
             _log.warning("%s", warnings)
-    return found
+    return found | errors
 
 
 def _plan(
@@ -143,11 +169,18 @@ def _plan(
     command = [*toolchain.command, *FAMILY_FLAGS.get(compiler.family, ())]
     command += cudasim.FAMILY_FLAGS.get(compiler.family, ()) if job.target == "cudasim" else ()
     toolkit = nvcc.probe() if job.target == "cuda" else None
+    recipe, first = job.recipe, []
+    if recipe.knobs:
+        knob_headers.require_overridable(recipe.knobs, texts)
+        knob_headers.write(folder / f"{tag}-knobs", recipe.knobs)
+        first = [f"-I{tag}-knobs"]
+        forced = ("-include", f"{tag}-knobs/{knob_headers.DEFINITIONS}")
+        recipe = replace(recipe, flags=(*forced, *recipe.flags))
     if toolkit:
-        start = [*nvcc.compile_words(toolchain, job.recipe), "-x", "cu"]
+        start = [*nvcc.compile_words(toolchain, recipe, first), "-x", "cu"]
         start += ["-Xcompiler=-fno-gnu-unique"] if compiler.family == "gcc" else []
     else:
-        start = [*command, *compile_flags(toolchain, *job), "-x", "c++"]
+        start = [*command, *first, *compile_flags(toolchain, recipe, job.target), "-x", "c++"]
     folders = toolkit.folders if toolkit else ()
     known = [*compiler.system_dirs, *folders, *_include_folders(toolchain, job.recipe)]
     known += [os.path.dirname(path) for path, text in texts.items() if text is not None]
@@ -206,14 +239,19 @@ def _path_hiding_flags(
     return prefix_maps(names, debug=debug)
 
 
-def _first_failure(plans: Sequence[_Plan], folder: Path) -> str | None:
-    for plan in plans:
-        for step in (*plan.compiles, *plan.aliases, plan.link):
-            log = ninja_run.log_of(folder, step)
-            if log is not None and not (folder / step.output).exists():
-                verb = "linking" if step is plan.link else "compiling"
-                what = f"{verb} {plan.job.recipe.name} for {plan.job.target}"
-                return ninja_run.explain_failure(log, what)
+def _failure_of(plan: _Plan, folder: Path) -> str | None:
+    for step in plan.steps:
+        log = ninja_run.log_of(folder, step)
+        if log is not None and not (folder / step.output).exists():
+            recipe, target = plan.job
+            knobs = ", ".join(f"{name}={values[0]}" for name, values in recipe.knobs)
+            verb = "linking" if step is plan.link else "compiling"
+            what = f"{verb} {recipe.name} for {target}{knobs and f' with {knobs}'}"
+            hint = (
+                f"\nIt uses instructions that {target} lacks. Put the op under an #ifdef such as "
+                "__AVX2__, or name the targets that have them in targets= (--targets)."
+            )
+            return ninja_run.explain_failure(log, what) + hint * bool(_LACKING_FEATURE.search(log))
     return None
 
 
@@ -234,10 +272,11 @@ def _publish(
     foreign = [*compiler.system_dirs, *plan.toolkit_dirs, os.path.realpath(INCLUDE_DIR)]
     foreign += map(os.path.realpath, paths_of(words, "-isystem", "-idirafter"))
     prefixes = tuple(os.path.join(path, "") for path in foreign)
+    generated = os.path.join(files.absolute(str(folder)), "")
     for step in plan.compiles:
         for name in ninja_run.read_dependencies(folder / f"{step.output}.d"):
             path = files.absolute(nvcc.undo_detour(name, str(folder)))
-            if path in texts or path in others:
+            if path in texts or path in others or path.startswith(generated):
                 continue
             if path.startswith(prefixes) or os.path.realpath(path).startswith(prefixes):
                 others[path] = None

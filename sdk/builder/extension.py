@@ -13,7 +13,8 @@ from setuptools.command.build_ext import build_ext as setuptools_build_ext
 from setuptools.errors import CompileError
 
 from oarlock.builder import includes, prebuilt
-from oarlock.builder.recipe import Recipe, StrPath, make_recipe, strings
+from oarlock.builder.knobs import Knobs, read_knobs
+from oarlock.builder.recipe import Recipe, StrPath, make_recipe, read_targets, strings
 from oarlock.op_registry.errors import BuildError, SchemaError
 
 _INIT = '''\
@@ -31,6 +32,10 @@ except ModuleNotFoundError as _error:
 _library = _oarlock.load(_os.path.dirname(__file__))
 globals().update({op.__name__: op for op in _library})
 __all__ = [op.__name__ for op in _library]
+
+
+def __getattr__(name):
+    return getattr(_library, name)  # It says what an op for other CPUs needs.
 '''
 
 
@@ -51,6 +56,8 @@ class OpExtension(setuptools.Extension):
         libraries: StrPath | Iterable[StrPath] | None = None,
         cuda_flags: str | Iterable[str] | None = None,
         cuda_archs: str | Iterable[str] | None = None,
+        knobs: Knobs | None = None,
+        targets: str | Iterable[str] | None = None,
     ) -> None:
         if not all(part.isidentifier() for part in name.split(".")):
             raise ValueError(
@@ -65,6 +72,8 @@ class OpExtension(setuptools.Extension):
         self.flags = _words("flags", flags)
         self.cuda_flags = _words("cuda_flags", cuda_flags)
         self.cuda_archs = _words("cuda_archs", cuda_archs)
+        self.knobs = dict(read_knobs(knobs))
+        self.targets = None if targets is None else read_targets(targets)
 
     def _recipe(self) -> Recipe:
         return make_recipe(
@@ -75,6 +84,8 @@ class OpExtension(setuptools.Extension):
             libraries=self.libraries,
             cuda_flags=self.cuda_flags,
             cuda_archs=self.cuda_archs,
+            knobs=self.knobs,
+            targets=self.targets,
         )
 
 
@@ -96,7 +107,7 @@ class build_ext(setuptools_build_ext):
             outputs = [(x._recipe(), folder) for x, folder in zip(self._ops, folders, strict=True)]
             prebuilt.write_libraries(outputs)
             for recipe, folder in outputs:
-                _tidy_and_try(recipe, folder)
+                _try_to_open(recipe, folder)
         except (BuildError, SchemaError, ValueError) as error:
             raise CompileError(str(error)) from None
         for extension, folder in zip(self._ops, folders, strict=True):
@@ -131,7 +142,7 @@ class build_ext(setuptools_build_ext):
         ]
 
     def _bundled(self, extension: OpExtension) -> list[str]:
-        """The shared libraries and shape rules that came along, which only a build tells."""
+        """The shared libraries and combinations that came along, which only a build tells."""
         folder = self._folder(extension, self.inplace)
         manifest = os.path.join(folder, extension.name + prebuilt.MANIFEST_SUFFIX)
         paths = prebuilt.files_of(manifest) if os.path.exists(manifest) else []
@@ -150,11 +161,11 @@ class build_ext(setuptools_build_ext):
         return not written.exists() or written.read_bytes() == _INIT.encode()
 
 
-def _tidy_and_try(recipe: Recipe, folder: str) -> None:
-    """Drops an earlier build's CUDA target, and raises the SchemaError that an import would."""
-    if "cuda" not in prebuilt.targets_for(recipe):
-        Path(folder, f"{recipe.name}.cuda.so").unlink(missing_ok=True)
-    with contextlib.suppress(BuildError):  # What it links to may be only where it will run.
+def _try_to_open(recipe: Recipe, folder: str) -> None:
+    """Raises the SchemaError that an import would."""
+    with contextlib.suppress(
+        BuildError
+    ):  # It may need another CPU, or libraries that are only there.
         prebuilt.open_built(os.path.join(folder, recipe.name + prebuilt.MANIFEST_SUFFIX))
 
 

@@ -58,6 +58,13 @@ def scan(recipe: Recipe, extra_flags: Sequence[str] = (), system_dirs: Sequence[
     return texts
 
 
+def mentioned_knobs(recipe: Recipe) -> set[str]:
+    """Those of its macro knobs that its own files or its flags name."""
+    texts = [*filter(None, scan(recipe).values()), *map(os.fsencode, recipe.flags)]
+    code = b"\n".join(COMMENT.sub(b"", text) for text in texts)
+    return {name for name, _ in recipe.knobs if re.search(rf"\b{name}\b".encode(), code)}
+
+
 def hiding_places(texts: Texts, folders: Sequence[str]) -> Iterator[str]:
     """Where in these folders, which are searched last, a new header would hide an included one."""
     found = (names for text in texts.values() for names in _INCLUDE.findall(text or b""))

@@ -16,7 +16,7 @@ ATTEMPTS = 3
 
 
 def build(jobs: Iterable[tuple[Recipe, str]], *, notice: bool = False) -> list[str]:
-    """The path of the shared object of each `(recipe, target)`. One ninja run builds all misses.
+    """The path of the shared object of each `(recipe, key)`. One ninja run builds all misses.
 
     With `notice`, a build says so on stderr if that is a terminal.
     """
@@ -24,10 +24,30 @@ def build(jobs: Iterable[tuple[Recipe, str]], *, notice: bool = False) -> list[s
     return [built.path for built in found]
 
 
+def build_each(jobs: Iterable[tuple[Recipe, str]]) -> list[str | BuildError]:
+    """The same, but a job that doesn't compile gives its error, and stops no other."""
+    found = obtain_each(current_toolchain(), [Job(*job) for job in jobs])
+    return [x if isinstance(x, BuildError) else x.path for x in found]
+
+
 def obtain(toolchain: Toolchain, jobs: Sequence[Job], *, notice: bool = False) -> list[Built]:
     """The cache's entry for each job, for the files as they are now."""
-    jobs = [Job(recipe.part_for(target), target) for recipe, target in jobs]
-    found: dict[Job, Built] = {}
+    return [required(x) for x in obtain_each(toolchain, jobs, notice=notice, keep_going=False)]
+
+
+def required(found: Built | BuildError) -> Built:
+    """Raises an error."""
+    if isinstance(found, BuildError):
+        raise found
+    return found
+
+
+def obtain_each(
+    toolchain: Toolchain, jobs: Sequence[Job], *, notice: bool = False, keep_going: bool = True
+) -> list[Built | BuildError]:
+    """For each job, its entry or why it doesn't compile. Without `keep_going`, that is raised."""
+    jobs = [job.narrowed() for job in jobs]
+    found: dict[Job, Built | BuildError] = {}
     for attempt in range(ATTEMPTS + 1):
         known: Contents = {}
         misses: dict[Job, str] = {}
@@ -43,7 +63,7 @@ def obtain(toolchain: Toolchain, jobs: Sequence[Job], *, notice: bool = False) -
 
             if notice and not attempt:
                 _announce(misses)
-            filled = fill_slots(toolchain, {slot: job for job, slot in misses.items()})
+            filled = fill_slots(toolchain, {slot: job for job, slot in misses.items()}, keep_going)
             found.update({job: filled[slot] for job, slot in misses.items() if slot in filled})
         if all(job in found for job in jobs):
             return [found[job] for job in jobs]

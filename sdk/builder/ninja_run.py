@@ -38,8 +38,10 @@ class Step(NamedTuple):
     needs: Sequence[str] = ()
 
 
-def run_steps(folder: Path, steps: Sequence[Step], environment: Mapping[str, str]) -> str | None:
-    """Runs the steps until one fails. Gives None if none did, and else ninja's own output."""
+def run_steps(
+    folder: Path, steps: Sequence[Step], environment: Mapping[str, str], keep_going: bool = False
+) -> str | None:
+    """Runs the steps, or until one fails. Gives None if none did, and else ninja's own output."""
     # Users' paths appear only in commands: ninja's syntax for paths cannot hold them all.
     edges = [
         f"build {step.output}: step {' '.join(step.needs)}\n"
@@ -50,7 +52,7 @@ def run_steps(folder: Path, steps: Sequence[Step], environment: Mapping[str, str
     with _cpus(sum(not step.needs for step in steps)) as count:
         try:
             done = locks.run_process(
-                [os.path.join(ninja.BIN_DIR, "ninja"), f"-j{count}"],
+                [os.path.join(ninja.BIN_DIR, "ninja"), f"-j{count}", f"-k{int(not keep_going)}"],
                 cwd=folder,
                 env=environment,
                 stderr=subprocess.STDOUT,

@@ -131,9 +131,9 @@ def _ptx_archs(archs: Sequence[str]) -> list[int]:
     return [arch for arch in plain if arch not in followed]
 
 
-def compile_words(toolchain: Toolchain, recipe: Recipe) -> list[str]:
-    """The command of one compile, but for its files."""
-    words = [*command(), *FLAGS, *_code_flags(recipe)]
+def compile_words(toolchain: Toolchain, recipe: Recipe, first: Sequence[str] = ()) -> list[str]:
+    """The command of one compile, but for its files. `first` goes before all other flags."""
+    words = [*command(), *first, *FLAGS, *_code_flags(recipe)]
     chosen = any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in recipe.cuda_flags)
     if toolchain.setting and not chosen and "NVCC_CCBIN" not in os.environ:
         real = (word for word in toolchain.command if os.path.basename(word) not in LAUNCHERS)

@@ -1,7 +1,8 @@
 """Built libraries, which load without a compiler: a folder, or one shared object.
 
 The folder has `NAME.TARGET.so` for each target, and `NAME.oarlock.json`, which lists them. The
-shared libraries that they need lie beside them, unless they are the system's or `installed`.
+shared libraries that they need lie beside them, unless they are the system's or `installed`. Each
+combination of macro knobs in the tuning file adds `NAME.TARGET.DIGEST.so`, listed under its key.
 """
 
 from __future__ import annotations
@@ -11,24 +12,26 @@ import json
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from importlib.util import decode_source
 from pathlib import Path
 from typing import NamedTuple
 
-from oarlock.builder import cache, hashing, portable
-from oarlock.builder.cache import Job
-from oarlock.builder.jobs import obtain
+from oarlock.builder import cache, combinations, hashing, opening, portable
+from oarlock.builder.cache import Built, Job
+from oarlock.builder.jobs import obtain, obtain_each, required
+from oarlock.builder.knobs import parse_knobs, read_knobs
 from oarlock.builder.linking import dynamic_section, elf, mappings
 from oarlock.builder.linking.shared_libraries import SharedLibraries, origins_in
-from oarlock.builder.opening import declares_ops, loaded_contents, require_unchanged
-from oarlock.builder.recipe import Recipe, checked_name, paths_of
-from oarlock.builder.targets import DOT_TARGETS, every_target
+from oarlock.builder.opening import declares_ops, require_unchanged
+from oarlock.builder.recipe import CPU_TARGETS, Recipe, checked_name, paths_of
+from oarlock.builder.targets import DOT_TARGETS, every_target, explain_absence, homes_of, runnable
 from oarlock.builder.toolchain import Toolchain, current_toolchain, link_flags
 from oarlock.op_registry import _native, files
 from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.files import replacing_together
 from oarlock.op_registry.library import Library, open_library
+from oarlock.op_registry.macros import Macros, as_text, target_of
 
 FORMAT_VERSION = 1
 MANIFEST_SUFFIX = ".oarlock.json"
@@ -46,7 +49,7 @@ class _Manifest(NamedTuple):
     name: str
     fingerprint: str
     paths: dict[str, str]
-    """By target."""
+    """By key."""
     device_fingerprint: str = ""
     declares: str = ""
     """These two are those of `open_library`."""
@@ -56,6 +59,9 @@ class _Manifest(NamedTuple):
     """The places of those that did not."""
     shape_rules: Sequence[str] = ()
     """The text of each file of rules."""
+    knobs: Macros = ()
+    only_on: Mapping[str, Sequence[str]] = {}
+    """The targets of each op that some CPU target lacks."""
 
 
 def targets_for(recipe: Recipe) -> list[str]:
@@ -69,27 +75,66 @@ def targets_for(recipe: Recipe) -> list[str]:
 
 
 def file_names(recipe: Recipe) -> list[str]:
-    """The files of a built library: one for each target, then the manifest."""
-    return [*(f"{recipe.name}.{x}.so" for x in targets_for(recipe)), recipe.name + MANIFEST_SUFFIX]
+    """The files that a built library has whatever was tuned: each target's, then the manifest."""
+    return [*(_file_name(recipe, x) for x in targets_for(recipe)), recipe.name + MANIFEST_SUFFIX]
+
+
+def _file_name(recipe: Recipe, key: str) -> str:
+    """A key may be longer than a file's name can be."""
+    target, _, combination = key.partition("+")
+    digest = combination and f".{hashing.digest_of(combination)[:12]}"
+    return f"{recipe.name}.{target}{digest}.so"
+
+
+def build_whole(
+    toolchain: Toolchain, recipes: Sequence[Recipe], *, notice: bool = False
+) -> list[dict[str, Built]]:
+    """For each recipe and by key: every target, then the combinations in the tuning file."""
+    jobs = [Job(recipe, target) for recipe in recipes for target in targets_for(recipe)]
+    found = dict(zip(jobs, obtain(toolchain, jobs, notice=notice), strict=True))
+    wholes = []
+    for recipe in recipes:
+        whole = {job.target: built for job, built in found.items() if job.recipe == recipe}
+        keys = combinations.recorded_keys(recipe, list(whole), *_fingerprints(recipe, whole))
+        tuned = obtain_each(toolchain, [Job(recipe, key) for key in keys], notice=notice)
+        wholes.append(
+            whole | combinations.compiled(recipe.name, dict(zip(keys, tuned, strict=True)))
+        )
+    return wholes
+
+
+def _fingerprints(recipe: Recipe, whole: Mapping[str, Built]) -> tuple[str, str]:
+    """The library's, and that of its CUDA sources if they were built."""
+    first = next(iter(whole.values()))
+    return recipe.identify(first.fingerprint), recipe.identify(whole.get("cuda", first).fingerprint)
+
+
+def homes_in(code: Mapping[str, bytes]) -> dict[str, list[str]]:
+    """From shared objects by key, the targets of each op that some CPU target lacks."""
+    return homes_of({x: elf.ops_in(code[x]) for x in code if x in CPU_TARGETS})
 
 
 def write_libraries(outputs: Sequence[tuple[Recipe, str]], *, notice: bool = False) -> None:
-    """Builds every target of each `(recipe, folder)`. A failed build leaves the folders alone."""
-    jobs = [Job(recipe, target) for recipe, _ in outputs for target in targets_for(recipe)]
+    """Builds the whole of each `(recipe, folder)`. A failed build leaves the folders alone."""
     toolchain = current_toolchain()._replace(portable=True)
-    found = dict(zip(jobs, obtain(toolchain, jobs, notice=notice), strict=True))
-    for recipe, folder in outputs:
-        *names, manifest_name = file_names(recipe)
-        targets = dict(zip(targets_for(recipe), names, strict=True))
+    wholes = build_whole(toolchain, [recipe for recipe, _ in outputs], notice=notice)
+    for (recipe, folder), whole in zip(outputs, wholes, strict=True):
+        manifest_name = recipe.name + MANIFEST_SUFFIX
+        fingerprint, device_fingerprint = _fingerprints(recipe, whole)
+        by_key = {key: Path(built.path).read_bytes() for key, built in whole.items()}
         manifest: dict[str, object] = {
             "version": FORMAT_VERSION,
             "name": recipe.name,
-            "fingerprint": found[Job(recipe, next(iter(targets)))].fingerprint,
-            "targets": targets,
+            "fingerprint": fingerprint,
+            "targets": {key: _file_name(recipe, key) for key in whole},
         }
-        if on_card := found.get(Job(recipe, "cuda")):
-            manifest["cuda"] = {"fingerprint": on_card.fingerprint, "ops": declares_ops(recipe)}
-        code = {name: Path(found[Job(recipe, x)].path).read_bytes() for x, name in targets.items()}
+        if "cuda" in whole:
+            manifest["cuda"] = {"fingerprint": device_fingerprint, "ops": declares_ops(recipe)}
+        if recipe.knobs:
+            manifest["knobs"] = as_text(recipe.knobs)
+        if homes := homes_in(by_key):
+            manifest["only_on"] = homes
+        code = {_file_name(recipe, key): data for key, data in by_key.items()}
         libraries, places = _libraries_for(toolchain, recipe, code.values())
         manifest |= {"libraries": list(libraries), "installed": places}
         if rules := shape_rules_of(recipe):
@@ -100,10 +145,23 @@ def write_libraries(outputs: Sequence[tuple[Recipe, str]], *, notice: bool = Fal
                 code[name] = data
         text = json.dumps(manifest, indent=2) + "\n"
         os.makedirs(folder, exist_ok=True)
+        outdated = _outdated(recipe, folder, whole)
         with replacing_together() as replace:
             replace(os.path.join(folder, manifest_name)).write(text.encode())
             for name, data in code.items():
                 replace(os.path.join(folder, name), 0o777).write(data)
+        for file in outdated:
+            file.unlink(missing_ok=True)
+
+
+def _outdated(recipe: Recipe, folder: str, keys: Collection[str]) -> list[Path]:
+    """The shared objects of an earlier build in the folder, for keys that the new one lacks."""
+    try:
+        earlier = _read_manifest(os.path.join(folder, recipe.name + MANIFEST_SUFFIX)).paths
+    except (OSError, BuildError):
+        return []
+    ours = (x for x in earlier if x not in keys and target_of(x) in (*CPU_TARGETS, "cuda"))
+    return [Path(folder, _file_name(recipe, key)) for key in ours]
 
 
 def _libraries_for(
@@ -142,68 +200,81 @@ def open_built(path: str, name: str | None = None) -> Library:
     else:
         manifest = _read_shared_object(path)
     name, paths = checked_name(manifest.name if name is None else name), manifest.paths
-    stamps = {target: hashing.stamp(file) for target, file in paths.items()}
+    stamps = {key: hashing.stamp(file) for key, file in paths.items()}
 
     shared = SharedLibraries(manifest.installed)
 
-    def read(target: str) -> bytes:
-        file = paths[target]
+    def read(key: str) -> bytes:
+        file = paths[key]
         data = files.read(file)
-        if hashing.stamp(file) != stamps[target]:
+        if hashing.stamp(file) != stamps[key]:
             raise BuildError(f"{file} has changed since {name} was loaded; load it again")
         if data is None:
             raise BuildError(f"cannot read {file}, which is part of {name}")
         return data
 
-    def locate(target: str) -> str:
-        file, data = paths[target], read(target)
+    def locate(key: str) -> str:
+        file, data = paths[key], read(key)
         for needed in elf.targets_in(file, data) - {"cuda"}:
-            _runnable(file, [needed])
+            runnable(f"{file} was built", [needed])
         return _private_path(file, data, shared)
 
-    on_cpu, on_card = [x for x in paths if x != "cuda"], [x for x in paths if x == "cuda"]
+    def why_absent(op: str) -> str | None:
+        homes = manifest.only_on.get(op)
+        return explain_absence(name, op, homes) if homes else None
+
+    on_cpu = [key for key in paths if key != "cuda" and target_of(key) == key]
+    on_card = [key for key in paths if key == "cuda"]
+    targets = runnable(f"{path} was built", on_cpu) if on_cpu or not on_card else []
+    if manifest.only_on and targets and not elf.ops_in(Path(locate(targets[0])).read_bytes()):
+        raise BuildError(why_absent(next(iter(manifest.only_on))))
     library = open_library(
         name,
-        [*(_runnable(path, on_cpu) if on_cpu or not on_card else ()), *on_card],
+        [*targets, *on_card],
         locate,
         fingerprint=manifest.fingerprint,
         origin=path,
         declares=manifest.declares,
         device_fingerprint=manifest.device_fingerprint,
+        knobs=manifest.knobs,
+        held=list(paths),
+        why_absent=why_absent,
     )
     shared.protect()
-    _readers[library] = (lambda: {x: (paths[x], read(x)) for x in on_cpu}, manifest.installed)
+    cpu_keys = [key for key in paths if target_of(key) != "cuda"]
+    _readers[library] = (lambda: {x: (paths[x], read(x)) for x in cpu_keys}, manifest.installed)
     return library
 
 
 def cpu_code(library: Library, store: Callable[[str, bytes], str]) -> dict[str, bytes]:
-    """A loaded library's shared object for each CPU target, whether or not that runs here.
+    """By key, a loaded library's shared objects for every CPU, as a built library has them.
 
     Each can be opened from any folder; `store` is that of `SharedLibraries`. Where the rest can no
     longer be built, it warns, and gives those that the cache has.
     """
     read, places = _readers.get(library, (None, ()))
     found, shared = read() if read else _cpu_builds(library), SharedLibraries(places, store)
-    return {target: shared.relinked(*file) for target, file in found.items()}
+    return {key: shared.relinked(*file) for key, file in found.items()}
 
 
 def _cpu_builds(library: Library) -> dict[str, _File]:
-    toolchain, known = current_toolchain(), loaded_contents(library)
-    recipe = library._origin
-    jobs = [Job(recipe.part_for(target), target) for target in every_target(recipe)]
-    found = {x: cache.find(toolchain, cache.slot_of(toolchain, x, known), known) for x in jobs}
-    if missing := [job for job in jobs if not found[job]]:
+    recipe, handle = library._origin, library._handle
+    targets = every_target(recipe)
+    keys = [*targets, *combinations.recorded_keys(recipe, targets, handle.fingerprint)]
+    found = {key: opening.find_later(library, key) for key in keys}
+    if missing := [key for key in keys if not found[key]]:
         try:
             require_unchanged(library)
-            fresh = obtain(toolchain, missing, notice=True)
-            require_unchanged(library)
-            found.update(zip(missing, fresh, strict=True))
+            fresh = opening.build_later(library, missing, notice=True)
+            found |= {key: required(fresh.pop(key)) for key in missing if key in targets}
+            found |= combinations.compiled(handle.name, fresh)
         except BuildError as error:
-            if len(missing) == len(jobs):
+            if len(missing) == len(keys):
                 raise
-            lacking, cause = ", ".join(job.target for job in missing), str(error).partition("\n")[0]
-            warnings.warn(f"{library._handle.name} will lack {lacking}: {cause}", stacklevel=4)
-    return {job.target: (x.path, Path(x.path).read_bytes()) for job, x in found.items() if x}
+            lacking = ", ".join(key for key in missing if not found[key])
+            cause = str(error).partition("\n")[0]
+            warnings.warn(f"{handle.name} will lack {lacking}: {cause}", stacklevel=4)
+    return {key: (x.path, Path(x.path).read_bytes()) for key, x in found.items() if x}
 
 
 def files_of(path: str) -> list[str]:
@@ -212,6 +283,11 @@ def files_of(path: str) -> list[str]:
         return [path]
     manifest = _read_manifest(file := _manifest_in(path))
     return [file, *manifest.paths.values(), *manifest.libraries]
+
+
+def paths_in(manifest: str) -> dict[str, str]:
+    """A built library's shared objects, by key."""
+    return _read_manifest(manifest).paths
 
 
 def _manifest_in(path: str) -> str:
@@ -238,12 +314,15 @@ def _read_manifest(path: str) -> _Manifest:
                 f"version {FORMAT_VERSION}. Upgrade Oarlock, or build the library again"
             )
         folder = os.path.dirname(path)
-        paths = {target: os.path.join(folder, name) for target, name in manifest["targets"].items()}
+        paths = {key: os.path.join(folder, name) for key, name in manifest["targets"].items()}
         read = _Manifest(checked_name(manifest["name"]), str(manifest["fingerprint"]), paths)
         libraries = [os.path.join(folder, name) for name in manifest.get("libraries", ())]
         places = list(map(os.fspath, manifest.get("installed", ())))
         rules = list(map(str, manifest.get("shape_rules", ())))
         read = read._replace(libraries=libraries, installed=places, shape_rules=rules)
+        knobs = read_knobs(parse_knobs(manifest.get("knobs", "").split()))
+        homes = {op: list(map(str, x)) for op, x in manifest.get("only_on", {}).items()}
+        read = read._replace(knobs=knobs, only_on=homes)
         if "cuda" not in paths:
             return read
         fingerprint, has_ops = str(manifest["cuda"]["fingerprint"]), manifest["cuda"]["ops"]
@@ -260,19 +339,6 @@ def _read_shared_object(path: str) -> _Manifest:
     name = os.path.basename(path).rpartition(".so")[0].removesuffix(f".{target}")
     digest = hashing.digest(data)
     return _Manifest(name, digest, {target: path}, *((digest, target) if target == "cuda" else ()))
-
-
-def _runnable(path: str, targets: Iterable[str]) -> list[str]:
-    allowed = _native.cpu_targets(dot=True)
-    runnable = [target for target in allowed if target in targets]
-    if not runnable:
-        is_capped = os.getenv("OARLOCK_MAX_ISA")
-        cause = "OARLOCK_MAX_ISA and this CPU allow" if is_capped else "this CPU runs"
-        raise BuildError(
-            f"{path} was built for {', '.join(targets) or 'no target'}, "
-            f"and {cause} only {', '.join(allowed)}"
-        )
-    return runnable
 
 
 def _private_path(path: str, data: bytes, shared: SharedLibraries) -> str:

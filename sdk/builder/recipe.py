@@ -7,13 +7,17 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from oarlock.builder import response_files
+from oarlock.builder import hashing, response_files
+from oarlock.builder.knobs import Knobs, read_knobs
 from oarlock.op_registry.files import absolute
+from oarlock.op_registry.macros import Macros, split_key, target_of
 
 StrPath = str | os.PathLike[str]
 
 HOST_SUFFIXES = (".cc", ".cpp", ".cxx", ".c++", ".c")
 SOURCE_SUFFIXES = (*HOST_SUFFIXES, ".cu")
+# Of every architecture, each best first.
+CPU_TARGETS = ("avx512vnni", "avx512", "avx2", "neondot", "baseline")
 # The targets that are built from the CUDA sources, and from no others.
 DEVICE_TARGETS = ("cuda", "cudasim")
 
@@ -39,10 +43,15 @@ class Recipe:
     libraries: tuple[str, ...] = ()
     cuda_flags: tuple[str, ...] = ()
     cuda_archs: tuple[str, ...] = ()
+    knobs: Macros = ()
+    targets: tuple[str, ...] = ()
+    """The only CPU targets to build, unless it is empty."""
 
     def __post_init__(self) -> None:
         for field in ("sources", "flags", "include_dirs", "libraries", "cuda_flags", "cuda_archs"):
             object.__setattr__(self, field, tuple(getattr(self, field)))
+        object.__setattr__(self, "knobs", tuple((name, tuple(x)) for name, x in self.knobs))
+        object.__setattr__(self, "targets", tuple(self.targets))
 
     @property
     def host_sources(self) -> tuple[str, ...]:
@@ -62,8 +71,20 @@ class Recipe:
     def shape_rule_files(self) -> list[str]:
         return [*filter(os.path.isfile, self.beside("_shape_rules.py"))]
 
-    def part_for(self, target: str) -> Recipe:
-        """As much of it as this target is built from."""
+    def identify(self, fingerprint: str) -> str:
+        """The fingerprint of its library, from that of a build, which leaves the knobs out."""
+        return hashing.digest_of(fingerprint, self.knobs) if self.knobs else fingerprint
+
+    def fixed_at(self, key: str) -> Recipe:
+        """With each knob cut to the one value that the key has for it."""
+        if not self.knobs:
+            return self
+        changed = split_key(key)[1]
+        return replace(self, knobs=tuple((k, (changed.get(k, x[0]),)) for k, x in self.knobs))
+
+    def part_for(self, key: str) -> Recipe:
+        """As much of it as this key's target is built from."""
+        target = target_of(key)
         on_device = target in DEVICE_TARGETS
         sources = self.cuda_sources if on_device else self.host_sources
         if not sources:
@@ -83,6 +104,8 @@ def make_recipe(
     libraries: StrPath | Iterable[StrPath] | None = None,
     cuda_flags: str | Iterable[str] | None = None,
     cuda_archs: str | Iterable[str] | None = None,
+    knobs: Knobs | None = None,
+    targets: str | Iterable[str] | None = None,
 ) -> Recipe:
     """Checks a user's arguments, and frees them from the working directory.
 
@@ -101,15 +124,29 @@ def make_recipe(
         flags = split_words("flags", flags)
     if isinstance(cuda_flags, str):
         cuda_flags = split_words("cuda_flags", cuda_flags)
+    flags = anchor_flags(strings("flags", flags))
+    cuda_flags = anchor_flags(strings("cuda_flags", cuda_flags))
     return Recipe(
         checked_name(stem(paths[0]) if name is None else name),
         tuple(sorted(dict.fromkeys([*paths, *_siblings(paths)]), key=_is_cuda)),
-        anchor_flags(strings("flags", flags)),
+        flags,
         tuple(map(absolute, strings("include_dirs", include_dirs))),
         tuple(absolute(x) if is_file_name(x) else x for x in strings("libraries", libraries)),
-        anchor_flags(strings("cuda_flags", cuda_flags)),
+        cuda_flags,
         read_archs("cuda_archs", cuda_archs or ()),
+        read_knobs(knobs, (*flags, *cuda_flags)),
+        () if targets is None else read_targets(targets),
     )
+
+
+def read_targets(targets: str | Iterable[str]) -> tuple[str, ...]:
+    """CPU targets, best first. Those of another architecture are for a build there."""
+    words = re.findall(r"[^\s,]+", " ".join(strings("targets", targets)).lower())
+    for word in words or [""]:
+        if word not in CPU_TARGETS:
+            problem = f"{word!r} is no CPU target" if word else "there are none"
+            raise ValueError(f"targets: {problem}; expected some of {', '.join(CPU_TARGETS)}")
+    return tuple(target for target in CPU_TARGETS if target in words)
 
 
 def read_archs(what: str, archs: str | Iterable[str]) -> tuple[str, ...]:

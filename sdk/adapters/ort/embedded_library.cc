@@ -5,11 +5,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <map>
 
 #include "core/cpu.h"
+#include "core/text.h"
 #include "node.h"
 
 namespace oarlock::ort {
@@ -88,12 +90,36 @@ EmbeddedLibrary open_embedded_library() {
   for (const std::string& target : core::cpu_targets()) {
     if (sections.count(target)) targets.push_back(target);
   }
-  const auto source = [sections, name](const std::string& target) {
-    const std::string path = in_memory(name + "." + target, sections.find(target)->second);
-    return core::open_shared_object(path, target);
+  const auto source = [sections, name](const std::string& key) {
+    const std::string target = core::target_of(key);
+    return core::open_shared_object(in_memory(name + "." + target, sections.find(key)->second),
+                                    target);
   };
+  core::Macros macros{core::parse_macros(sections.count("knobs") ? text("knobs") : ""), {}};
+  macros.held.emplace();
+  for (const auto& [key, value] : sections) macros.held->emplace_back(key);
+
+  // Without these, ONNX Runtime would only say that it knows no such op.
+  std::vector<std::string> absent;
+  for (const auto& [key, value] : sections) {
+    if (key != "only_on") continue;
+    std::vector<std::string> homes = core::fields_of(value, ' ');
+    const std::string op = homes[0];
+    homes.erase(homes.begin());
+    if (!targets.empty() && std::count(homes.begin(), homes.end(), targets[0])) continue;
+    absent.push_back(core::concat(name, ".", op, " exists only on ", core::join(homes)));
+  }
+  if (!absent.empty()) {
+    const std::string problem =
+        core::concat(core::join(absent), ", and this process uses ", core::cpu_targets()[0]);
+    if (absent.size() == sections.count("op")) core::fail(Fault::kLibrary, problem);
+    std::fprintf(stderr, "oarlock: %s\n", problem.c_str());
+  }
   const core::Library::Identity identity{name, name, text("fingerprint")};
-  EmbeddedLibrary embedded{std::make_shared<core::Library>(identity, targets, source), {}};
+  EmbeddedLibrary embedded{
+      std::make_shared<core::Library>(identity, targets, source, core::Library::DevicePart(),
+                                      std::move(macros)),
+      {}};
   for (const auto& [key, value] : sections) {
     if (key == "op") embedded.ops.emplace_back(value);
   }

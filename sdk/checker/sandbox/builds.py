@@ -84,12 +84,12 @@ def plain_code(library: Library, device: str = "cpu") -> Code:
     targets = introspection.targets_of(library)
     if device == "cpu":
         paths = builder.build([(origin, target) for target in targets])
-        return Code(name, tuple(zip(targets, paths, strict=True)))
+        return Code(name, tuple(zip(targets, paths, strict=True)), knobs=origin.knobs)
     # The CPU's sources declare the ops.
     found = [(target, builder.build([(origin, target)])[0]) for target in targets[:1]]
     if device == "cudasim":
-        return Code(name, (*found, (device, cuda_builds.watched_build(origin))))
-    return Code(name, (*found, (device, builder.build([(origin, device)])[0])))
+        return Code(name, (*found, (device, cuda_builds.watched_build(origin))), knobs=origin.knobs)
+    return Code(name, (*found, (device, builder.build([(origin, device)])[0])), knobs=origin.knobs)
 
 
 def start_child(library: Library, environment: Mapping[str, str] | None = None) -> Child:

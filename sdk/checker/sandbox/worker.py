@@ -28,6 +28,7 @@ from oarlock.checker.sandbox import simulation
 from oarlock.op_registry import _native, cuda, introspection
 from oarlock.op_registry.errors import Error, KernelError
 from oarlock.op_registry.library import Library, open_library
+from oarlock.op_registry.macros import Macros
 from oarlock.op_registry.op import Op
 
 # A hang is measured in CPU time, which load doesn't stretch. A deadlock uses none, so the clock
@@ -45,6 +46,8 @@ class Code(NamedTuple):
     """Each target's shared object."""
     built: str | None = None
     """Or else what `ol.load` was given."""
+    knobs: Macros = ()
+    """The macro knobs. `paths` has each combination that is to run, by its key."""
 
 
 @dataclass(frozen=True)
@@ -278,7 +281,13 @@ def _open(code: Code) -> Library:
         cuda.to_device(np.zeros(1))  # Starting the card takes seconds, which are no kernel's hang.
     declares = next((target for target in _DEVICE_TARGETS if target in paths), "")
     return open_library(
-        code.name, list(paths), paths.__getitem__, fingerprint="", declares=declares
+        code.name,
+        list(paths),
+        paths.__getitem__,
+        fingerprint="",
+        declares=declares,
+        knobs=code.knobs,
+        held=list(paths),
     )
 
 
