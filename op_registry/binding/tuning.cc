@@ -4,6 +4,7 @@
 #include "binding/arrays.h"
 #include "binding/attributes.h"
 #include "binding/eager.h"
+#include "core/layout.h"
 #include "core/tuning_file.h"
 #include "core/tuning_key.h"
 
@@ -35,7 +36,26 @@ py::dict copy_arguments(const Handle& handle, const py::tuple& args, const py::d
   return copies;
 }
 
-std::string key_of(const Handle& handle, const py::dict& arguments, int threads) {
+// By label, the address and the strides of each tensor that the kernel would get as it is.
+py::dict layouts_of(const Handle& handle, const py::tuple& args, const py::dict& kwargs) {
+  EagerCall eager(handle, kwargs, args);
+  const Call& call = eager.call();
+  py::dict layouts;
+  for (size_t i = 0; i < call.schema.input_count; ++i) {
+    const Param& param = call.schema.params[i];
+    for (int64_t item = 0; param.kind == Kind::kTensor && item < call.tensors(i).count; ++item) {
+      const Tensor& tensor = *call.tensors(i)[item];
+      if (!tensor.data || !fits(param, tensor)) continue;
+      int64_t strides[OARLOCK_MAX_RANK];
+      kernel_strides(param, tensor, strides);
+      layouts[py::str(call.name_of(i, item))] = py::make_tuple(
+          reinterpret_cast<uintptr_t>(tensor.data), to_tuple({strides, tensor.rank}));
+    }
+  }
+  return layouts;
+}
+
+std::string record_key(const Handle& handle, const py::dict& arguments, int threads) {
   EagerCall eager(handle, arguments);
   const Call& call = eager.call();
   return tuning_key(handle.op, call, untuned_variant(*call.form, call), threads);
@@ -96,7 +116,8 @@ void bind_tuning(py::module_& module) {
       py::arg("library"), py::arg("card") = py::none());
   module.def("card_of", card_of);
   module.def("copy_arguments", copy_arguments);
-  module.def("tuning_key", key_of);
+  module.def("layouts_of", layouts_of);
+  module.def("tuning_key", record_key);
   module.def("format_record", format_record);
   module.def("recorded_choices", recorded_choices);
   module.def("merge_records", merge);

@@ -42,12 +42,20 @@ void put_each(Sink& sink, Dims numbers, Put put) {
   sink.mark(']');
 }
 
+// Gaps between rows seldom change which kernel is fastest. Gaps within them do, as in a transpose.
+bool has_strided_rows(const Tensor& tensor) {
+  const int last = tensor.rank - 1;
+  return tensor.strides && tensor.count && last >= 0 && tensor.shape[last] > 1 &&
+         tensor.strides[last] != 1;
+}
+
 // A list counts as its first item and its length.
 template <class Sink>
 void put_tensors(Sink& sink, const Param& param, Span<Tensor* const> tensors) {
   if (tensors.count) {
     sink.dtype(tensors[0]->type);
     put_each(sink, tensors[0]->dims(), [&](int64_t dim) { sink.size(dim); });
+    if (has_strided_rows(*tensors[0])) sink.word("-strided");
   }
   if (!param.is_list) return;
   sink.mark('*');
@@ -125,7 +133,8 @@ std::string tuning_key(const Op& op, const Call& call, const Variant& untuned, i
 KeyedParams::KeyedParams(const Schema& schema) {
   for (size_t i = 0; i < schema.params.size(); ++i) {
     const Param& param = schema.params[i];
-    if (is_keyed(schema, i)) (param.shaped() && !param.is_list ? tensors : others).push_back(i);
+    const bool is_plain = param.shaped() && !param.is_list && param.strided != Strided::kAll;
+    if (is_keyed(schema, i)) (is_plain ? tensors : others).push_back(i);
   }
 }
 

@@ -25,7 +25,7 @@ struct KeyedParams {
   explicit KeyedParams(const Schema& schema);
 
   std::vector<int> tensors;
-  std::vector<int> others;  // lists and attributes
+  std::vector<int> others;  // lists, attributes, and tensors whose rows may be strided
 };
 
 struct KeyHash {
