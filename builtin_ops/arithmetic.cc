@@ -6,12 +6,27 @@
 namespace builtin {
 
 template <class T>
-void add(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {
-  map(a, b, y, [](auto u, auto v) { return u + v; });
+void add_complex(const Tile& tile, const void*) {
+  T* y = static_cast<T*>(tile.out);
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    for (int64_t i = 0; i < tile.n; ++i) {
+      const T a = tile.in[0].at<T>(row, i), b = tile.in[1].at<T>(row, i);
+      *y++ = {a.real + b.real, a.imag + b.imag};
+    }
+  }
 }
-// `a + b`. ONNX: Add.
+
+template <class T>
+void add(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {
+  if constexpr (kIsComplex<T>) {
+    for_tiles<2>({a, b}, y, kLightGrain, add_complex<T>);
+  } else {
+    map(a, b, y, [](auto u, auto v) { return u + v; });
+  }
+}
+// `a + b`. It takes complex numbers too, so that their gradients can be summed. ONNX: Add.
 OL_OP(add, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)]) elementwise",
-      NUMBERS(add));
+      NUMBERS(add), COMPLEX(add));
 
 template <class T>
 void subtract(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {

@@ -21,7 +21,21 @@ void convert_all(const unsigned char* x, unsigned char* y, int64_t n) {
   }
 }
 
-// The steps of a conversion, of which only one rounds. Pairs of dtypes share their steps, so that
+// To floats that a small float is rounded from as it would be from the values themselves.
+template <class From>
+void round_all_to_odd(const unsigned char* x, unsigned char* y, int64_t n) {
+  const From* __restrict from = reinterpret_cast<const From*>(x);
+  float* __restrict to = reinterpret_cast<float*>(y);
+  for (int64_t i = 0; i < n; ++i) {
+    if constexpr (std::is_integral_v<From>) {
+      to[i] = ol::detail::round_to_odd(ol::detail::widen_to_odd(from[i]));
+    } else {
+      to[i] = ol::detail::round_to_odd(from[i]);
+    }
+  }
+}
+
+// The steps of a conversion, which together round once. Pairs of dtypes share their steps, so that
 // there are far fewer loops to compile than pairs.
 struct Route {
   Conversion steps[3];
@@ -41,10 +55,9 @@ struct Route {
       if constexpr (sizeof(From) != sizeof(To)) {
         steps[count++] = convert_all<Source, std::make_signed_t<To>>;
       }
-    } else if constexpr (std::is_integral_v<From> && kIsSmallFloat<To> &&
-                         !std::is_same_v<To, ol::bf16>) {
-      // A float holds every integer within the range of these.
-      add<From, float>(), add<float, To>();
+    } else if constexpr (kIsSmallFloat<To> && !std::is_same_v<From, float>) {
+      steps[count++] = round_all_to_odd<From>;
+      add<float, To>();
     } else {
       steps[count++] = convert_all<From, To>;
     }

@@ -98,15 +98,11 @@ void choose(const Tile& tile, const void*) {
 // No lane is this wide.
 template <>
 void choose<SixteenBytes>(const Tile& tile, const void*) {
-  const auto at = [&](int operand, int64_t row, int64_t i, int64_t itemsize) {
-    const Rows& rows = tile.in[operand];
-    return static_cast<const char*>(rows.data) +
-           (row * rows.stride + (rows.repeats ? 0 : i)) * itemsize;
-  };
   char* to = static_cast<char*>(tile.out);
   for (int64_t row = 0; row < tile.rows; ++row) {
-    for (int64_t i = 0; i < tile.n; ++i, to += 16) {
-      __builtin_memmove(to, at(*at(0, row, i, 1) ? 1 : 2, row, i, 16), 16);
+    for (int64_t i = 0; i < tile.n; ++i, to += sizeof(SixteenBytes)) {
+      const auto chosen = tile.in[tile.in[0].at<uint8_t>(row, i) ? 1 : 2].at<SixteenBytes>(row, i);
+      __builtin_memcpy(to, &chosen, sizeof chosen);
     }
   }
 }

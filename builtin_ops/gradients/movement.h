@@ -19,15 +19,12 @@ int64_t number_frequent(const ol::Scratch<int64_t>& places, const ol::Scratch<in
 }
 
 // An index that stands twice gets the sum. Threads share out columns, so they never meet.
-template <class T, class I>
-void gather_grad(ol::In<I> indices, ol::In<T> grad_y, int64_t axis, ol::Out<T> grad_x) {
-  check_shape("grad_y", grad_y, gathered_dims(grad_x, indices, axis));
-  const Around x = around(grad_x, axis);
-  const int64_t count = indices.size();
-  const ol::Scratch<int64_t> places(count);
-  for (int64_t i = 0; i < count; ++i) places[i] = checked_index(indices[i], x.n, axis);
-  set_to_zero(grad_x);
-  const ol::Scratch<int64_t> numbers(count > kLongestChain && grad_x.size() ? x.n : 0);
+template <class T>
+[[gnu::noinline]] void add_gathered(const T* grad_y, const ol::Scratch<int64_t>& places, Around x,
+                                    T* grad_x) {
+  const int64_t count = places.size();
+  set_to_zero(grad_x, x.outer * x.n * x.inner);
+  const ol::Scratch<int64_t> numbers(count > kLongestChain ? x.n : 0);
   const int64_t frequent = number_frequent(places, numbers);
   const auto add_columns = [&](int64_t outer, int64_t column, int64_t width, const Totals* totals) {
     T* const first = &grad_x[outer * x.n * x.inner + column];
@@ -51,6 +48,20 @@ void gather_grad(ol::In<I> indices, ol::In<T> grad_y, int64_t axis, ol::Out<T> g
                      add_columns(outer, column, width, &totals);
                    });
 }
+
+template <class T, class I>
+void gather_grad(ol::In<I> indices, ol::In<T> grad_y, int64_t axis, ol::Out<T> grad_x) {
+  check_shape("grad_y", grad_y, gathered_dims(grad_x, indices, axis));
+  const Around x = around(grad_x, axis);
+  const ol::Scratch<int64_t> places(indices.size());
+  for (int64_t i = 0; i < places.size(); ++i) places[i] = checked_index(indices[i], x.n, axis);
+  apply_linear(grad_y, grad_x,
+               [&](const auto* from, auto* to) { add_gathered(from, places, x, to); });
+}
+template <class T>
+constexpr auto gather_grad_i64 = gather_grad<T, int64_t>;
+template <class T>
+constexpr auto gather_grad_i32 = gather_grad<T, int32_t>;
 
 void slice_grad(Ints starts, Ints ends, Ints axes, Ints steps, Any grad_y, AnyOut grad_x) {
   const Selection chosen = select(grad_x, starts, ends, axes, steps);
@@ -103,48 +114,53 @@ void add_padded(const T* grad_y, ol::Shape y, int axis, const int64_t* sources, 
 }
 
 template <class T>
-void pad_grad(Ints pads, ol::Str mode, Ints axes, ol::In<T> grad_y, ol::Out<T> grad_x) {
-  const Padding padding = padding_of(grad_x, pads, mode, axes);
-  check_shape("grad_y", grad_y, padding.dims);
-  if (grad_x.rank() == 0) return void(grad_x[0] = grad_y[0]);
-  set_to_zero(grad_x);
-  if (!grad_y.size()) return;
+[[gnu::noinline]] void unpad(const T* grad_y, ol::Shape y, const Padding& padding, T* grad_x,
+                             ol::Shape x) {
+  if (x.rank() == 0) return void(grad_x[0] = grad_y[0]);
+  set_to_zero(grad_x, x.size());
+  if (!y.size()) return;
   int64_t count = 0;
   for (int64_t dim : padding.dims) count += dim;
   const ol::Scratch<int64_t> sources(count);
-  const ol::Dims strides = dense_strides(grad_x);
+  const ol::Dims strides = dense_strides(x);
   int64_t* next = sources.data();
-  for (int axis = 0; axis < grad_x.rank(); ++axis) {
+  for (int axis = 0; axis < x.rank(); ++axis) {
     for (int64_t i = 0; i < padding.dims[axis]; ++i) {
       *next++ = padded_from(padding, axis, i) * strides[axis];
     }
   }
   double most_copies = 1;  // of one element of x
-  for (int axis = 0; axis < grad_x.rank() && mode != "constant"; ++axis) {
+  for (int axis = 0; axis < x.rank() && padding.border != Border::kConstant; ++axis) {
     most_copies *= padding.dims[axis] - padding.kept[axis] + 1;
   }
-  if (most_copies <= kLongestChain) {
-    return add_padded(grad_y.data(), grad_y, 0, sources.data(), grad_x.data());
-  }
-  const ol::Scratch<double> totals(grad_x.size());
+  if (most_copies <= kLongestChain) return add_padded(grad_y, y, 0, sources.data(), grad_x);
+  const ol::Scratch<double> totals(x.size());
   set_to_zero(totals.data(), totals.size());
-  add_padded(grad_y.data(), grad_y, 0, sources.data(), totals.data());
+  add_padded(grad_y, y, 0, sources.data(), totals.data());
   for (int64_t i = 0; i < totals.size(); ++i) grad_x[i] = T(totals[i]);
+}
+
+template <class T>
+void pad_grad(Ints pads, ol::Str mode, Ints axes, ol::In<T> grad_y, ol::Out<T> grad_x) {
+  const Padding padding = padding_of(grad_x, pads, mode, axes);
+  check_shape("grad_y", grad_y, padding.dims);
+  apply_linear(grad_y, grad_x,
+               [&](const auto* from, auto* to) { unpad(from, grad_y, padding, to, grad_x); });
 }
 
 template <class T>
 void broadcast_to_grad(ol::In<T> grad_y, ol::Out<T> grad_x) {
   OL_CHECK(broadcasts_to(grad_x, grad_y), "grad_y has shape ", ol::Shape(grad_y),
            ", expected one that x ", ol::Shape(grad_x), " broadcasts to");
-  sum_to(grad_y.data(), grad_y, grad_x.data(), grad_x);
+  sum_to(grad_y, grad_x);
 }
 
 }  // namespace
 
-OL_GRAD(gather, "(indices, grad_y, axis) -> (grad_x)", gather_grad<float, int64_t>,
-        gather_grad<float, int32_t>, gather_grad<double, int64_t>, gather_grad<double, int32_t>);
+OL_GRAD(gather, "(indices, grad_y, axis) -> (grad_x)", DIFFERENTIABLE(gather_grad_i64),
+        DIFFERENTIABLE(gather_grad_i32));
 OL_GRAD(slice, "(starts, ends, axes, steps, grad_y) -> (grad_x)", slice_grad);
 OL_GRAD(concat, "(grad_y, axis) -> (grad_xs)", concat_grad);
 OL_GRAD(split, "(grad_ys, axis) -> (grad_x)", split_grad);
-OL_GRAD(pad, "(pads, mode, axes, grad_y) -> (grad_x)", FLOATS(pad_grad));
-OL_GRAD(broadcast_to, "(grad_y) -> (grad_x)", FLOATS(broadcast_to_grad));
+OL_GRAD(pad, "(pads, mode, axes, grad_y) -> (grad_x)", DIFFERENTIABLE(pad_grad));
+OL_GRAD(broadcast_to, "(grad_y) -> (grad_x)", DIFFERENTIABLE(broadcast_to_grad));

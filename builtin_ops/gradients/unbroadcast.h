@@ -3,6 +3,7 @@
 
 #include "../detail/elementwise/elementwise.h"
 #include "../detail/reduction/reduce.h"
+#include "linear.h"
 
 namespace builtin {
 
@@ -27,6 +28,12 @@ template <class T>
     mask |= uint64_t{-from_end > y_dims.rank() || y_dims[from_end] == 1} << axis;
   }
   reduce_runs(kFolder<Sum, T>, x, dims, mask, y, results);
+}
+
+// The same for tensors of any dtype that has a gradient. y may be absent.
+template <class T>
+void sum_to(ol::In<T> x, ol::Out<T> y) {
+  apply_linear(x, y, [&](const auto* from, auto* to) { sum_to(from, x, to, y); });
 }
 
 // Sums terms that have `dims` into `grad`, if that is wanted. fill(terms) computes them.

@@ -14,6 +14,15 @@ struct Rows {
   const void* data;
   int64_t stride;
   bool repeats;
+
+  // One element, for a kernel whose dtype no vector holds.
+  template <class T>
+  T at(int64_t row, int64_t column) const {
+    T value;
+    const int64_t index = row * stride + (repeats ? 0 : column);
+    __builtin_memcpy(&value, static_cast<const char*>(data) + index * sizeof(T), sizeof(T));
+    return value;
+  }
 };
 
 // `rows` rows of n elements, which are dense in the result.

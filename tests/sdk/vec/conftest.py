@@ -5,8 +5,8 @@ import shutil
 import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -130,29 +130,54 @@ def probe(target, tmp_path_factory):
     assert running.close() == 0
 
 
-@pytest.fixture(scope="session")
-def halves():
-    """For f16 and bf16: the values of given bits, and the nearest value to given numbers."""
+@dataclass(frozen=True)
+class SmallFloat:
+    """A float of 8 or 16 bits, by its name in a schema, and what it should do."""
 
-    def values(name, bits):
-        if name == "f16":
-            return bits.view(np.float16).astype(np.float32)
-        return (bits.astype(np.uint32) << 16).view(np.float32)
+    name: str
+    dtype: type
 
-    def nearest(name, x):
+    @property
+    def codes(self):
+        size = np.dtype(self.dtype).itemsize
+        return np.arange(256**size, dtype=f"u{size}")
+
+    def values(self, codes):
+        return codes.view(self.dtype).astype(np.float32)
+
+    def signs(self, codes):
+        return codes >> (8 * codes.itemsize - 1)
+
+    def nearest(self, x):
+        """With one rounding, which ml_dtypes doesn't promise."""
+        info = ml_dtypes.finfo(self.dtype)
         with np.errstate(all="ignore"):
-            if name == "f16":
-                return x.astype(np.float16).astype(np.float32)
-            x = x.astype(np.longdouble)
-            ulp = np.ldexp(np.longdouble(1), np.maximum(np.frexp(x)[1], -125) - 8)
-            return (np.rint(x / ulp) * ulp).astype(np.float32)
+            x, most = x.astype(np.longdouble), float(info.max)
+            exponent = np.maximum(np.frexp(x)[1] - 1, info.minexp)
+            ulp = np.ldexp(np.longdouble(1), exponent - info.nmant)
+            y = np.rint(x / ulp) * ulp
+            beyond = most if self.name == "f8e4m3" else np.inf
+            return np.where(abs(y) > most, np.copysign(beyond, y), y).astype(np.float32)
 
-    def hard_cases(name, dtype):
+    def hard_cases(self, dtype):
         """Every value, every tie between two, and the neighbours of those in dtype."""
         with np.errstate(all="ignore"):
-            exact = values(name, np.arange(1 << 16, dtype=np.uint16)).astype(np.float64)
-            ties = np.concatenate([exact[1:] + np.diff(exact) / 2, [1e5, 1e38, 1e300, 1e-300]])
-            x = np.concatenate([exact, ties]).astype(dtype)
+            exact = self.values(self.codes).astype(np.float64)
+            ties = exact[1:] + np.diff(exact) / 2
+            far = np.array([1e5, 1e38, 1e300, np.inf, 1e-40, 1e-300])
+            x = np.concatenate([exact, ties, far, -far])
+            x = x.astype(dtype)
             return np.concatenate([x, np.nextafter(x, dtype(np.inf)), np.nextafter(x, dtype(0))])
 
-    return SimpleNamespace(values=values, nearest=nearest, hard_cases=hard_cases)
+
+SMALL_FLOATS = {
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "f8e4m3": ml_dtypes.float8_e4m3fn,
+    "f8e5m2": ml_dtypes.float8_e5m2,
+}
+
+
+@pytest.fixture(params=SMALL_FLOATS)
+def small(request):
+    return SmallFloat(request.param, SMALL_FLOATS[request.param])

@@ -143,6 +143,8 @@ bool run(const Request& request, const char* dtype) {
     if (run_storage<T, int16_t>(request, "int16")) return true;
     if (run_storage<T, ol::f16>(request, "f16")) return true;
     if (run_storage<T, ol::bf16>(request, "bf16")) return true;
+    if (run_storage<T, ol::f8e4m3>(request, "f8e4m3")) return true;
+    if (run_storage<T, ol::f8e5m2>(request, "f8e5m2")) return true;
   }
   return run_storage<T, T>(request, dtype);
 }
@@ -180,7 +182,8 @@ int main() {
 #define RUN(T, name) (strcmp(dtype, name) == 0 && run<T>(request, name))
     if (!(RUN(float, "float32") || RUN(double, "float64") || RUN(int8_t, "int8") ||
           RUN(uint8_t, "uint8") || RUN(int16_t, "int16") || RUN(int32_t, "int32") ||
-          RUN(int64_t, "int64")))
+          RUN(int64_t, "int64") || RUN(uint16_t, "uint16") || RUN(uint32_t, "uint32") ||
+          RUN(uint64_t, "uint64")))
       return 3;
     fwrite(out.data, 1, out_bytes, stdout);
     fflush(stdout);

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 REALS = ["float32", "float64"]
-INTEGERS = ["int8", "uint8", "int16", "int32", "int64"]
+INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 DTYPES = REALS + INTEGERS
 # Lane type, and the name of a type in memory that it converts from and to.
 CONVERSIONS = [
@@ -185,21 +185,20 @@ def test_loads_and_stores_convert_as_a_cast_does(probe):
         assert_array_equal(got, expected, err_msg=f"{dtype} to {stored}")
 
 
-@pytest.mark.parametrize("name", ["f16", "bf16"])
-def test_half_precision_loads_exactly_and_stores_to_nearest_even(probe, target, halves, name):
-    everything = np.arange(1 << 16, dtype=np.uint16)
-    for bits in [everything, *(everything[15000 : 15000 + n] for n in range(18))]:
-        x = probe("float32", f"load:{name}", bits.size, bits, bits.size)
-        assert_array_equal(x, halves.values(name, bits))
-        assert_array_equal(np.signbit(x), bits >> 15)
-    cases = halves.hard_cases(name, np.float32)
+def test_small_floats_load_exactly_and_store_to_nearest_even(probe, target, small):
+    name, middle = small.name, small.codes.size // 4
+    for codes in [small.codes, *(small.codes[middle : middle + n] for n in range(18))]:
+        x = probe("float32", f"load:{name}", codes.size, codes, codes.size)
+        assert_array_equal(x, small.values(codes))
+        assert_array_equal(np.signbit(x), small.signs(codes))
+    cases = small.hard_cases(np.float32)
     if name == "f16" and target.is_under_bochs:
         # Bochs 2.7's vcvtps2ph rounds an exact tie away from zero. A real CPU rounds it to even.
         with np.errstate(invalid="ignore"):
             wide = np.abs(cases).astype(np.float64)
-            below, above = (halves.nearest(name, wide * (1 + e)) for e in (-1e-12, 1e-12))
+            below, above = (small.nearest(wide * (1 + e)) for e in (-1e-12, 1e-12))
         cases = cases[~(below < above)]
-    for x in [cases, *(cases[15000 : 15000 + n] for n in range(18))]:
-        bits = probe("float32", f"store:{name}", x.size, x, x.size, np.uint16)
-        assert_array_equal(halves.values(name, bits), halves.nearest(name, x))
-        assert_array_equal(bits >> 15, np.signbit(x))
+    for x in [cases, *(cases[middle : middle + n] for n in range(18))]:
+        codes = probe("float32", f"store:{name}", x.size, x, x.size, small.codes.dtype)
+        assert_array_equal(small.values(codes), small.nearest(x))
+        assert_array_equal(small.signs(codes), np.signbit(x))
