@@ -26,7 +26,7 @@ void add(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {
 }
 // `a + b`. It takes complex numbers too, so that their gradients can be summed. ONNX: Add.
 OL_OP(add, "(a: T[...a], b: T[...b]) -> (y: reuses(a) T[broadcast(...a, ...b)]) elementwise",
-      NUMBERS(add), COMPLEX(add));
+      NUMBERS(add), COMPLEX_NUMBERS(add));
 
 template <class T>
 void subtract(ol::In<T> a, ol::In<T> b, ol::Out<T> y) {

@@ -87,5 +87,7 @@ def parse(value: Any) -> str | None:
         return value if value in NUMPY_NAMES else _SCHEMA_NAMES.get(value)
     if isinstance(value, np.dtype | type):
         return _SCHEMA_NAMES.get(np.dtype(value).name)
-    # Frameworks print theirs as "torch.float32".
+    # Frameworks print theirs as "torch.float32". But Paddle prints its UINT16 as bfloat16.
+    if getattr(value, "name", None) == "UINT16":
+        return "u16"
     return _SCHEMA_NAMES.get(str(value).rpartition(".")[2])

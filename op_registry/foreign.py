@@ -53,7 +53,11 @@ def _paddle_stream(tensor: Any) -> int:
 
 
 def _paddle_empty(model: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
-    return model.new_empty(list(shape), dtype=dtype.name)
+    if dtype.kind != "u" or dtype.itemsize == 1:
+        return model.new_empty(list(shape), dtype=dtype.name)
+    # Asked for uint16, Paddle allocates bfloat16, and it refuses the wider ones.
+    signed = model.new_empty(list(shape), dtype=dtype.name.removeprefix("u"))
+    return signed.view(getattr(sys.modules["paddle"], dtype.name))
 
 
 def _cupy_stream(tensor: Any) -> int:
@@ -95,24 +99,40 @@ def _framework(tensor: Any) -> Framework:
     return _FRAMEWORKS.get(_package(type(tensor)), _UNKNOWN)
 
 
-def exchange(kind: Any) -> tuple[Any, Any, bool, Any, Any] | None:
-    """How tensors of this type pass by DLPack's C exchange API, which checks nothing itself.
+class Exchange(NamedTuple):
+    """DLPack's C exchange API, which checks nothing itself, and the guards that a tensor must pass.
 
-    Gives the API's capsule, a property with the value that it must have, a method that must return
-    False, and another for complex tensors alone. All but the first may be None. Tensors that fail
-    these, and other types, go to `export`.
+    A guard is None, or a property or a method of the tensor's type.
     """
+
+    api: Any
+    flag: Any = None
+    wanted: bool = False
+    """The value that `flag` must have."""
+    veto: Any = None
+    """Must return False."""
+    complex_veto: Any = None
+    """The same, for complex tensors alone."""
+    dtype: Any = None
+    byte_dtypes: tuple[Any, ...] = ()
+    """The value that `dtype` must have in a tensor that is exported as int8, and as uint8."""
+
+
+def exchange(kind: Any) -> Exchange | None:
+    """The quick way for tensors of this type. What cannot take it goes to `export`."""
     api = getattr(kind, "__dlpack_c_exchange_api__", None)
     if api is None or hasattr(kind, "_oarlock_call"):
         return None
     if (package := _package(kind)) == "torch":
         torch = sys.modules["torch"]
         # A subclass may have no data, or mean something else by it.
-        plain = kind in (torch.Tensor, torch.nn.Parameter)
-        return (api, kind.requires_grad, False, kind.is_neg, kind.is_conj) if plain else None
+        if kind not in (torch.Tensor, torch.nn.Parameter):
+            return None
+        guards = kind.requires_grad, False, kind.is_neg, kind.is_conj
+        return Exchange(api, *guards, kind.dtype, (torch.int8, torch.uint8))
     if package == "paddle":
-        return api, kind.stop_gradient, True, None, None
-    return api, None, False, None, None
+        return Exchange(api, kind.stop_gradient, True)
+    return Exchange(api)
 
 
 def export(tensor: Any, label: str, stream: int = 0) -> tuple[Any, bool, int | None]:
@@ -132,6 +152,8 @@ def export(tensor: Any, label: str, stream: int = 0) -> tuple[Any, bool, int | N
     if hasattr(tensor, "is_conj") and tensor.is_conj():
         raise TypeError(f"{label} is lazily conjugated: pass tensor.resolve_conj()")
     framework, current = _framework(tensor), None
+    if framework is _FRAMEWORKS["torch"]:  # It exports int4 and the like as 8-bit integers.
+        _check_dtype(tensor, label)
     if not cuda.is_device_tensor(tensor):
         return _capsule(tensor, label), not framework.immutable, None
     if framework.stream:
@@ -149,6 +171,11 @@ def export(tensor: Any, label: str, stream: int = 0) -> tuple[Any, bool, int | N
         return _capsule(tensor, label, stream=waiting), not framework.immutable, current
 
 
+def _check_dtype(tensor: Any, label: str) -> None:
+    if dtypes.parse(tensor.dtype) is None:
+        raise TypeError(f"{label} has a dtype that no op takes: {tensor.dtype}")
+
+
 def _capsule(tensor: Any, label: str, **options: int) -> Any:
     try:
         try:
@@ -156,8 +183,8 @@ def _capsule(tensor: Any, label: str, **options: int) -> Any:
         except TypeError:  # The protocol's way to tell a producer from before 1.0.
             return tensor.__dlpack__(**options)
     except (BufferError, RuntimeError) as error:
-        if (dtype := getattr(tensor, "dtype", None)) is not None and not dtypes.parse(dtype):
-            raise TypeError(f"{label} has a dtype that no op takes: {dtype}") from error
+        if _framework(tensor).importer:
+            _check_dtype(tensor, label)
         raise TypeError(f"{label} cannot be passed by DLPack: {error}") from error
 
 

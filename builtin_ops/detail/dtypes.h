@@ -10,9 +10,9 @@
 #define SIGNED_NUMBERS(kernel) \
   FLOATS(kernel), kernel<int8_t>, kernel<int16_t>, kernel<int32_t>, kernel<int64_t>
 #define NUMBERS(kernel) SIGNED_NUMBERS(kernel), kernel<uint8_t>
-#define COMPLEX(kernel) kernel<Complex<float>>, kernel<Complex<double>>
-#define DIFFERENTIABLE(kernel)                                                            \
-  FLOATS(kernel), COMPLEX(kernel), kernel<ol::f16>, kernel<ol::bf16>, kernel<ol::f8e4m3>, \
+#define COMPLEX_NUMBERS(kernel) kernel<Complex<float>>, kernel<Complex<double>>
+#define DIFFERENTIABLE(kernel)                                                                    \
+  FLOATS(kernel), COMPLEX_NUMBERS(kernel), kernel<ol::f16>, kernel<ol::bf16>, kernel<ol::f8e4m3>, \
       kernel<ol::f8e5m2>
 
 namespace builtin {

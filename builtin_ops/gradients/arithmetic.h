@@ -11,7 +11,8 @@ void add_grad(ol::In<T> grad_y, ol::Out<T> grad_a, ol::Out<T> grad_b) {
   sum_to(grad_y, grad_a);
   sum_to(grad_y, grad_b);
 }
-OL_GRAD(add, "(grad_y) -> (grad_a | None, grad_b | None)", FLOATS(add_grad), COMPLEX(add_grad));
+OL_GRAD(add, "(grad_y) -> (grad_a | None, grad_b | None)", FLOATS(add_grad),
+        COMPLEX_NUMBERS(add_grad));
 
 template <class T>
 void subtract_grad(ol::In<T> grad_y, ol::Out<T> grad_a, ol::Out<T> grad_b) {

@@ -9,14 +9,11 @@ namespace {
 
 using namespace dlpack;
 
-// What foreign.exchange says of a type of tensor.
+// A type of tensor, with the fields of its foreign.Exchange.
 struct Exchange {
   PyTypeObject* type;
   const ExchangeApi* api;  // or null
-  PyObject* flag;          // a descriptor whose value must be `wanted`, or None
-  PyObject* wanted;
-  PyObject* veto;          // a method that must return False, or None
-  PyObject* complex_veto;  // another, which only complex tensors pay for
+  PyObject *flag, *wanted, *veto, *complex_veto, *dtype, *byte_dtypes;
 };
 
 Exchange exchange_of(PyTypeObject* type) {
@@ -25,7 +22,8 @@ Exchange exchange_of(PyTypeObject* type) {
   for (const Exchange& each : known) {
     if (each.type == type) return each;
   }
-  Exchange found{type, nullptr, nullptr, nullptr, nullptr, nullptr};
+  Exchange found{};
+  found.type = type;
   if (known.size() == kMostTypes) return found;
   const py::handle object(reinterpret_cast<PyObject*>(type));
   if (py::object answer = helper("foreign", "exchange")(object); !answer.is_none()) {
@@ -34,7 +32,7 @@ Exchange exchange_of(PyTypeObject* type) {
         static_cast<const ExchangeApi*>(PyCapsule_GetPointer(item(0), "dlpack_exchange_api"));
     PyErr_Clear();
     while (api && api->major != 1) api = api->older;
-    found = {type, api, item(1), item(2), item(3), item(4)};
+    found = {type, api, item(1), item(2), item(3), item(4), item(5), item(6)};
   }
   object.inc_ref();
   return known.emplace_back(found);
@@ -45,17 +43,29 @@ bool is_exactly(PyObject* result, PyObject* expected) {
   return result == expected;
 }
 
-bool is_vetoed(PyObject* veto, PyObject* tensor) {
-  if (veto == Py_None || is_exactly(PyObject_CallOneArg(veto, tensor), Py_False)) return false;
-  PyErr_Clear();
-  return true;
+bool is_false(PyObject* method, PyObject* tensor) {
+  return method == Py_None || is_exactly(PyObject_CallOneArg(method, tensor), Py_False);
+}
+
+bool has_value(PyObject* property, PyObject* tensor, PyObject* value) {
+  return is_exactly(Py_TYPE(property)->tp_descr_get(property, tensor, nullptr), value);
 }
 
 bool passes_guards(const Exchange& exchange, PyObject* tensor) {
-  PyObject* const flag = exchange.flag;
-  return (flag == Py_None ||
-          is_exactly(Py_TYPE(flag)->tp_descr_get(flag, tensor, nullptr), exchange.wanted)) &&
-         !is_vetoed(exchange.veto, tensor);
+  return (exchange.flag == Py_None || has_value(exchange.flag, tensor, exchange.wanted)) &&
+         is_false(exchange.veto, tensor);
+}
+
+// The guards that only tensors exported as some dtypes pay for.
+bool passes_guards_of(oarlock_dtype dtype, const Exchange& exchange, PyObject* tensor) {
+  bool passes = true;
+  if (dtype.code == OARLOCK_CODE_COMPLEX) {
+    passes = is_false(exchange.complex_veto, tensor);
+  } else if (dtype.bits == 8 && dtype.code <= OARLOCK_CODE_UINT && exchange.dtype != Py_None) {
+    passes = has_value(exchange.dtype, tensor, PyTuple_GET_ITEM(exchange.byte_dtypes, dtype.code));
+  }
+  if (!passes) PyErr_Clear();
+  return passes;
 }
 
 bool is_on_card(const DLTensor& tensor) {
@@ -212,7 +222,7 @@ Loan borrow_quickly(PyObject* object) {
   const DLTensor& tensor = managed->tensor;
   const DType dtype = find_dtype(tensor.dtype);
   if (!is_reachable(tensor) || dtype == DType::kAny || tensor.rank > OARLOCK_MAX_RANK ||
-      !has_memory(tensor) || (is_complex(dtype) && is_vetoed(exchange.complex_veto, object))) {
+      !has_memory(tensor) || !passes_guards_of(tensor.dtype, exchange, object)) {
     return {};
   }
   void* stream = nullptr;
@@ -235,7 +245,7 @@ const void* glimpse(PyObject* object, const Tensor& expected) {
   }
   if (tensor.device_type != OARLOCK_DEVICE_CPU || !tensor.data || tensor.rank != expected.rank ||
       find_dtype(tensor.dtype) != expected.type ||
-      (tensor.dtype.code == OARLOCK_CODE_COMPLEX && is_vetoed(exchange.complex_veto, object))) {
+      !passes_guards_of(tensor.dtype, exchange, object)) {
     return nullptr;
   }
   for (int64_t axis = tensor.rank - 1, stride = 1; axis >= 0; stride *= tensor.shape[axis--]) {

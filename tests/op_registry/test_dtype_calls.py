@@ -1,8 +1,10 @@
 """Unsigned integers, 8-bit floats and complex numbers, from a caller to a kernel and back."""
 
+import ctypes
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -90,6 +92,8 @@ def test_paddle_tensors_pass(lib, name):
     out = np.empty_like(x)
     assert_array_equal(lib.square(tensor, out=out), expected)
     assert lib.zeros(y.dtype).dtype == x.dtype
+    for shape in [(), (0,), (2, 3)]:  # As an output on a card is allocated.
+        assert foreign.empty(y, shape, x.dtype, 0).dtype == y.dtype
 
 
 def test_a_lazily_conjugated_torch_tensor_is_never_read_with_the_wrong_sign(lib, torch):
@@ -128,9 +132,10 @@ def test_another_numpy_dtype_is_refused_by_name(lib, name):
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize(
-    "name", ["float8_e4m3fnuz", "float8_e8m0fnu", "complex32", "float4_e2m1fn_x2", "uint4", "bits8"]
+    "name", ["float8_e4m3fnuz", "float8_e8m0fnu", "complex32", "float4_e2m1fn_x2", "uint4", "int4"]
 )
 def test_another_torch_dtype_is_refused_by_name(lib, torch, name):
+    lib.address(torch.empty(2, dtype=torch.uint8))  # What PyTorch exports uint4 as.
     with pytest.raises(TypeError, match=rf"x has a dtype that no op takes: (torch\.)?{name}$"):
         lib.address(torch.empty(2, dtype=getattr(torch, name)))
 
@@ -140,6 +145,16 @@ def test_another_jax_dtype_is_refused_by_name(lib, name):
     jnp = pytest.importorskip("jax.numpy")
     with pytest.raises(TypeError, match=f"x has a dtype that no op takes: {name}$"):
         lib.address(jnp.zeros(2, name))
+
+
+def test_a_producer_with_vector_lanes_is_refused_by_name(lib):
+    capsule = np.zeros(2, np.float32).__dlpack__()
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    # In a DLTensor, a pointer, three int32s, the code and the bits come before the lanes.
+    ctypes.c_uint16.from_address(tensor + ctypes.sizeof(ctypes.c_void_p) + 14).value = 4
+    with pytest.raises(TypeError, match=r"x has a dtype that no op takes: float32_x4$"):
+        lib.address(SimpleNamespace(__dlpack__=lambda **_: capsule))
 
 
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
@@ -173,7 +188,9 @@ def test_a_kernel_of_the_wrong_type_is_told_the_standard_one(tmp_path):
 @pytest.mark.exhaustive
 @pytest.mark.skipif(not nvcc.find_nvcc(), reason="there is no nvcc")
 def test_nvcc_takes_each_spelling_of_a_dtype():
-    library = ol.load(SOURCE.with_suffix(".cu"), cuda_archs=None if cuda.cards() else "sm_80")
+    library = ol.load(
+        SOURCE.with_name("dtype_spellings.cu"), cuda_archs=None if cuda.cards() else "sm_80"
+    )
     assert len(library) == 7  # Loading has compared each kernel's types with its schema.
     for op in library if cuda.cards() else ():
         x, expected = example(op.schema.split()[1].partition("[")[0])

@@ -8,6 +8,7 @@ refuses.
 import contextlib
 import ctypes
 import math
+import sys
 import weakref
 from ctypes import byref, c_char_p, c_int, c_int32, c_size_t, c_void_p, py_object
 from types import SimpleNamespace
@@ -99,6 +100,8 @@ class Tensor:
 
     def __init__(self, view, memory):
         self.view, self.memory, self.shape, self.card = view, memory, view.shape, memory.card
+
+    dtype = property(lambda self: sys.intern(self.view.dtype.name))
 
     @classmethod
     def over(cls, memory):
@@ -329,7 +332,7 @@ MODULES = {
             device=TorchTensor.on_card,
         ),
         from_dlpack=lambda array: _from_dlpack(TorchTensor, array),
-        **{name: name for name in ("float16", "float32", "int64")},
+        **{name: name for name in ("float16", "float32", "int8", "uint8", "int64")},
     ),
     "paddle": SimpleNamespace(
         CUDAPlace=CUDAPlace,
