@@ -77,7 +77,8 @@ def operands(dtype):
         noise = rng.normal(0, 10, (3, 1001)).astype(dtype)
     else:
         info = np.iinfo(dtype)
-        edges = np.array([0, 1, 2, 7, -1, -2, info.min, info.min + 1, info.max]).astype(dtype)
+        edges = np.array([0, 1, 2, 7, -1, -2]).astype(dtype)
+        edges = np.append(edges, np.array([info.min, info.min + 1, info.max], dtype))
         noise = rng.integers(info.min, info.max, (3, 1002), dtype)
     return np.hstack([np.reshape(np.meshgrid(edges, edges, edges), (3, -1)), noise])
 
