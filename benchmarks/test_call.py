@@ -22,6 +22,21 @@ void copy(ol::In<float> x, ol::Out<float> y) {
 OL_OP(copy, "(x: f32[...]) -> (y: f32[...])", copy);
 """
 
+PUT_ROWS = """
+#include <oarlock/op.h>
+void put(ol::InOut<float> cache, ol::In<float> row, int64_t at) {
+  __builtin_memcpy(cache.row(at), row.data(), row.size() * sizeof(float));
+}
+void put_both(ol::InOut<float> k, ol::InOut<float> v, ol::In<float> row, int64_t at) {
+  put(k, row, at), put(v, row, at);
+}
+OL_OP(put, "(k: mut strided f32[b, n], row: f32[n], at: int) -> () where 0 <= at < b", put);
+OL_OP(put_both,
+      "(k: mut strided f32[b, n], v: mut strided f32[b, n], row: f32[n], at: int) -> ()"
+      " where 0 <= at < b",
+      put_both);
+"""
+
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_tiny_call(race, dtype):
@@ -50,6 +65,27 @@ def test_a_tiny_call_on_torch_tensors(race):
 
     seconds = race({"oarlock": timed("op(x, w)"), "add": timed("add(w, w)")}, self_timed=True)
     race.report("time over torch.add's", seconds["oarlock"] / seconds["add"], at_most=1)
+
+
+def test_writing_one_row_of_a_strided_cache(race):
+    kv, row = np.zeros((16384, 2, 1024), "f4"), np.ones(1024, "f4")
+    names = {"ops": ol.load_inline(PUT_ROWS, "cache"), "k": kv[:, 0], "v": kv[:, 1], "row": row}
+    names |= {"put": names["ops"].put, "put_both": names["ops"].put_both}
+
+    def timed(statement, calls=5_000):
+        timer = timeit.Timer(statement, globals=names)
+        return lambda: timer.timeit(calls) / calls
+
+    contenders = {
+        "oarlock": "put(k, row, 7)",
+        "numpy": "k[8] = row",
+        "oarlock, both": "put_both(k, v, row, 9)",
+        "numpy, both": "k[10] = row; v[10] = row",
+    }
+    seconds = race({name: timed(code) for name, code in contenders.items()}, self_timed=True)
+    assert kv.sum() == 6 * row.sum()
+    race.report("time over numpy's", seconds["oarlock"] / seconds["numpy"], at_most=2)
+    race.report("for both halves", seconds["oarlock, both"] / seconds["numpy, both"], at_most=5)
 
 
 @pytest.mark.parametrize("threads", sorted({1, ol.get_num_threads()}))

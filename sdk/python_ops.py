@@ -105,16 +105,21 @@ def _grad_string(schema: Schema, grad: Function) -> str:
         else name
         for name in inspect.signature(grad).parameters
     ]
-    # A dtype variable that no output has is taken to be an index's.
-    variables = {output.variable for output in schema.outputs if output.variable}
     yielded = [
         f"grad_{param.name}{' | None' if param.optional else ''}"
         for param in schema.inputs
-        if param.kind == "tensor"
-        and not param.mut
-        and (param.dtype in dtypes.DIFFERENTIABLE or param.variable in variables)
+        if param.kind == "tensor" and not param.mut and _is_differentiable(param, schema)
     ]
     return f"({', '.join(taken)}) -> ({', '.join(yielded)})"
+
+
+def _is_differentiable(param: Param, schema: Schema) -> bool:
+    if param.variable is None:
+        return param.dtype in dtypes.DIFFERENTIABLE
+    if listed := schema.dtypes.get(param.variable):
+        return any(dtype in dtypes.DIFFERENTIABLE for dtype in listed)
+    # A dtype variable that no output has is taken to be an index's.
+    return any(output.variable == param.variable for output in schema.outputs)
 
 
 def _each(name: str, returned: Any, count: int) -> Sequence[Any]:

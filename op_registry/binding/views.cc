@@ -55,9 +55,10 @@ bool overlap(PyArrayObject* a, PyArrayObject* b) {
   const auto plain = [](PyArrayObject* array) {
     return checked(PyArray_EnsureArray(Py_NewRef(reinterpret_cast<PyObject*>(array))));
   };
-  return py::module_::import("numpy")
-      .attr("may_share_memory")(plain(a), plain(b), kMostCandidates)
-      .cast<bool>();
+  static PyObject* solver = nullptr;
+  if (!solver)
+    solver = py::object(py::module_::import("numpy").attr("may_share_memory")).release().ptr();
+  return py::handle(solver)(plain(a), plain(b), kMostCandidates).cast<bool>();
 }
 
 }  // namespace oarlock::binding

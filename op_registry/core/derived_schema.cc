@@ -105,7 +105,9 @@ class Deriver {
     if (index < 0 || (index < static_cast<int>(forward_.input_count)) != input) return nullptr;
     const Param& param = forward_.params[index];
     if (param.kind != Kind::kTensor) return nullptr;
-    if (param.variable < 0 && !is_differentiable(param.dtype)) {
+    const std::vector<DType> dtypes =
+        members(param.variable < 0 ? set_of(param.dtype) : forward_.allowed[param.variable]);
+    if (std::none_of(dtypes.begin(), dtypes.end(), is_differentiable)) {
       lexer_.fail_at(name.offset, concat(param.name, " is not floating-point: it has no gradient"));
     }
     return &param;

@@ -1,6 +1,8 @@
 // Ops that tell what memory their kernels were given.
 #include <oarlock/op.h>
 
+#include <complex>
+
 namespace {
 
 using Facts = ol::Out<int64_t>;
@@ -109,7 +111,7 @@ void typed_copy(ol::In<T> x, ol::Out<T> y) {
 #define LAYOUT(name, modifiers)                                                                  \
   OL_OP(read_##name, "(x: " modifiers " T[...]) -> (y: T[...], facts: i64[1 + rank(x)])", read); \
   OL_OP(bump_##name, "(x: mut " modifiers " T[...]) -> (facts: i64[1 + rank(x)])", bump<int8_t>, \
-        bump<float>, bump<double>)
+        bump<float>, bump<double>, bump<std::complex<double>>)
 
 LAYOUT(dense, "");
 LAYOUT(rows, "strided");

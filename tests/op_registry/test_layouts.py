@@ -76,7 +76,7 @@ def slices_of(draw, base, shape):
 
 
 shapes = st.lists(st.sampled_from([2, 3, 4, 1, 0]), max_size=4).map(tuple)
-element_types = st.sampled_from(["f4", "f8", "i1"])
+element_types = st.sampled_from(["f4", "f8", "i1", "c16"])
 
 
 @st.composite
@@ -360,3 +360,18 @@ def test_a_list_of_dtypes_holds_for_views_and_python_ops(ops):
     with pytest.raises(TypeError, match="to is int8, expected float16 or float64"):
         cast(np.ones(1, "f4"), "int8")
     assert introspection.schema_of(cast.grad).dtypes == {"T": ("f32",), "U": ("f16", "f64")}
+
+
+def test_a_list_of_dtypes_says_which_inputs_have_a_gradient():
+    schema = "weigh(x: T[n], w: W[n], k: K[n]) -> (y: T[n], z: K[n]) where W in (c64), K in (i32)"
+    op = ol.define(
+        schema, lambda x, w, k: (x * w, k), grad=lambda x, w, grad_y: (w.conj(), x.conj())
+    )
+    assert [output.name for output in introspection.schema_of(op.grad).outputs] == [
+        "grad_x",
+        "grad_w",
+    ]
+    x = np.complex64([1j])
+    assert_array_equal(op.grad(x, 2 * x, x), [[-2j], [-1j]])
+    with pytest.raises(ol.SchemaError, match="k is not floating-point"):
+        ol.define(schema, lambda x, w, k: (x, k), grad=("(grad_y) -> (grad_k)", print))
