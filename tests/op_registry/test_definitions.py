@@ -1,8 +1,10 @@
 """What a library declares is held against its functions when it loads."""
 
+import numpy as np
 import pytest
 
 import oarlock as ol
+from oarlock.op_registry import introspection
 
 PRELUDE = """#include <oarlock/op.h>
 using In = ol::In<float>; using Out = ol::Out<float>;
@@ -69,3 +71,18 @@ def test_the_latest_load_of_a_name_replaces_all_its_ops():
     assert ol.registry["replaced.op"] is second.op
     with pytest.raises(TypeError):
         ol.registry["replaced.op"] = first.op
+
+
+def test_a_kernel_for_any_dtype_gets_none_that_came_after_its_abi_version():
+    source = """#include <oarlock/abi.h>
+#undef OARLOCK_ABI_VERSION
+#define OARLOCK_ABI_VERSION 1
+#include <oarlock/op.h>
+void f(ol::In<ol::Any>) {}
+OL_OP(op, "(x: T[n]) -> ()", f);
+"""
+    op = ol.load_inline(source, name="older", flags=["-O0"]).op
+    op(np.ones(1, bool))
+    with pytest.raises(TypeError, match=r"x has dtype complex128, expected float16, .* or bool"):
+        op(np.ones(1, "c16"))
+    assert len(introspection.variants_of(op)[0].dtypes) == 10

@@ -84,11 +84,6 @@ def test_its_lists_and_its_shape_function_work(stored):
         stored.heads(xs, [2])
 
 
-def test_its_kernel_for_any_dtype_gets_none_that_came_later(stored):
-    with pytest.raises(TypeError, match=r"has dtype complex128, expected float16, .* or bool"):
-        stored.heads([np.ones(2, "c16")], [1])
-
-
 def test_it_prepares_shrinks_mutates_and_fails(stored):
     x, limit, calls = np.int32([-5, -1, 0, 7]), np.array(1, "i4"), np.array(0)
     assert stored.keep(x, limit, calls, "below").tolist() == [-5]

@@ -163,7 +163,7 @@ OL_OP(swap,
       "(a: mut strided aligned(16) f32[..., m, n], b: mut strided(all) f32[..., m, n])"
       " -> (seen: aligned(2048) i64[6])",
       swap);
-OL_OP(copy_rows, "(x: strided aligned(16) f32[m, n]) -> (y: f32[m, n])", copy_rows);
+OL_CUDA(copy_rows, copy_rows);
 OL_OP(positive, "(x: f32[n]) -> (kept: f32[<=n])", positive);
 OL_OP(upload, "(x: f32[...], values: host f32[n], waits: bool = False) -> (y: f32[n])", upload);
 OL_OP(upload_sizes, "(x: f32[...], sizes: host i64[n]) -> (y: i64[?])", upload_sizes);
