@@ -1,6 +1,7 @@
 """The tuner beside an exhaustive search, and what a record costs a call."""
 
 import functools
+import itertools
 import statistics
 import time
 import timeit
@@ -27,8 +28,11 @@ def _own_records(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def matmul():
-    op = ol.load(EXAMPLES / "tiled_matmul/tiled_matmul.cc").matmul
-    assert op.variants
+    """With everything built, so that neither search spends time on that."""
+    knobs = {"ROWS": [4, 6], "VECTORS": [2, 3]}
+    op = ol.load(EXAMPLES / "tiled_matmul/tiled_matmul.cc", knobs=knobs).matmul
+    for variant, rows, vectors in itertools.product(op.variants, *knobs.values()):
+        op.using(variant, ROWS=rows, VECTORS=vectors)
     return op
 
 

@@ -44,7 +44,7 @@ def add_call_options(parser: argparse.ArgumentParser, budget: float) -> None:
         type=float,
         default=budget,
         metavar="SECONDS",
-        help=f"the most for each call, builds aside (default: {budget:g})",
+        help=f"the most for each call, but for the first builds (default: {budget:g})",
     )
     parser.add_argument(
         "--card", type=int, metavar="N", help="time the ops' CUDA kernels, on this card (from 0)"

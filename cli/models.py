@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -139,4 +140,5 @@ def _made_up(spec: rt.Spec, sizes: Sizes) -> Array:
     ]
     if not is_float(spec.dtype):
         return np.zeros(shape, spec.dtype)
-    return np.asarray(np.random.default_rng(0).standard_normal(shape), spec.dtype)
+    normal = functools.partial(np.random.default_rng(0).standard_normal, shape)
+    return np.asarray(normal() + 1j * normal() if spec.dtype.kind == "c" else normal(), spec.dtype)

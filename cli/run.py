@@ -105,7 +105,8 @@ def _output_text(name: str, array: Array) -> str:
 def _output_json(name: str, array: Array) -> dict[str, Any]:
     values = None
     if array.size <= _MOST_JSON_VALUES:
-        exact = array if array.dtype.kind in "iub" else array.astype(np.float64)
+        parts = np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+        exact = parts if parts.dtype.kind in "iub" else parts.astype(np.float64)
         values = [x if math.isfinite(x) else str(x) for x in exact.ravel().tolist()]
     return {"name": name, "dtype": array.dtype.name, "shape": array.shape, "values": values}
 

@@ -40,7 +40,8 @@ def main() -> int:
         print(f"{variant:<18}{ours:6.2f} ms  {peer / ours:4.1f} times numpy's speed")
 
     print("\n4. Tune examples/tiled_matmul for 384 x 384 matrices", flush=True)
-    matmul = ol.load(HERE / "tiled_matmul" / "tiled_matmul.cc").matmul
+    tiles = {"ROWS": [4, 6], "VECTORS": [2, 3]}
+    matmul = ol.load(HERE / "tiled_matmul" / "tiled_matmul.cc", knobs=tiles).matmul
     a, b = RANDOM.standard_normal((2, 384, 384), np.float32)
     print(ol.tune(matmul, a, b, budget=3))
     print(f"\nSuch calls now run {matmul.explain(a, b).variant}, in any process.")

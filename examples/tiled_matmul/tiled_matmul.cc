@@ -1,9 +1,19 @@
 // A matrix product, c = a @ b, that leaves its tile shape and its block sizes to the tuner.
 //
 // Copy this file and tiled_matmul_ref.py to start a tunable op of your own. What must be known at
-// compile time (the register tile) is a variant; what can be read at run time is a knob.
+// compile time (the register tile) is a macro knob; what can be read at run time is an OL_KNOB.
+//
+//   oarlock tune tiled_matmul.cc --knob ROWS=4,2,6,8 --knob VECTORS=2,3,4 --shape m=256,k=256,n=256
 #include <oarlock/op.h>
 #include <oarlock/vec.h>
+
+// A load without these knobs gets one tile.
+#ifndef ROWS
+#define ROWS 4
+#endif
+#ifndef VECTORS
+#define VECTORS 2
+#endif
 
 namespace {
 
@@ -30,8 +40,8 @@ void by_rows(ol::In<float> a, ol::In<float> b, ol::Out<float> c) {
 
 // A tile of c that stays in registers: kRows by kVectors vectors. The unroll pragmas are what keeps
 // gcc from putting it on the stack.
-template <int kRows, int kVectors>
 struct Tile {
+  static constexpr int kRows = ROWS, kVectors = VECTORS;
   static constexpr int64_t kColumns = kVectors * Vec::size;
 
   // Copies `depth` rows of b's next kColumns, with zeros past its edge, so that they are adjacent.
@@ -76,13 +86,12 @@ struct Tile {
 
 // Each task computes a block of c, block_m by block_n, in steps of block_k along the sum. The best
 // sizes are those at which its piece of a and its packed piece of b stay in this CPU's caches.
-template <int kRows, int kVectors>
 void tiled(ol::In<float> a, ol::In<float> b, ol::Out<float> c) {
-  using T = Tile<kRows, kVectors>;
+  constexpr int64_t kRows = Tile::kRows, kColumns = Tile::kColumns;
   const int64_t m = a.dim(0), k = b.dim(0), n = b.dim(1);
   if (k == 0) return by_rows(a, b, c);
   const int64_t block_m = ceil_div(ol::knob("block_m"), kRows) * kRows;
-  const int64_t block_n = ceil_div(ol::knob("block_n"), T::kColumns) * T::kColumns;
+  const int64_t block_n = ceil_div(ol::knob("block_n"), kColumns) * kColumns;
   const int64_t block_k = min(ol::knob("block_k"), k);
   const int64_t across = ceil_div(n, block_n);
 
@@ -94,13 +103,13 @@ void tiled(ol::In<float> a, ol::In<float> b, ol::Out<float> c) {
       for (int64_t p = 0; p < k; p += block_k) {
         const int64_t depth = min(block_k, k - p);
         const auto panel = [&](int64_t j) { return packed.data() + (j - left) * depth; };
-        for (int64_t j = left; j < right; j += T::kColumns) {
-          T::pack(b.data() + p * n + j, n, depth, right - j, panel(j));
+        for (int64_t j = left; j < right; j += kColumns) {
+          Tile::pack(b.data() + p * n + j, n, depth, right - j, panel(j));
         }
         for (int64_t i = top; i < bottom; i += kRows) {
-          for (int64_t j = left; j < right; j += T::kColumns) {
-            T::multiply(a.data() + i * k + p, k, panel(j), depth, c.data() + i * n + j, n,
-                        min(kRows, bottom - i), min(T::kColumns, right - j), p == 0);
+          for (int64_t j = left; j < right; j += kColumns) {
+            Tile::multiply(a.data() + i * k + p, k, panel(j), depth, c.data() + i * n + j, n,
+                           min(kRows, bottom - i), min(kColumns, right - j), p == 0);
           }
         }
       }
@@ -111,18 +120,10 @@ void tiled(ol::In<float> a, ol::In<float> b, ol::Out<float> c) {
 }  // namespace
 
 OL_OP(matmul, "(a: f32[m, k], b: f32[k, n]) -> (c: f32[m, n])", by_rows);
+OL_VARIANT(matmul, tiled, tiled);
 
-// A knob's first value is its default. These belong to one variant each: OL_KNOB would give them
-// to `default` too, which doesn't read them, and the tuner would time it 36 times over.
-#define TILED_VARIANT(name, rows, vectors)                  \
-  OL_VARIANT(matmul, name, tiled<rows, vectors>);           \
-  OL_VARIANT_KNOB(matmul, name, block_m, 64, 24, 128, 256); \
-  OL_VARIANT_KNOB(matmul, name, block_n, 128, 48, 256);     \
-  OL_VARIANT_KNOB(matmul, name, block_k, 128, 32, 512)
-
-TILED_VARIANT(tile4x2, 4, 2);
-TILED_VARIANT(tile4x3, 4, 3);
-TILED_VARIANT(tile6x2, 6, 2);
-#if defined(__AVX512F__) || defined(__aarch64__)
-TILED_VARIANT(tile6x4, 6, 4);  // needs 32 vector registers
-#endif
+// A knob's first value is its default. These belong to one variant: OL_KNOB would give them to
+// `default` too, which doesn't read them, and the tuner would time it 36 times over.
+OL_VARIANT_KNOB(matmul, tiled, block_m, 64, 24, 128, 256);
+OL_VARIANT_KNOB(matmul, tiled, block_n, 128, 48, 256);
+OL_VARIANT_KNOB(matmul, tiled, block_k, 128, 32, 512);

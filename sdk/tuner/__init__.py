@@ -5,7 +5,7 @@
 | `ol.tune` | `tuning`, `session`, `records`; on a cluster, `dask_tuning` |
 | `oarlock bench` | `comparison` |
 | what to try, and on which arguments | `candidates`, `inputs`, `sizes` |
-| verifying and timing one candidate | `measuring/` |
+| building, verifying and timing one candidate | `measuring/` |
 | choosing among them | `search/` |
 | the report, as text and as a page | `result`; `page`, `plot` |
 

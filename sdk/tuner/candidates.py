@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from oarlock.builder import combinations
 from oarlock.builder.recipe import DEVICE_TARGETS
 from oarlock.checker.arrays import Arguments
+from oarlock.op_registry import introspection
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Variant
 from oarlock.tuner import inputs
@@ -55,9 +56,11 @@ def for_node(candidates: list[Candidate], node: NodeUse) -> list[Candidate]:
 def candidates_for(op: Op, arguments: Arguments, cap: int) -> list[Candidate]:
     """The untuned call's choice, then the others. Of each variant's, its defaults come first."""
     found = [untuned(op, arguments, cap)]
+    library = introspection.library_of(op)
     for variant in applicable(op, arguments):
+        built = combinations.combinations_of(library, variant.target, MOST_SETTINGS)
         counts = [cap] if variant.target in DEVICE_TARGETS else thread_counts(cap)
-        for knobs, threads in itertools.product(_settings(variant), counts):
+        for knobs, threads in itertools.product(_settings(variant, built), counts):
             found.append(Candidate(variant.name, variant.target, knobs, threads))
     return list(dict.fromkeys(found))
 
@@ -89,10 +92,14 @@ def thread_counts(cap: int) -> list[int]:
     return [cap, *(1 << power for power in reversed(range((cap - 1).bit_length())))]
 
 
-def _settings(variant: Variant) -> list[Knobs]:
-    choices = [[(name, value) for value in values] for name, values in variant.knobs.items()]
-    if math.prod(map(len, choices)) <= MOST_SETTINGS:
-        return list(itertools.product(*choices))
-    rng = random.Random(0)
-    sample = (tuple(map(rng.choice, choices)) for _ in range(MOST_SETTINGS - 1))
-    return [tuple(values[0] for values in choices), *sample]
+def _settings(variant: Variant, built: Sequence[Mapping[str, int]]) -> list[Knobs]:
+    """Each of these combinations of macro knobs, with the values of the variant's own knobs."""
+    own = {name: values for name, values in variant.knobs.items() if name not in built[0]}
+    rows = combinations.sample(own, MOST_SETTINGS)
+    if len(rows) * len(built) <= MOST_SETTINGS:
+        pairs = [(row, macros) for macros in built for row in rows]
+    else:
+        rng = random.Random(0)
+        pairs = [(rows[0], built[0])]
+        pairs += [(rng.choice(rows), built[i % len(built)]) for i in range(1, MOST_SETTINGS)]
+    return [tuple({**row, **macros}.items()) for row, macros in pairs]

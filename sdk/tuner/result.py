@@ -59,7 +59,7 @@ class Result:
     gain: float
     """How many times as fast `best` ran as the untuned choice, on fresh samples."""
     seconds: float
-    """What the tuning took, without the builds."""
+    """What the tuning took, without the builds that the budget leaves out."""
     notes: list[str]
     record: str | None
     """The line for the tuning file. None if nothing was settled."""

@@ -9,7 +9,7 @@ from oarlock.checker.references import Function, find_reference
 from oarlock.op_registry import _native
 from oarlock.op_registry.op import Op
 from oarlock.tuner import inputs
-from oarlock.tuner.candidates import NodeUse, candidates_for, chosen_by, for_node
+from oarlock.tuner.candidates import NodeUse, candidates_for, chosen_by, for_node, thread_counts
 from oarlock.tuner.measuring.runner import Runner
 from oarlock.tuner.result import Result
 from oarlock.tuner.search.selection import Search
@@ -36,12 +36,20 @@ def tune_here(
         if node and incumbent == candidates[0]:  # With a record, that is what the node runs.
             candidates = for_node(candidates, node)
             incumbent = candidates[0]
+        if incumbent not in candidates and incumbent.threads in thread_counts(cap):
+            candidates.append(incumbent)  # The sample of a large space may lack it.
         seconds = max(runner.started + budget - runner.now(), _LEAST_SEARCH * budget)
-        search = Search(runner, candidates, seconds, incumbent, progress)
+        search = Search(runner, candidates, seconds, incumbent, progress, runner.builds)
         best, settled, gain = search.run()
-        taken = runner.now() - runner.started
+        taken = runner.now() - runner.started - search.uncounted_seconds
 
     notes = runner.notes + search.notes
+    keys = {runner.builds.key_of(x): runner.builds.is_ready(x) for x in candidates}
+    if unbuilt := sum(not is_ready for is_ready in keys.values()):
+        notes.append(
+            f"the budget left {unbuilt} of {len(keys)} builds undone; the others are cached, "
+            "so tuning again reaches further"
+        )
     record = None
     if best and (settled or incumbent in search.log.failures):
         key = inputs.key_of(op, arguments, cap)

@@ -34,8 +34,9 @@ def tune(
     """Finds the fastest right way to run this call, and makes later calls like it run that way.
 
     It tries variants, targets, knob values and thread counts, on copies and in a child process, for
-    at most about `budget` seconds, without builds. `reference` replaces the function in
-    `NAME_ref.py`. With a Dask `client`, each kind of device in its cluster is tuned instead.
+    at most about `budget` seconds. That counts builds of macro knobs after the first few, and no
+    others. `reference` replaces the function in `NAME_ref.py`. With a Dask `client`, each kind of
+    device in its cluster is tuned instead.
     With CUDA tensors, it tunes the op's CUDA form on their card.
     """
     if not isinstance(op, Op):

@@ -17,13 +17,14 @@ from typing import Any, Self
 from oarlock.checker.arrays import Arguments, flatten
 from oarlock.checker.judging import oracle
 from oarlock.checker.references import Function
-from oarlock.checker.sandbox.builds import Build, plain_code, start_child
+from oarlock.checker.sandbox.builds import Build, start_child
 from oarlock.checker.sandbox.worker import Outcome, Run
 from oarlock.op_registry import introspection
 from oarlock.op_registry.op import Op
 from oarlock.tuner import inputs
 from oarlock.tuner.candidates import Candidate
 from oarlock.tuner.measuring import timing_worker
+from oarlock.tuner.measuring.builds import Builds
 from oarlock.tuner.measuring.verdicts import Failed, Verdicts, default_as_reference
 
 MOST_SECONDS = 7 * 24 * 3600
@@ -73,9 +74,9 @@ class Runner:
         library = introspection.library_of(op)
         self._op, self._budget, self._varying = op, budget, varying
         self._card = introspection.card_of(op)
-        code = plain_code(library, "cpu" if self._card is None else "cuda")
+        self.builds = Builds(library, "cpu" if self._card is None else "cuda")
         self.started = self.now()
-        """When the builds were done."""
+        """When the targets were built."""
         self.notes: list[str] = []
         self.reference = reference
         """None if results are compared with those of `default`."""
@@ -85,7 +86,7 @@ class Runner:
         self._limit_is_measured = self._child_has_inputs = False
         self._inputs: list[Arguments] = []
         self._verdicts: list[Verdicts] = []
-        self._build = Build(start_child(library, _STEADY_HEAP), code)
+        self._build = Build(start_child(library, _STEADY_HEAP), self.builds.defaults)
         with contextlib.ExitStack() as stack:
             stack.push(self)
             self._add_first_input(arguments)
@@ -112,16 +113,16 @@ class Runner:
         """Compares the results of a plain call with the reference."""
         if not self._verdicts:
             raise Failed("unverified", self.notes[-1])
-        self._verify(0, replace(_run_of(candidate), unwanted=self._saved))
+        self._verify(0, candidate, replace(_run_of(candidate), unwanted=self._saved))
 
     def vet(self, candidate: Candidate) -> None:
         """What a winner must pass too: another poison, real threads, and a ragged shape."""
         chunking = "threads" if candidate.threads > 1 else "whole"
         run = _run_of(candidate)
-        self._verify(0, replace(run, chunking=chunking, poison=0x55, in_place=True))
+        self._verify(0, candidate, replace(run, chunking=chunking, poison=0x55, in_place=True))
         try:
             if len(self._inputs) > 1:
-                self._verify(1, run)
+                self._verify(1, candidate, run)
         except Failed as failure:
             if failure.status != "unverified":
                 shapes = ", ".join(f"{k} {x.shape}" for k, x in flatten(self._inputs[1]).items())
@@ -131,7 +132,9 @@ class Runner:
         """The seconds of a warm call, or of a cold one if that took more than `hopeless`."""
         seconds = 2 * _CLOCK_FACTOR * self._limit
         task = functools.partial(timing_worker.sample, candidate, self._varying, hopeless, seconds)
-        return float(self._apply(task, seconds * candidate.threads)["seconds"])
+        return float(
+            self._apply(self._build_of(candidate), task, seconds * candidate.threads)["seconds"]
+        )
 
     def _add_first_input(self, arguments: Arguments) -> None:
         try:
@@ -173,12 +176,16 @@ class Runner:
         self._child_has_inputs &= outcome.kind == "returned"
         return outcome
 
-    def _verify(self, index: int, run: Run) -> None:
-        self._send_inputs()  # Off the clock.
+    def _build_of(self, candidate: Candidate) -> Build:
+        return self._build._replace(code=self.builds.code_for(candidate))
+
+    def _verify(self, index: int, candidate: Candidate, run: Run) -> None:
+        build = self._build_of(candidate)
+        self._send_inputs()  # These two are off the clock.
         start = self.now()
         seconds = _CLOCK_FACTOR * self._limit
         task = functools.partial(timing_worker.verify, index, run, self._limit, seconds)
-        reply = self._apply(task, seconds)
+        reply = self._apply(build, task, seconds)
         taken = self.now() - start
         self._verdicts[index].require_right(reply["digest"], reply["results"])
         if not self._limit_is_measured:
@@ -191,9 +198,9 @@ class Runner:
             outcome = self._build.apply(self._op.__name__, task, 60)
             self._child_has_inputs = outcome.kind == "returned"
 
-    def _apply(self, task: Callable[[Op], Outcome], seconds: float) -> dict[str, Any]:
+    def _apply(self, build: Build, task: Callable[[Op], Outcome], seconds: float) -> dict[str, Any]:
         self._send_inputs()
-        outcome = self._build.apply(self._op.__name__, task, seconds)
+        outcome = build.apply(self._op.__name__, task, seconds)
         if outcome.kind == "returned":
             return outcome.results
         # Whatever a failed kernel did to the process must not be blamed on the next one.

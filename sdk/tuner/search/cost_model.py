@@ -3,17 +3,21 @@
 The logarithm of a candidate's time is modelled as a sum of effects: of its variant, its target,
 each knob value and so on. Bayesian linear regression keeps an estimate and its uncertainty for
 every candidate, and the next one tried is the one that could most plausibly be the fastest.
+A candidate that must be built first has to promise more, and is built in a batch with others.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from oarlock.tuner.candidates import Candidate
+
+Mask = NDArray[np.bool_]
 
 # What the effects leave unexplained, the machine's noise included, as a standard deviation.
 _RESIDUAL = 0.1
@@ -21,6 +25,11 @@ _RESIDUAL = 0.1
 _OPTIMISM = 1.5
 # A failure counts as this much slower than was expected, which steers away from its relatives.
 _FAILURE = 0.4
+# A build takes as long as hundreds of samples, so it must promise this much more.
+_BUILD = 0.1
+# What one combination of macro knobs has beyond the sum of its values, as when a tile no longer
+# fits the registers. With more combinations than this, none is met often enough to tell.
+_COMBINATION, _MOST_COMBINATIONS = 0.15, 256
 # What puts a candidate behind all others.
 _LAST = 1e3
 
@@ -48,13 +57,24 @@ def _code(candidate: Candidate) -> list[Hashable]:
 class CostModel:
     """Proposes each candidate once. Ties go to the earlier one."""
 
-    def __init__(self, candidates: Sequence[Candidate]) -> None:
+    def __init__(
+        self, candidates: Sequence[Candidate], key_of: Callable[[Candidate], str] = lambda _: ""
+    ) -> None:
+        """Candidates share a build if they have the same key."""
         self._candidates = candidates
         self._index = {candidate: i for i, candidate in enumerate(candidates)}
+        keys = list(map(key_of, candidates))
+        self._keys = np.unique(keys, return_inverse=True)[1]
+        self._unbuilt = np.zeros(len(candidates), bool)
+        effects = [dict(_effects(candidate)) for candidate in candidates]
+        combinations = [key.partition("+")[2] for key in keys]
+        if 1 < len(set(combinations)) <= _MOST_COMBINATIONS:
+            for own, candidate, combination in zip(effects, candidates, combinations, strict=True):
+                own["combination", candidate.name, combination] = _COMBINATION
         columns: dict[Hashable, int] = {}
         rows = [
-            {columns.setdefault(effect, len(columns)): spread**2 for effect, spread in _effects(x)}
-            for x in candidates
+            {columns.setdefault(effect, len(columns)): spread**2 for effect, spread in own.items()}
+            for own in effects
         ]
         self._columns = [list(row) for row in rows]
         # The covariance of each candidate's time with each effect.
@@ -69,12 +89,40 @@ class CostModel:
         self._hung: list[Candidate] = []
         self._returned: set[Hashable] = set()
 
-    def propose(self, suspects_too: bool) -> Candidate | None:
+    def propose(self, suspects_too: bool, unbuilt_too: bool = True) -> Candidate | None:
         """An untried candidate. Those that will probably hang come last, or not at all."""
-        hope = self._mean - _OPTIMISM * np.sqrt(np.maximum(self._variance, 0))
         closed = self._tried if suspects_too else self._tried | self._suspect
-        best = int(np.argmin(np.where(closed, np.inf, hope + _LAST * self._suspect)))
-        return None if closed[best] else self._candidates[best]
+        best = self._most_hopeful(closed if unbuilt_too else closed | self._unbuilt)
+        return None if best is None else self._candidates[best]
+
+    def _most_hopeful(self, closed: Mask) -> int | None:
+        hope = self._mean - _OPTIMISM * np.sqrt(np.maximum(self._variance, 0))
+        hope += _BUILD * self._unbuilt + _LAST * self._suspect
+        best = int(np.argmin(np.where(closed, np.inf, hope)))
+        return None if closed[best] else best
+
+    def note_unbuilt(self, is_ready: Callable[[Candidate], bool]) -> None:
+        """Asks about one candidate of each build."""
+        firsts = np.unique(self._keys, return_index=True)[1]
+        self._unbuilt = np.array([not is_ready(self._candidates[i]) for i in firsts])[self._keys]
+
+    def batch(self, first: Candidate, count: int) -> list[Candidate]:
+        """It and others to build beside it. Each is chosen as if those before had run as expected,
+        which spreads the batch over what is still unknown."""
+        kept = self._variance.copy(), self._covariance.copy()
+        closed, chosen = self._tried | self._suspect | ~self._unbuilt, [self._index[first]]
+        while len(chosen) < count:
+            self._update(chosen[-1], 0)
+            closed |= self._keys == self._keys[chosen[-1]]
+            if (best := self._most_hopeful(closed)) is None:
+                break
+            chosen.append(best)
+        self._variance, self._covariance = kept
+        return [self._candidates[i] for i in chosen]
+
+    def drop_build(self, candidate: Candidate) -> None:
+        """Proposes none that shares its build."""
+        self._tried |= self._keys == self._keys[self._index[candidate]]
 
     def learn(self, candidate: Candidate, seconds: float | None, hung: bool = False) -> None:
         """Takes in a trial; `seconds` is None for one that failed."""
@@ -85,18 +133,21 @@ class CostModel:
         else:
             self._unit = self._unit or seconds
             surprise = math.log(seconds / self._unit) - self._mean[i]
-        # No matrix product here: BLAS's threads would spin on, beside the next timing.
-        shared = self._covariance[:, self._columns[i]].sum(axis=1)
-        gain = shared / (shared[i] + _RESIDUAL**2)
-        self._mean += gain * surprise
-        self._variance -= gain * shared
-        self._covariance -= np.outer(gain, self._covariance[i])
+        self._update(i, surprise)
 
         cleared = set() if hung else set(_code(candidate)) - self._returned
         self._returned |= cleared
         self._hung += [candidate] * hung
         if self._hung and (hung or cleared):
             self._find_suspects()
+
+    def _update(self, i: int, surprise: float) -> None:
+        # No matrix product here: BLAS's threads would spin on, beside the next timing.
+        shared = self._covariance[:, self._columns[i]].sum(axis=1)
+        gain = shared / (shared[i] + _RESIDUAL**2)
+        self._mean += gain * surprise
+        self._variance -= gain * shared
+        self._covariance -= np.outer(gain, self._covariance[i])
 
     def _find_suspects(self) -> None:
         """Those with the very code that hung, or with a part that hung twice and never returned."""

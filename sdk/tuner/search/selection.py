@@ -1,6 +1,7 @@
 """Selects the fastest correct candidate by a deadline, in four steps.
 
-1. Screening verifies and times candidates once each, the most promising first.
+1. Screening verifies and times candidates once each, the most promising first. It pauses
+   to build combinations of macro knobs, in batches, so that no compiler runs beside a timing.
 2. Successive halving times the faster ones alternately, and drops half of them at each stage.
 3. A review times again each loser that noise may have slowed, and each that seems faster than the
    leader. The race's choice is reviewed too, and is not settled while another seems faster.
@@ -16,6 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from oarlock.tuner.candidates import Candidate
+from oarlock.tuner.measuring.builds import Builds
 from oarlock.tuner.measuring.runner import Runner
 from oarlock.tuner.search.cost_model import CostModel
 from oarlock.tuner.search.samples import Round, SampleLog, typical
@@ -26,6 +28,10 @@ SMALL_SPACE = 32
 # other steps. The rest is for the review of the race's choice.
 _SCREENED, _SCREENED_IF_SMALL = 0.55, 0.75
 _HALVED, _REVIEWED, _RACED = 0.8, 0.85, 0.92
+# Builds may take this share of the budget. The shares above are of what they leave.
+_BUILT = 0.75
+# The first batch has at least this many builds. Like those of the targets, they are not counted.
+_FIRST_BATCH = 4
 # While none is right, screening goes on to the deadline, and past it up to this many candidates.
 _LEAST_TRIED = 8
 # Once hangs have cost this share, candidates that will probably hang are left out.
@@ -85,6 +91,7 @@ class Search:
         seconds: float,
         incumbent: Candidate | None = None,
         progress: Callable[[float], None] = lambda _: None,
+        builds: Builds | None = None,
     ) -> None:
         self.log = SampleLog(runner)
         self.notes: list[str] = []
@@ -93,6 +100,11 @@ class Search:
         self._first = [self._default, *({incumbent} & set(candidates[1:]))]
         self._start, self._seconds = runner.now(), seconds
         self._vetted: set[Candidate] = set()
+        self._builds, self._build_allowance = builds, _BUILT * seconds
+        self._batch_seconds = 0.0
+        """How long a batch of builds is expected to take."""
+        self.uncounted_seconds = 0.0
+        """What the first batch took."""
 
     def run(self) -> Choice:
         """Ends as soon as there is an answer, which may be well before the deadline."""
@@ -185,14 +197,23 @@ class Search:
         return candidate in self._vetted and candidate not in self.log.failures
 
     def _screen(self) -> None:
-        model = CostModel(self._candidates)
+        builds = self._builds
+        model = CostModel(self._candidates, *([builds.key_of] if builds else []))
+        if builds:
+            model.note_unbuilt(builds.is_ready)
         end = _SCREENED_IF_SMALL if len(self._candidates) <= SMALL_SPACE else _SCREENED
-        first, lead, hangs = list(self._first), math.inf, 0.0
-        while candidate := first.pop(0) if first else model.propose(hangs < _HANGS):
+        queue, batch, lead, hangs = list(self._first), list[Candidate](), math.inf, 0.0
+        while candidate := (
+            queue.pop(0) if queue else model.propose(hangs < _HANGS, self._may_build(end))
+        ):
             before = self._spent()
             may_go_on = before < 1 or len(self.log.samples) < _LEAST_TRIED
-            if before > end and not (lead == math.inf and may_go_on):
+            if before > end and not (may_go_on and (lead == math.inf or candidate in batch)):
                 break
+            if builds and not builds.is_ready(candidate):
+                batch = self._build_batch(builds, model, candidate)
+                queue = list(dict.fromkeys([*batch, *queue]))
+                continue
             with self.log.trying(candidate) as samples:
                 self._runner.verify(candidate)
                 samples.append(self._runner.sample(candidate, hopeless=2 * lead))
@@ -204,6 +225,31 @@ class Search:
             hung = failure is not None and failure.status == "hang"
             hangs += hung * (self._spent() - before)
             model.learn(candidate, None if failure else samples[0], hung)
+            if builds and builds.has_failed(candidate):
+                model.drop_build(candidate)
+
+    def _may_build(self, end: float) -> bool:
+        """Whether another batch would leave screening some time."""
+        left = self._seconds - self._batch_seconds
+        has_time = self._runner.now() - self._start < end * left
+        return has_time and self._batch_seconds <= self._build_allowance
+
+    def _build_batch(self, builds: Builds, model: CostModel, first: Candidate) -> list[Candidate]:
+        """The search's clock stands still meanwhile, and its budget shrinks instead."""
+        is_first, start = not self.uncounted_seconds, self._runner.now()
+        batch = model.batch(first, max(builds.cores, _FIRST_BATCH * is_first))
+        builds.build(batch)
+        model.note_unbuilt(builds.is_ready)
+        taken = self._runner.now() - start
+        self._start += taken
+        # One that fails ends early, so the longest is the better guess.
+        self._batch_seconds = max(self._batch_seconds, taken / math.ceil(len(batch) / builds.cores))
+        if is_first:
+            self.uncounted_seconds = taken
+        else:
+            self._seconds -= min(taken, self._build_allowance)
+            self._build_allowance -= min(taken, self._build_allowance)
+        return batch
 
     def _halve(self) -> list[Candidate]:
         """Every candidate that has not failed, best first."""

@@ -226,7 +226,7 @@ def test_thread_counts_are_the_cap_and_the_powers_of_two_below():
 
 def test_a_vast_space_is_sampled_with_its_defaults_first():
     knobs = {f"k{i}": tuple(range(10)) for i in range(20)}
-    settings = candidates._settings(Variant("v", "avx2", None, knobs, ()))
+    settings = candidates._settings(Variant("v", "avx2", None, knobs, ()), [{}])
     assert len(set(settings)) == candidates.MOST_SETTINGS
     assert dict(settings[0]) == dict.fromkeys(knobs, 0)
 
@@ -244,3 +244,48 @@ def test_on_a_crowded_machine_a_lucky_sample_of_two_threads_neither_wins_nor_blo
     choices = [Search(Lucky(cost, seed, 0.1, crowded=True), GRID, 2).run() for seed in range(20)]
     settled = [cost(choice.best) for choice in choices if choice.settled]
     assert len(settled) >= 18 and max(settled) <= 1.1 * min(map(cost, GRID))
+
+
+class Compiler:
+    """Builds a batch in a second on the machine's clock. Knob "m" is a macro, and 5 is refused."""
+
+    cores = 2
+
+    def __init__(self, machine):
+        self.machine, self.batches, self.built = machine, [], {"avx2", "baseline"}
+
+    def key_of(self, candidate):
+        m = dict(candidate.knobs).get("m")
+        return candidate.target + (f"+m={m}+{candidate.name}" if m else "")
+
+    def is_ready(self, candidate):
+        return self.key_of(candidate) in self.built
+
+    def has_failed(self, candidate):
+        return self.is_ready(candidate) and ("m", 5) in candidate.knobs
+
+    def build(self, candidates):
+        self.batches.append([self.key_of(x) for x in candidates])
+        self.built.update(self.batches[-1])
+        self.machine.clock += math.ceil(len(candidates) / self.cores)
+
+
+@pytest.mark.parametrize("budget", [0.5, 4, 10])
+def test_builds_come_in_full_batches_and_keep_the_budget(budget):
+    def fault(candidate, _):
+        assert compiler.is_ready(candidate)
+        return "error" if compiler.has_failed(candidate) else None
+
+    machine = Machine(landscape, 0, fault=fault)
+    compiler = Compiler(machine)
+    search = Search(machine, GRID, budget, builds=compiler)
+    best = search.run().best
+    assert machine.clock - search.uncounted_seconds <= budget + 0.2
+    assert search.uncounted_seconds == pytest.approx(2)
+    assert [len(batch) for batch in compiler.batches] == [4] + [2] * (len(compiler.batches) - 1)
+    keys = [key for batch in compiler.batches for key in batch]
+    assert len(set(keys)) == len(keys)
+    assert set(keys) <= {compiler.key_of(x) for x in search.log.samples}
+    failed = [compiler.key_of(x) for x in search.log.failures]
+    assert len(set(failed)) == len(failed)
+    assert landscape(best) < (1.1 if budget == 10 else 2) * min(map(landscape, GRID))
