@@ -37,7 +37,7 @@ from oarlock.op_registry.registry import loaded, register, registry
 FORMAT_VERSION = 1
 
 Identity = tuple[str, tuple[str, ...], tuple[str | None, ...]]
-"""A library's unit, op names and digests. Libraries that agree in it run the same code."""
+"""A library's unit, op names and digests. See `_is_same`."""
 
 # The libraries that were pickled or unpickled here, registered or not.
 _known: weakref.WeakValueDictionary[Identity, Library] = weakref.WeakValueDictionary()
@@ -108,7 +108,14 @@ def _identify(library: Library) -> Identity:
             if digest and path.endswith((".a", ".o"))
             if path in given or os.path.dirname(path) in folders
         ]
+        digests += origin.targets
     return handle.unit, tuple(sorted(op.name for op in library)), tuple(digests)
+
+
+def _is_same(library: Library, identity: Identity) -> bool:
+    """Whether it runs the same code. On a lesser CPU, that code may have fewer ops."""
+    unit, _, digests = _identify(library)
+    return (unit, digests) == (identity[0], identity[2])
 
 
 def _stand_in(value: object) -> object:
@@ -126,7 +133,7 @@ def _restore(identity: Identity, open_library: Callable[[], Library]) -> Library
 
     def find(wanted: Identity) -> Library | None:
         candidates = filter(None, [*holders, _known.get(identity)])
-        return next((x for x in candidates if _identify(x) == wanted), None)
+        return next((x for x in candidates if _is_same(x, wanted)), None)
 
     library = find(identity)
     if library is None:
@@ -156,7 +163,7 @@ def _restore_sources(
             library = shipment.unpack(
                 shipment.Shipment(recipe.name, recipe, fingerprint or "", contents)
             )
-        if _identify(library) != identity:
+        if not _is_same(library, identity):
             raise BuildError(
                 f"cannot unpickle {recipe.name}: a header or a static library of it has changed"
             )
@@ -169,7 +176,7 @@ def _restore_sources(
 def _restore_built(identity: Identity, path: str) -> Library:
     def open_library() -> Library:
         library = prebuilt.open_built(path, identity[0]) if os.path.exists(path) else None
-        if library is None or _identify(library) != identity:
+        if library is None or not _is_same(library, identity):
             problem = "is gone" if library is None else "was since built from other code"
             raise BuildError(
                 f"cannot unpickle {identity[0]}: {path} {problem}. "

@@ -9,11 +9,12 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from oarlock.op_registry import _native, locks
+from oarlock.op_registry import _native, introspection, locks
 from oarlock.op_registry.errors import Error
+from oarlock.op_registry.op import Op
 
 CONNECT_SECONDS = 10.0
 """How long a scheduler has to answer, and then to have a first worker."""
@@ -66,6 +67,23 @@ def devices(client: Any) -> dict[Device, list[str]]:
             raise Error(f"the cluster at {client.scheduler.address} has no workers")
         time.sleep(_POLL_SECONDS)
     return found
+
+
+def able_to_run(op: Op, kinds: Collection[Device]) -> list[Device]:
+    """Those with the instructions that the op needs. Warns of the rest; raises if that is all."""
+    targets = [variant.target for variant in introspection.variants_of(op)]
+    if not targets or "baseline" in targets:
+        return list(kinds)
+    # A kind is known by its best target short of the dot product, so that one is left to a trial.
+    least = targets[-1] if targets[-1] in _native.TARGETS else _native.TARGETS[0]
+    enough = _native.TARGETS[: _native.TARGETS.index(least) + 1]
+    able = [kind for kind in kinds if kind.target in enough]
+    if lesser := ", ".join(str(kind) for kind in kinds if kind not in able):
+        problem = f"{op.name} needs {targets[-1]}, which {lesser} lacks"
+        if not able:
+            raise Error(problem)
+        warnings.warn(problem, stacklevel=5)
+    return able
 
 
 def _survey(client: Any) -> dict[Device, list[str]]:

@@ -39,7 +39,7 @@ def tune_on_fleet(
     with cluster.connected(client) as connection:
         jobs = [
             cluster.Job(device, functools.partial(task, cap), exclusive=True)
-            for device in cluster.devices(connection)
+            for device in cluster.able_to_run(op, cluster.devices(connection))
             for cap in _caps(device)
         ]
         lost = 0

@@ -1,6 +1,7 @@
 """Ops and libraries that exist on only some CPUs."""
 
 import json
+import pickle
 import platform
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 import oarlock as ol
 from oarlock import runtime as rt
 from oarlock.cli.main import main
+from oarlock.fleet import cluster
 from oarlock.op_registry import _native
 
 pytestmark = pytest.mark.skipif(
@@ -123,3 +125,20 @@ def test_an_onnx_runtime_library_says_what_it_needs(guarded, tmp_path, monkeypat
     monkeypatch.setenv("OARLOCK_MAX_ISA", "baseline")
     with pytest.raises(Exception, match=r"guarded.copy exists only on avx512, avx2, and this"):
         ort.SessionOptions().register_custom_ops_library(path)
+
+
+def test_a_pickle_opens_on_a_lesser_cpu_unless_its_op_is_missing(shop):
+    lib, path = load_partly(), shop.folder / "ops.pickle"
+    path.write_bytes(pickle.dumps([pickle.dumps(lib.value), pickle.dumps(lib.wide)]))
+    code = "import pickle\nfor x in pickle.load(open(sys.argv[1], 'rb')): print(pickle.loads(x))"
+    printed = shop.run(code, path, OARLOCK_MAX_ISA="baseline")
+    assert "<op knobbed.value" in printed
+    assert f"knobbed.wide {NEEDS}" in printed
+
+
+def test_a_fleet_leaves_out_the_kinds_that_lack_the_op(guarded):
+    op, kinds = ol.load(guarded).copy, [cluster.Device("X", x, 2) for x in _native.TARGETS]
+    with pytest.warns(UserWarning, match="needs avx2, which X baseline lacks"):
+        assert cluster.able_to_run(op, kinds) == kinds[:2]
+    with pytest.raises(ol.Error, match="needs avx2"):
+        cluster.able_to_run(op, kinds[2:])
