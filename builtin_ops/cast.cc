@@ -55,6 +55,9 @@ struct Route {
       if constexpr (sizeof(From) != sizeof(To)) {
         steps[count++] = convert_all<Source, std::make_signed_t<To>>;
       }
+    } else if constexpr (std::is_integral_v<From> && kIsSmallFloat<To> &&
+                         !std::is_same_v<To, ol::bf16>) {
+      add<From, float>(), add<float, To>();  // A float holds every integer within their range.
     } else if constexpr (kIsSmallFloat<To> && !std::is_same_v<From, float>) {
       steps[count++] = round_all_to_odd<From>;
       add<float, To>();
