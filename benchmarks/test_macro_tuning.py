@@ -1,5 +1,6 @@
 """The tuner beside KernelTuner's C back end, on one kernel, one space of macros and one budget."""
 
+import math
 import statistics
 import time
 from pathlib import Path
@@ -21,8 +22,8 @@ SPACE = {
     "BLOCK_K": [16, 48, 128, 384],
     "BLOCK_M": [24, 96, 384],
 }
-# Its default, and two that are meant for a budget.
-STRATEGIES = ("brute_force", "random_sample", "genetic_algorithm")
+# Its default strategy, brute force, takes no time limit.
+STRATEGIES = ("random_sample", "genetic_algorithm", "bayes_opt")
 TARGET = _native.cpu_targets()[0]
 
 
@@ -54,8 +55,7 @@ def peers_choice(strategy, a, b, seconds):
         answer=[None, None, np.einsum("mk,kn", a, b), None],
         atol=1e-2,
         strategy=strategy,
-        strategy_options={"time_limit": seconds}
-        | ({"fraction": 1} if strategy == "random_sample" else {}),
+        strategy_options={"time_limit": seconds, "max_fevals": math.prod(map(len, SPACE.values()))},
         quiet=True,
     )
     timed = [x for x in results if isinstance(x.get("time"), float | np.floating)]

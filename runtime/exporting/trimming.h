@@ -37,7 +37,7 @@ using WithoutFloat64 = std::conditional_t<(takes_float64(Kernels) && ...), Funct
 }  // namespace oarlock::detail
 
 #undef OARLOCK_FUNCTIONS
-#define OARLOCK_FUNCTIONS(kind, op, variant, text, ...) \
-  OARLOCK_EXPAND(__COUNTER__, kind, op, variant, text,  \
+#define OARLOCK_FUNCTIONS(kind, op, variant, text, ...)                 \
+  OARLOCK_EXPAND(__COUNTER__, OARLOCK_RECORD_##kind, op, variant, text, \
                  oarlock::detail::WithoutFloat64<__VA_ARGS__>, oarlock::detail::Values<>)
 #endif
