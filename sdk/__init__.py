@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from oarlock.builder.extension import OpExtension, build_ext
     from oarlock.builtin_ops.namespace import ops
     from oarlock.checker.checking import check
-    from oarlock.checker.references import indices, reference
+    from oarlock.checker.references import indices, offsets, reference
     from oarlock.python_ops import define
     from oarlock.tuner.tuning import tune
 
@@ -47,6 +47,7 @@ __all__ = [
     "indices",
     "load",
     "load_inline",
+    "offsets",
     "onnxruntime_library",
     "ops",
     "reference",
@@ -66,6 +67,7 @@ _LAZY = {
     "check": "oarlock.checker.checking",
     "define": "oarlock.python_ops",
     "indices": "oarlock.checker.references",
+    "offsets": "oarlock.checker.references",
     "onnxruntime_library": "oarlock.adapters.onnx_runtime",
     "ops": "oarlock.builtin_ops.namespace",
     "reference": "oarlock.checker.references",

@@ -85,6 +85,12 @@ def _check_on_worker(packed: shipment.Shipment, requests: Sequence[Request]) -> 
         findings.failures = [
             replace(x, message=x.message.replace(packed.root, "")) for x in findings.failures
         ]
+        findings.allowed = {
+            tuple(part.replace(packed.root, "") for part in key): replace(
+                x, message=x.message.replace(packed.root, "")
+            )
+            for key, x in findings.allowed.items()
+        }
         replies.append((findings, scripts))
     return replies
 

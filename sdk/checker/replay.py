@@ -48,8 +48,8 @@ def _still_fails(failure: dict[str, Any]) -> str | None:
 
     evidence = saved_failures.decode(failure)
     device = evidence.call.run.device
-    with Builds(introspection.library_of(op), device=device, eager=False) as builds:
-        subject = make_subject(op, reference, device)
+    subject, library = make_subject(op, reference, device), introspection.library_of(op)
+    with Builds(library, True, device, subject.survives, eager=False) as builds:
         space, variants = subject.space, subject.levels[0].variants
         uses_strategies = space.pools or space.domain.inputs is not None
         is_inexact = uses_strategies and not saved_failures.has_valid_buffers(failure)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
@@ -36,6 +37,31 @@ class Coverage:
     inconclusive: int
 
 
+@dataclass(frozen=True)
+class Accepted:
+    """A finding that an entry of `allow=` accepts."""
+
+    op: str
+    variant: str
+    kind: str
+    message: str
+    entry: str
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """The `rtol=` and `atol=` of an op's reference: each a number, a dict by dtype, or None."""
+
+    op: str
+    rtol: float | dict[str, float] | None
+    atol: float | dict[str, float] | None
+
+    def __str__(self) -> str:
+        stated = {"rtol": self.rtol, "atol": self.atol}
+        text = ", ".join(f"{name}={x}" for name, x in stated.items() if x is not None)
+        return f"{self.op} may be off by {text}, as its reference states"
+
+
 @dataclass
 class Findings:
     """What one shard of a check saw of one op and its gradients. Shards add up."""
@@ -53,6 +79,16 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     sanitizers: set[str] = field(default_factory=set)
     skipped: list[str] = field(default_factory=list)
+    entries: list[str] = field(default_factory=list)
+    """Those of the reference's `allow=`."""
+    allowed: dict[tuple[str, ...], Accepted] = field(default_factory=dict)
+    """The first finding for each op, variant, entry and place."""
+    approximations: list[Approximation] = field(default_factory=list)
+
+    def allow(self, found: Accepted) -> None:
+        """Records an accepted finding."""
+        places = sorted(set(re.findall(r"\S+:\d+", found.message)))
+        self.allowed.setdefault((found.op, found.variant, found.entry, *places), found)
 
     def note(self, text: str) -> None:
         """Says once what the check could not do."""
@@ -77,6 +113,9 @@ class Findings:
         self.notes += [note for note in other.notes if note not in self.notes]
         self.sanitizers |= other.sanitizers
         self.skipped += other.skipped
+        self.entries = self.entries or other.entries
+        self.allowed |= {key: x for key, x in other.allowed.items() if key not in self.allowed}
+        self.approximations = self.approximations or other.approximations
 
 
 @dataclass(frozen=True)
@@ -92,6 +131,8 @@ class Report:
     seed: int
     skipped: list[str] = field(default_factory=list)
     """Why some kernels could not be run at all. With any, the check has not passed."""
+    accepted: list[Accepted] = field(default_factory=list)
+    approximations: list[Approximation] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -121,12 +162,24 @@ class Report:
         )
 
     def _remarks(self) -> list[str]:
-        return [*(f"note: {x}" for x in self.notes), *(f"skipped: {x}" for x in self.skipped)]
+        alike: dict[Accepted, list[str]] = {}
+        for found in self.accepted:
+            alike.setdefault(replace(found, variant=""), []).append(found.variant)
+        return [
+            *(
+                f"accepted by {x.entry!r}: {x.op} ({', '.join(variants)}): {x.message}"
+                for x, variants in alike.items()
+            ),
+            *(f"tolerance: {x}" for x in self.approximations),
+            *(f"note: {x}" for x in self.notes),
+            *(f"skipped: {x}" for x in self.skipped),
+        ]
 
     def _verdict(self) -> str:
         if self.skipped and not self.failures:
             return f"SKIPPED: some kernels were not checked (seed {self.seed})"
         under = f", also under {' and '.join(self.sanitizers)}" if self.sanitizers else ""
+        under += f", with {count(len(self.accepted), 'accepted finding')}" * bool(self.accepted)
         failed = f"FAILED: {count(len(self.failures), 'failure')}"
         return f"{failed if self.failures else f'passed{under}'} (seed {self.seed})"
 

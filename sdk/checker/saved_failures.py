@@ -76,11 +76,11 @@ def decode(record: dict[str, Any]) -> Evidence:
     if has_valid_buffers(record):
         drawn = plan["drawn"] and bytes.fromhex(plan["drawn"])
         shrunk = {name: bytes.fromhex(text) for name, text in plan["shrunk"].items()}
+    views = {name: frozen(view) for name, view in plan.get("views", {}).items()}
+    settings = {name: frozen(value) for name, value in run.items()}
     return Evidence(
-        Plan(plan["dtypes"], choices, plan["regimes"], plan["seed"], drawn, shrunk),
-        Invocation(
-            record["level"], Run(**run | {"unwanted": tuple(run["unwanted"])}), (*record["after"],)
-        ),
+        Plan(plan["dtypes"], choices, plan["regimes"], plan["seed"], drawn, shrunk, views),
+        Invocation(record["level"], Run(**settings), (*record["after"],)),
         record["sanitizer"],
         record["kind"],
         "",

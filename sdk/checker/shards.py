@@ -67,8 +67,8 @@ def run_shards(shards: Sequence[Shard], progress: Progress = lambda *_: None) ->
                     yield Findings(name, [_whole_failure(shard, name, "", "reference", problem)])
                     continue
                 assert reference is not None
-                builds = builds_of(library, shard.effort.sanitizers, device)
                 subject = make_subject(shard.op, reference, device, modules)
+                builds = builds_of(library, shard.effort.sanitizers, device, subject.survives)
                 title = name if device == "cpu" else f"{name} on {device}"
                 advance = functools.partial(progress, title)
                 yield _run(shard, Campaign(subject, builds, shard.effort, advance))
@@ -172,6 +172,9 @@ def conclude(shards: Sequence[Shard], results: Sequence[Findings]) -> Report:
         sanitizers |= findings.sanitizers
     if not (failures or coverage or skipped):
         skipped.append(f"{shards[0].op.__name__} has no kernel on the devices that were chosen")
+    by_device = [findings for _, findings in merged.values()]
+    accepted = [found for findings in by_device for found in findings.allowed.values()]
+    notes += _unmatched(by_device)
     return Report(
         list(failures.values()),
         coverage,
@@ -179,7 +182,19 @@ def conclude(shards: Sequence[Shard], results: Sequence[Findings]) -> Report:
         sorted(sanitizers),
         shards[0].effort.seed,
         list(dict.fromkeys(skipped)),
+        accepted,
+        list({x.op: x for findings in by_device for x in findings.approximations}.values()),
     )
+
+
+def _unmatched(by_device: Sequence[Findings]) -> Iterator[str]:
+    """A note for each entry of `allow=` that accepted nothing, on any device."""
+    used = {(findings.op, x.entry) for findings in by_device for x in findings.allowed.values()}
+    for findings in by_device:
+        for entry in findings.entries:
+            if (findings.op, entry) not in used:
+                early = " before the failure that ended the check" * bool(findings.failures)
+                yield f"{entry!r}, in allow= of {findings.op}'s reference, matches nothing{early}"
 
 
 def _inconclusive(findings: Findings) -> Iterator[tuple[str, str, str, str]]:

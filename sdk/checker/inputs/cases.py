@@ -11,19 +11,17 @@ from typing import Any
 import numpy as np
 from hypothesis.strategies import SearchStrategy
 
-from oarlock.checker.arrays import Arguments, Array, is_float
-from oarlock.checker.inputs import strategies, values
+from oarlock.checker.arrays import Arguments, Array, flatten, is_float
+from oarlock.checker.inputs import indexing, strategies, values, views
+from oarlock.checker.inputs.indexing import Indexing
 from oarlock.checker.inputs.space import Plan, Space
-from oarlock.checker.references import Indices
+from oarlock.checker.inputs.values import Unfit as Unfit
+from oarlock.checker.references import Indices, Offsets
 from oarlock.op_registry import dtypes
 from oarlock.op_registry.expressions import Bindings, bind, is_absent
 from oarlock.op_registry.schema import Param
 
 MOST_ELEMENTS = 1 << 21
-
-
-class Unfit(Exception):
-    """A plan makes no input that is worth running."""
 
 
 def make_arguments(space: Space, plan: Plan, most_elements: int = MOST_ELEMENTS) -> Arguments:
@@ -35,12 +33,13 @@ def make_arguments(space: Space, plan: Plan, most_elements: int = MOST_ELEMENTS)
     for name, value in given.items():
         _learn(space.params[name], value, choices, bound)
     arguments: Arguments = {}
-    for param in space.schema.inputs:
+    # Attributes come first, since the bound of a tensor's indices may read one.
+    for param in sorted(space.schema.inputs, key=lambda param: param.kind == "tensor"):
         rng = np.random.default_rng([plan.seed, zlib.crc32(param.name.encode())])
         if param.kind == "dtype":
             arguments[param.name] = dtypes.to_numpy(bound[param.variable or ""])
         elif param.kind != "tensor":
-            arguments[param.name] = _attribute(space, param, choices, rng)
+            choices[param.name] = arguments[param.name] = _attribute(space, param, choices, rng)
         else:
             if param.name in given:
                 wanted = given[param.name]
@@ -50,14 +49,27 @@ def make_arguments(space: Space, plan: Plan, most_elements: int = MOST_ELEMENTS)
                 wanted = _shapes(space, param, choices, rng)
             dtype = dtypes.to_numpy(param.dtype or bound[param.variable or ""])
             regime = plan.regimes.get(param.name, "normal")
+            if space.domain.finite:
+                regime = values.FINITE_STAND_INS.get(regime, regime)
             several = param.is_list and wanted is not None
             made = []
             for item in wanted if several else [wanted]:
                 if isinstance(item, tuple) and math.prod(item) > most_elements:
                     raise Unfit
-                made.append(_tensor(space, param, choices, regime, dtype, rng, item))
+                x = _tensor(space, param, choices, regime, dtype, rng, item)
+                if x is not None and isinstance(item, tuple) and _may_repeat(space, param):
+                    x = views.repeating(param, x, plan.views.get(param.name))
+                made.append(x)
             arguments[param.name] = made if several else made[0]
-    return arguments
+    floats = (x for x in flatten(arguments).values() if is_float(x.dtype))
+    if space.domain.finite and not all(np.isfinite(x).all() for x in floats):
+        raise Unfit("a strategy gives NaN or infinity, which finite=True rules out")
+    return {name: arguments[name] for name in space.params}
+
+
+def _may_repeat(space: Space, param: Param) -> bool:
+    kind = space.domain.narrowed.get(param.name)
+    return not (isinstance(kind, Offsets) or (isinstance(kind, Indices) and kind.unique))
 
 
 def _drawn(strategy: SearchStrategy[Any] | None, buffer: bytes) -> Any:
@@ -93,30 +105,26 @@ def _learn(param: Param, value: Any, choices: Bindings, bound: dict[str, str]) -
             bind(param, item if isinstance(item, tuple) else np.shape(item), choices)
             if isinstance(item, np.ndarray | np.generic) and param.variable:
                 planned = dtypes.to_numpy(bound[param.variable])
-                if is_float(item.dtype) != is_float(planned) or not (
-                    is_float(planned) or np.array_equal(item.astype(planned), item)
-                ):
+                if not _converts(item, planned):
                     bound[param.variable] = dtypes.parse(item.dtype) or bound[param.variable]
+
+
+def _converts(x: Any, dtype: np.dtype[Any]) -> bool:
+    """Whether a strategy's array still is what it meant in another dtype."""
+    if is_float(x.dtype) != is_float(dtype) or (x.dtype.kind == "c" and dtype.kind != "c"):
+        return False
+    return is_float(dtype) or np.array_equal(x.astype(dtype), x)
 
 
 def _attribute(space: Space, param: Param, choices: Bindings, rng: np.random.Generator) -> Any:
     value = choices[param.name] if param.name in choices else _default(param)
     narrowed = space.domain.narrowed.get(param.name)
-    if isinstance(narrowed, Indices) and value is not None:
-        shape = np.shape(value)
-        return values.fill_indices("normal", shape, _bound(narrowed, shape, choices), rng).tolist()
+    if isinstance(narrowed, Indexing) and value is not None:
+        shape, dtype = np.shape(value), np.dtype(np.int64)
+        value = indexing.draw(space.schema, narrowed, choices, "normal", shape, dtype, rng)
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     return list(value) if isinstance(value, tuple) else value
-
-
-def _bound(indices: Indices, shape: tuple[int, ...], choices: Bindings) -> int:
-    bound = choices.get(indices.bound) if isinstance(indices.bound, str) else indices.bound
-    if 0 in shape:
-        return 1
-    if bound is None or bound < 1:
-        raise Unfit
-    return int(bound)
 
 
 def _shapes(space: Space, param: Param, choices: Bindings, rng: np.random.Generator) -> Any:
@@ -155,11 +163,8 @@ def _tensor(
         if min(wanted, default=0) < 0:
             raise Unfit
         narrowed = space.domain.narrowed.get(param.name)
-        if isinstance(narrowed, Indices):
-            bound = _bound(narrowed, wanted, choices)
-            if dtype.kind in "iu":
-                bound = min(bound, np.iinfo(dtype).max + 1)
-            return values.fill_indices(regime, wanted, bound, rng).astype(dtype)
+        if isinstance(narrowed, Indexing):
+            return indexing.draw(space.schema, narrowed, choices, regime, wanted, dtype, rng)
         if narrowed is not None:
             pool = np.array([x.value for x in space.pools[param.name] if x.value is not None])
             kind = "floats" if is_float(dtype) else "integers"

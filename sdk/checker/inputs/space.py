@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 from hypothesis.strategies import SearchStrategy
 
-from oarlock.checker.inputs import strategies
-from oarlock.checker.references import Domain, Function, Indices, domain_of
+from oarlock.checker.inputs import indexing, strategies
+from oarlock.checker.inputs.indexing import Indexing
+from oarlock.checker.inputs.views import View
+from oarlock.checker.references import Domain, Function, domain_of
 from oarlock.op_registry import expressions
 from oarlock.op_registry.expressions import UNDEFINED, Bindings, conjuncts, names_in, walk
 from oarlock.op_registry.schema import Expr, Param, Schema
@@ -37,6 +39,8 @@ class Plan:
     """The buffer of an `inputs=` example, which then replaces the choices."""
     shrunk: dict[str, bytes] = field(default_factory=dict)
     """By argument, the buffer to which shrinking has taken the example of its own strategy."""
+    views: dict[str, View] = field(default_factory=dict)
+    """By `strided` argument. One without a view is as dense as its alignment allows."""
 
 
 class Space:
@@ -63,12 +67,19 @@ class Space:
         """Groups that are made from one shape, since unrelated ones would be refused."""
 
         self._validate(self.domain)
+        self._implied = [
+            condition
+            for name, kind in self.domain.narrowed.items()
+            if isinstance(kind, Indexing)
+            for condition in indexing.conditions(schema, self.params[name], kind)
+        ]
+        self.conditions += self._implied
         self.pools = {
             name: strategies.examples(
                 strategy, 300 if self.params[name].kind == "tensor" else 40, 0
             )
             for name, strategy in self.domain.narrowed.items()
-            if not isinstance(strategy, Indices)
+            if not isinstance(strategy, Indexing)
         }
         self.options: dict[str, list[Any]] = {}
         """The values of every choice but the sizes. The first is the simplest."""
@@ -84,18 +95,15 @@ class Space:
     def _validate(self, domain: Domain) -> None:
         if domain.inputs is not None and not isinstance(domain.inputs, SearchStrategy):
             raise ValueError(f"@ol.reference: inputs is {domain.inputs!r}, expected a strategy")
-        bounds = [*self.dims, *(p.name for p in self.schema.inputs if p.kind == "int")]
         for name, strategy in domain.narrowed.items():
             if name not in self.params:
                 raise ValueError(f"@ol.reference narrows {name!r}, which is not in {self.schema}")
-            if not isinstance(strategy, Indices | SearchStrategy):
+            if isinstance(strategy, Indexing):
+                indexing.validate(self.schema, self.params[name], strategy)
+            elif not isinstance(strategy, SearchStrategy):
                 raise ValueError(
-                    f"@ol.reference: {name} is {strategy!r}, expected ol.indices or a strategy"
-                )
-            bound = getattr(strategy, "bound", 0)
-            if isinstance(bound, str) and bound not in bounds:
-                raise ValueError(
-                    f"ol.indices({bound!r}) names no dim or int attribute of {self.schema}"
+                    f"@ol.reference: {name} is {strategy!r}, "
+                    "expected ol.indices or a strategy, or ol.offsets"
                 )
 
     def _options(self, param: Param, reference: Function) -> list[Any]:
@@ -235,6 +243,8 @@ class Space:
             for hint in hints:
                 found |= {hint - 1, hint, hint + 1, value + hint, value - hint}
                 found |= {value // hint * hint + k * hint for k in (0, 1)} if hint else set()
+            if expr in self._implied:  # A bound is often a product.
+                found |= {value << power for power in range(1, 12)}
             # An empty tensor meets most conditions, and tests nothing.
             return sorted(found - {value}, key=lambda x: (x <= 0 < value, abs(x - value), x))
 

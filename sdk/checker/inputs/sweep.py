@@ -13,6 +13,7 @@ from oarlock.builder.recipe import DEVICE_TARGETS
 from oarlock.checker.inputs import strategies
 from oarlock.checker.inputs.space import Plan, Space
 from oarlock.checker.inputs.values import EXTREME, REGIMES
+from oarlock.checker.inputs.views import STYLES, View
 from oarlock.op_registry.dtypes import NUMPY_NAMES
 from oarlock.op_registry.expressions import Bindings
 from oarlock.op_registry.schema import Expr, Variant
@@ -55,6 +56,8 @@ class PlanSpec:
     goal: Expr | None = None
     vary: float = 0.3
     """The chance that an attribute leaves its default."""
+    styles: dict[str, str] | None = None
+    """Those of the `strided` arguments that are views."""
 
 
 def dtype_choices(variants: Sequence[Variant]) -> list[Dtypes]:
@@ -89,6 +92,7 @@ class Sweep:
         """The tensors whose integers must stay small."""
         self.linear: list[str] = []
         """The axes that may be longer than LONG."""
+        self._strided = [param.name for param in space.tensors if param.strided]
         self._on_device = any(variant.target in DEVICE_TARGETS for variant in variants)
         self._rng = random.Random(seed)
 
@@ -135,6 +139,11 @@ class Sweep:
                 yield PlanSpec({axis: LONGER[-1]})  # past a grid's y and z
         for regime in _ESSENTIAL_REGIMES:
             yield from (PlanSpec(regime=regime, dtypes=dtypes) for dtypes in self._some_dtypes(2))
+        for style in STYLES if self._strided else ():
+            for names in (self._strided, *([name] for name in self._strided)):
+                # Some strides show only with three dims, or only in a vector loop.
+                pins = {axis: self._rng.choice((2, 3, 19)) for axis in self.space.dims[-2:]}
+                yield PlanSpec(pins, styles=dict.fromkeys(names, style))
 
     def _sizes(self) -> Iterator[PlanSpec]:
         knobs = {k for v in self.variants for values in v.knobs.values() for k in values}
@@ -227,7 +236,15 @@ class Sweep:
             dtypes = self.dtypes[i // 2 % len(self.dtypes)]
             buffer = drawn[i // 2 % len(drawn)].buffer
             plan = Plan(dtypes, {}, self._regimes(regime, only), self._rng.getrandbits(32), buffer)
-            yield plan, i < essential
+            yield replace(plan, views=self._views(PlanSpec())), i < essential
+
+    def _views(self, spec: PlanSpec) -> dict[str, View]:
+        """A kernel may have a path for when all are dense, so that is common."""
+        rng, styles = self._rng, spec.styles
+        if styles is None:
+            names = self._strided if self._strided and spec.vary and rng.random() < 0.7 else []
+            styles = {name: rng.choice(STYLES) for name in names if rng.random() < 0.8}
+        return {name: (style, rng.getrandbits(16)) for name, style in styles.items()}
 
     def _regimes(self, regime: str | None, only: str | None) -> dict[str, str]:
         regimes = {param.name: self.plain for param in self.space.tensors}
@@ -252,7 +269,7 @@ class Sweep:
             if choices is not None and space.work(choices) <= _MOST_WORK * (64 if spec.goal else 2):
                 regimes = self._regimes(spec.regime, spec.only)
                 dtypes = spec.dtypes or rng.choice(self.dtypes)
-                return Plan(dtypes, choices, regimes, rng.getrandbits(32))
+                return Plan(dtypes, choices, regimes, rng.getrandbits(32), views=self._views(spec))
         return None
 
     def _choose(self, spec: PlanSpec) -> Bindings:

@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from oarlock.checker.arrays import Array, finfo, is_float, largest
+from oarlock.checker.arrays import Array, finfo, has_infinity, is_float, largest, precision, wide
 
 Shape = tuple[int, ...]
+
+
+class Unfit(Exception):
+    """A plan makes no input that is worth running."""
 
 
 class Regime(NamedTuple):
@@ -34,13 +38,14 @@ def _by_row(x: Array, rng: Generator, *options: float) -> Array:
     return rng.choice(options, size=(*x.shape[:-1], 1)[: x.ndim])
 
 
-def _along_rows(x: Array) -> Array:
+def along_rows(x: Array) -> Array:
+    """Each row sorted."""
     return np.sort(x) if x.ndim else x
 
 
 # By the dtype's size in bytes: an offset at which a square has lost all the digits of a variance,
 # while the values themselves still differ.
-_FAR = {2: 30.0, 4: 1e4, 8: 1e8}
+_FAR = {1: 8.0, 2: 30.0, 4: 1e4, 8: 1e8}
 
 # No scale goes so far that a product of a few float32 values overflows or underflows.
 REGIMES = {
@@ -69,8 +74,8 @@ REGIMES = {
     "constant": Regime(lambda x, rng, size: np.full(x.shape, 3 * rng.normal()), "constant"),
     "mixed": Regime(lambda x, rng, size: x * 10 ** rng.uniform(-3, 3, x.shape), "mixed"),
     "scaled rows": Regime(lambda x, rng, size: x * _by_row(x, rng, 1e-3, 1, 300), "mixed"),
-    "rising": Regime(lambda x, rng, size: _along_rows(4 * x), "rising"),
-    "falling": Regime(lambda x, rng, size: -_along_rows(4 * x), "nonzero"),
+    "rising": Regime(lambda x, rng, size: along_rows(4 * x), "rising"),
+    "falling": Regime(lambda x, rng, size: -along_rows(4 * x), "nonzero"),
     "tiny": Regime(lambda x, rng, size: (1e-7 if size > 2 else 1e-2) * x, "small"),
     "whole": Regime(lambda x, rng, size: np.round(60 * x) + 0.0, "thousands"),
     "powers": Regime(lambda x, rng, size: 2.0 ** np.round(x), "positive"),
@@ -92,14 +97,22 @@ EXTREME = tuple(
     if regime.ints in ("top", "bottom", "ends", "any", "mixed")
 )
 """The regimes whose integers reach the ends of their dtype."""
+FINITE_STAND_INS = {"nan": "normal", "infinite": "tens", "masked": "sparse"}
+"""For each regime that has NaN or infinity, one to take its place."""
+# Where the usual scale leaves little but zeros, or the largest value, in 8 bits.
+_BYTE_SCALES = {"small": 300, "tiny": 0.5, "large": 0.3, "low": 0.1, "high": 0.1}
 
 
 def fill(regime: str, shape: Shape, dtype: np.dtype[Any], rng: Generator) -> Array:
     """A tensor of the regime."""
     if 0 in shape:
         return np.zeros(shape, dtype)
-    if is_float(dtype):
-        values = REGIMES[regime].floats(rng.standard_normal(shape), rng, dtype.itemsize)
+    if dtype.kind == "c":
+        values = _complex(regime, shape, precision(dtype), rng)
+    elif is_float(dtype) and dtype.itemsize == 1:
+        values = _byte_floats(regime, shape, dtype, rng)
+    elif is_float(dtype):
+        values = _floats(regime, shape, dtype.itemsize, rng)
     elif dtype.kind == "b":
         share = {"zeros": 0, "constant": 1, "sparse": 0.1, "positive": 0.9}.get(regime, 0.5)
         values = rng.random(shape) < share
@@ -108,37 +121,50 @@ def fill(regime: str, shape: Shape, dtype: np.dtype[Any], rng: Generator) -> Arr
     return np.asarray(values).astype(dtype)
 
 
+def _floats(regime: str, shape: Shape, size: int, rng: Generator) -> Array:
+    return np.asarray(REGIMES[regime].floats(rng.standard_normal(shape), rng, size))
+
+
+def _complex(regime: str, shape: Shape, size: int, rng: Generator) -> Array:
+    """A NaN is one in both parts, and none is infinite: libraries disagree about the rest."""
+    regime = regime if regime == "nan" else FINITE_STAND_INS.get(regime, regime)
+    real = _floats(regime, shape, size, rng)
+    imaginary = _floats(FINITE_STAND_INS.get(regime, regime), shape, size, rng)
+    if regime in ("sparse", "zero rows"):
+        imaginary = np.where(real == 0, 0, imaginary)
+    return np.where(np.isnan(real), complex(np.nan, np.nan), real + 1j * imaginary)
+
+
+def _byte_floats(regime: str, shape: Shape, dtype: np.dtype[Any], rng: Generator) -> Array:
+    """Values within the dtype's short range. One regime has all its finite ones alike."""
+    if regime == "mixed":
+        every = wide(np.arange(256, dtype=np.uint8).view(dtype))
+        return np.asarray(rng.choice(every[np.isfinite(every)], shape))
+    values, top = _floats(regime, shape, 1, rng) * _BYTE_SCALES.get(regime, 1), finfo(dtype).max
+    clipped = np.clip(values, -float(top), float(top))
+    return np.where(np.isinf(values) & has_infinity(dtype), values, clipped)
+
+
 def _integers(kind: str, shape: Shape, info: np.iinfo[Any], rng: Generator) -> Any:
+    widest = np.uint64 if info.max >= 2**63 else np.int64
+
     def between(low: int, high: int) -> Array:
         if high < info.min:
             low, high = -high, -low
-        return rng.integers(max(low, info.min), min(high, info.max), shape, endpoint=True)
+        return rng.integers(max(low, info.min), min(high, info.max), shape, widest, endpoint=True)
 
     ends = [info.min, info.min + 1, info.max - 1, info.max, 0, 1, max(-1, info.min)]
     makers: dict[str, Callable[[], Any]] = {
         "nonzero": lambda: between(1, 20) * rng.choice([-1 if info.min else 1, 1], shape),
         "constant": lambda: np.full(shape, rng.integers(1, 9)),
-        "rising": lambda: _along_rows(between(0, 20)),
+        "rising": lambda: along_rows(between(0, 20)),
         "top": lambda: between(info.max - 9, info.max),
         "bottom": lambda: between(info.min, info.min + 9),
-        "ends": lambda: rng.choice(ends, shape),
+        "ends": lambda: rng.choice(np.array(ends, widest), shape),
         "any": lambda: between(info.min, info.max),
-        "mixed": lambda: between(info.min, info.max) >> rng.integers(info.bits, size=shape),
+        "mixed": lambda: between(info.min, info.max) >> between(0, info.bits - 1),
     }
     return between(*_RANGES[kind]) if kind in _RANGES else makers[kind]()
-
-
-def fill_indices(regime: str, shape: Shape, bound: int, rng: Generator) -> Array:
-    """Integers below `bound`, with repeats and both ends among them."""
-    values = np.asarray(rng.integers(bound, size=shape))
-    if regime in ("ties", "constant"):
-        return np.asarray(rng.choice(rng.integers(bound, size=1 + (regime == "ties")), shape))
-    if regime in ("rising", "falling"):
-        return _along_rows(values)
-    # Few inputs have a bound past 16 bits, so each of those gets its last index.
-    if values.size and (rng.random() < 0.5 or bound > 1 << 15):
-        values.reshape(-1)[rng.integers(values.size, size=2)] = 0, bound - 1
-    return values
 
 
 def fill_between(
@@ -171,7 +197,11 @@ def fill_from(
 ) -> Array:
     """A tensor of the pool's values: ordinary ones, unless the regime asks for others."""
     cast = pool.astype(dtype)
-    if is_float(dtype):
+    if dtype.kind == "c":
+        size = np.abs(cast)
+        usual = (size == 0) | ((size >= 1e-7) & (size <= 1e7))
+        options = cast[usual] if usual.any() else cast
+    elif is_float(dtype):
         # Rounding must not take a value across an open end of the strategy's range.
         finite, rounded = pool[np.isfinite(pool)] / 1.0, cast.astype(np.float64)
         low, high = finite.min(initial=np.inf), finite.max(initial=-np.inf)

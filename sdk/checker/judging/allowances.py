@@ -6,9 +6,10 @@ docs/checking.md gives each allowance with its reason.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,16 +17,22 @@ from oarlock.checker.arrays import (
     Arguments,
     Array,
     Tensors,
+    as_pairs,
+    complex_labels,
     finfo,
     flatten,
+    from_pairs,
     is_float,
     largest,
     on_floats,
+    precision,
     transform,
+    wide,
     widened,
 )
 from oarlock.checker.judging import oracle
-from oarlock.checker.references import Function
+from oarlock.checker.references import Domain, Function, Tolerance
+from oarlock.op_registry import dtypes
 from oarlock.op_registry.schema import Schema
 
 ROUNDINGS = 16
@@ -43,16 +50,52 @@ VACUOUS = 0.05
 def relative_error(dtype: np.dtype[Any], terms: int = 0) -> float:
     """What rounding may cost a computation in `dtype`, with serial sums of up to `terms` terms.
 
-    Half-precision types are for storage: their arithmetic is float32's.
+    Types of 16 and 8 bits are for storage: their arithmetic is float32's.
     """
-    if dtype.itemsize == 8:
+    if precision(dtype) == 8:
         return ROUNDINGS * _UNIT[8] + terms * 2.0**-54
     return (ROUNDINGS + terms / 2) * _UNIT[4]
 
 
 def storage_error(dtype: np.dtype[Any]) -> float:
-    """One rounding to a half-precision type; 0 for the others, where it is negligible."""
-    return float(finfo(dtype).eps) / 2 if is_float(dtype) and dtype.itemsize == 2 else 0.0
+    """One rounding to a type of 16 or 8 bits; 0 for the others, where it is negligible."""
+    return float(finfo(dtype).eps) / 2 if is_float(dtype) and dtype.itemsize <= 2 else 0.0
+
+
+def intermediate_error(dtype: np.dtype[Any]) -> float:
+    """One rounding on the way to a result. None is to 8 bits, though one may be to float16."""
+    return storage_error(np.dtype(np.float16) if is_byte_float(dtype) else dtype)
+
+
+def is_byte_float(dtype: np.dtype[Any]) -> bool:
+    """Whether it is one of the 8-bit floats."""
+    return is_float(dtype) and dtype.itemsize == 1
+
+
+class StatedError(NamedTuple):
+    """The `rtol=` and `atol=` of a reference, for one result."""
+
+    rtol: float = 0.0
+    atol: float = 0.0
+
+
+def stated_error(
+    domain: Domain, result: np.dtype[Any], inputs: Iterable[np.dtype[Any]]
+) -> StatedError:
+    """By the result's dtype. For a float that a dict lacks, the most among the inputs' dtypes.
+
+    A plain `rtol` is not for integers: it would let a large index be off.
+    """
+    names = [dtypes.parse(x) for x in inputs if is_float(result)]
+
+    def pick(stated: Tolerance) -> float:
+        if not isinstance(stated, dict):
+            return stated or 0.0
+        among_inputs = max((x for name, x in stated.items() if name in names), default=0.0)
+        return stated.get(str(dtypes.parse(result)), among_inputs)
+
+    is_relative = is_float(result) or isinstance(domain.rtol, dict)
+    return StatedError(pick(domain.rtol) * is_relative, pick(domain.atol))
 
 
 def near_overflow(result: Array, limit: float) -> Array:
@@ -64,16 +107,22 @@ def near_overflow(result: Array, limit: float) -> Array:
 
 
 class Allowances:
-    """The reference's answer for one set of arguments, and what `widen` has since allowed."""
+    """The reference's answer for one set of arguments, and what `widen` has since allowed.
+
+    It varies the two parts of a complex input as two real ones. Complex results stay whole, so
+    that their errors are distances in the plane.
+    """
 
     def __init__(
         self, schema: Schema, reference: Function, arguments: Arguments, terms: int | None
     ) -> None:
         self._schema, self._reference = schema, reference
-        self._wide = widened(arguments)
-        self.answer = oracle.ask(schema, reference, self._wide)
-        self.want = self.answer.tensors
-        self._inputs = flatten(arguments)
+        self._given = widened(arguments)
+        self._answer = oracle.ask(schema, reference, self._given)
+        self.want = self._answer.tensors
+        self._complex = complex_labels(arguments)
+        self._wide = as_pairs(self._given, self._complex)
+        self._inputs = flatten(as_pairs(arguments, self._complex))
         self.floats = [x for x in flatten(self._wide).values() if is_float(x.dtype)]
         self.finite = all(np.isfinite(x).all() for x in self.floats)
         self.slack: dict[str, Array] = {}
@@ -85,6 +134,11 @@ class Allowances:
         self._rng = np.random.default_rng(0)
         self._dtypes: dict[str, np.dtype[Any]] = {}
         self._probes: Iterator[bool] = iter(())
+
+    @functools.cached_property
+    def signals(self) -> set[str]:
+        """The floating-point signals that the reference met."""
+        return oracle.signals_of(self._schema, self._reference, self._given, self._answer)
 
     def cover(self, label: str, dtype: np.dtype[Any]) -> None:
         """Names a result that is to be judged."""
@@ -101,7 +155,7 @@ class Allowances:
         single, double = np.dtype(np.float32), np.dtype(np.float64)
         if not is_float(dtype):
             return relative_error(double if self._sizes == {8} else single, self._terms)
-        if dtype == double and self._sizes and 8 not in self._sizes:
+        if precision(dtype) == 8 and self._sizes and 8 not in self._sizes:
             # Such an op is there to accumulate in float64, though it may multiply in float32.
             return relative_error(single)
         return relative_error(dtype, self._terms)
@@ -109,6 +163,7 @@ class Allowances:
     def _ask(self, arguments: Arguments) -> Tensors | None:
         """The reference's results at other arguments, which it may well reject."""
         with contextlib.suppress(oracle.Rejected):
+            arguments = from_pairs(arguments, self._complex)
             tensors = oracle.ask(self._schema, self._reference, arguments).tensors
             return {
                 label: x.reshape(self.want[label].shape) if x.size == self.want[label].size else x
@@ -127,7 +182,7 @@ class Allowances:
         for label, dtype in self._dtypes.items():
             if not first or not second or label not in first or label not in second:
                 continue
-            a, b = first[label].astype(np.float64), second[label].astype(np.float64)
+            a, b = wide(first[label]), wide(second[label])
             if a.shape != b.shape:
                 self.undecidable = True
             elif a.shape == self.want[label].shape:
@@ -158,7 +213,7 @@ class Allowances:
 
     def _out_of_range(self) -> bool:
         """Whether the dtype cannot hold this input's arithmetic, so that no mismatch is a bug."""
-        signals = self.answer.signals
+        signals = self.signals
         integers_only = not self.floats and not any(map(is_float, self._dtypes.values()))
         if "cast" in signals or (integers_only and signals - {"underflow"}):
             return True
@@ -185,7 +240,7 @@ class Allowances:
         """The reference may itself overflow in the inputs' own integer types."""
         if any(x.dtype.kind in "iu" for x in self._inputs.values()):
             for wider in (np.int64, object):
-                moved = transform(self._wide, _casting(lambda x: x.dtype.kind in "iu", wider))
+                moved = transform(self._wide, functools.partial(_as_integers, wider))
                 if answer := self._ask(moved):
                     self.also_right.append(answer)
                     for label, x in answer.items():
@@ -217,9 +272,9 @@ class Allowances:
             for label, dtype in floats.items():
                 values = [x[label] for x in answers if label in x]
                 if [x.shape for x in values] == [self.want[label].shape] * 5:
-                    noise = largest(np.diff(np.array(values, np.float64), 4, axis=0))
+                    noise = largest(np.diff(wide(np.array(values)), 4, axis=0))
                     most = self.error(dtype) * max(1.0, largest(*self.floats))
-                    self._allow(label, min(noise * (2 if dtype.itemsize == 8 else 2**29), most))
+                    self._allow(label, min(noise * (2 if precision(dtype) == 8 else 2**29), most))
             yield True
 
     def _is_exact(self) -> bool:
@@ -246,7 +301,7 @@ class Allowances:
     def _sensitivity(self) -> Iterator[bool]:
         """A right kernel gives the exact result for inputs that differ by rounding errors."""
         error = max(map(self.error, self._dtypes.values()))
-        error += max(map(storage_error, self._dtypes.values()))
+        error += max(map(intermediate_error, self._dtypes.values()))
         exact = self._is_exact()
         for probe in range(_PROBES if self.floats else 0):
             noise = self._noise(rough=probe % 3 != 1)
@@ -337,5 +392,6 @@ class Allowances:
         yield True
 
 
-def _casting(chosen: Callable[[Array], bool], dtype: Any) -> Callable[[str, Array], Array]:
-    return lambda _, x: x.astype(dtype) if chosen(x) else x
+def _as_integers(dtype: Any, label: str, x: Array) -> Array:
+    """An array of integers in a dtype that holds them all. Others stay as they are."""
+    return x.astype(dtype) if x.dtype.kind in "iu" and np.can_cast(x.dtype, dtype) else x

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from oarlock import shape_rules
-from oarlock.checker.arrays import Arguments, Array, flatten, transform
+from oarlock.checker.arrays import Arguments, Array, flatten, shapes_of, transform
 from oarlock.checker.judging import messages
 from oarlock.checker.judging.tolerance import Judge
 from oarlock.op_registry import expressions, traits
@@ -40,7 +40,7 @@ def disprove_trait(
 
     `kernel` gives the outcome of a run.
     """
-    bindings = expressions.bind_call(schema, _replaced(arguments, lambda _, x: x.shape))
+    bindings = expressions.bind_call(schema, shapes_of(arguments))
     if trait.name == "channels_last" or not traits.holds(trait, schema, bindings):
         return None
     operands = {name: arguments[name] for name in traits.operands(trait, schema)}

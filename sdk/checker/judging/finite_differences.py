@@ -2,6 +2,9 @@
 
 A random direction tests a whole tensor at once. When it disagrees, halving finds one element, and
 only that element's own derivative can fail a kernel.
+
+A complex tensor counts as a real one with a last axis for its two parts. The gradient of that is
+PyTorch's convention: the derivative by the real part, plus i times that by the imaginary part.
 """
 
 from __future__ import annotations
@@ -17,15 +20,24 @@ from oarlock.checker.arrays import (
     Arguments,
     Array,
     Tensors,
+    as_pairs,
+    complex_labels,
     finfo,
     flatten,
+    from_pairs,
     is_float,
     largest,
     on_floats,
     transform,
     widened,
 )
-from oarlock.checker.judging.allowances import ROUNDINGS, relative_error, storage_error
+from oarlock.checker.judging.allowances import (
+    ROUNDINGS,
+    StatedError,
+    is_byte_float,
+    relative_error,
+    storage_error,
+)
 
 Evaluate = Callable[[Arguments], Tensors | None]
 Rerun = Callable[[Callable[[Array], Array], bool], Tensors | None]
@@ -58,13 +70,17 @@ class Disagreement(NamedTuple):
     label: str
     """That of the input."""
     position: tuple[int, ...]
+    """In a complex gradient, it ends with 0 for the real part or 1 for the imaginary."""
     got: float
     want: float
     tolerance: float
 
 
 class FiniteDifferences:
-    """The derivatives of `sum(upstream * function(arguments))`, taken when first needed."""
+    """The derivatives of `sum(upstream * function(arguments))`, taken when first needed.
+
+    `inexact` is the error of the function itself, where that is an approximate kernel.
+    """
 
     def __init__(
         self,
@@ -73,8 +89,18 @@ class FiniteDifferences:
         outputs: Tensors,
         upstream: Tensors,
         reads_outputs: bool,
+        inexact: StatedError,
     ) -> None:
-        self._function, self._arguments, self._reads_outputs = function, arguments, reads_outputs
+        self._complex, results = complex_labels(arguments), complex_labels(upstream)
+
+        def on_pairs(arguments: Arguments) -> Tensors | None:
+            outputs = function(from_pairs(arguments, self._complex))
+            return outputs and as_pairs(outputs, results)
+
+        arguments = as_pairs(arguments, self._complex)
+        outputs, upstream = as_pairs(outputs, results), as_pairs(upstream, results)
+        self._function, self._arguments, self._reads_outputs = on_pairs, arguments, reads_outputs
+        self._inexact = inexact
         self._wide = widened(arguments)
         self._inputs = flatten(self._wide)
         self._outputs = {label: outputs[label] for label in upstream}
@@ -82,17 +108,24 @@ class FiniteDifferences:
         self._terms = max(x.size for x in (*self._inputs.values(), *upstream.values()))
         self._known: dict[tuple[str, int], tuple[list[Slope], Iterator[Slope]]] = {}
 
-    def verdict(self, gradients: Tensors, dtype: np.dtype[Any], rerun: Rerun) -> Disagreement | str:
+    def verdict(
+        self, gradients: Tensors, dtype: np.dtype[Any], stated: StatedError, rerun: Rerun
+    ) -> Disagreement | str:
         """A disagreement, or else "passed", "inconclusive" or "empty".
 
         `gradients` are by the label of their input, and `dtype` is the coarsest that the kernel
         saw.
         """
+
+        def on_pairs(change: Callable[[Array], Array], every_output: bool) -> Tensors | None:
+            again = rerun(functools.partial(_on_parts, change), every_output)
+            return again and as_pairs(again, self._complex)
+
         statuses = set()
         with np.errstate(all="ignore"):
-            for label, gradient in gradients.items():
+            for label, gradient in as_pairs(gradients, self._complex).items():
                 if gradient.size:
-                    found = _Test(self, label, gradient, dtype, rerun).run()
+                    found = _Test(self, label, gradient, dtype, stated, on_pairs).run()
                     if isinstance(found, Disagreement):
                         return found
                     statuses.add(found)
@@ -143,7 +176,9 @@ class FiniteDifferences:
         yield Slope((rise(_STEPS[2])[0] - rise(-_STEPS[2])[0]) / (2 * _STEPS[2]), np.inf)
         # A function that rounds to float32 somewhere needs larger steps, and is noisier.
         coarse = any(y.dtype == np.float32 for y in middle.values()) or not rise(2.0**-34)[1]
-        unit = 2.0**-23 if coarse else 2.0**-52
+        coarse |= any(self._inexact)
+        unit = (2.0**-23 if coarse else 2.0**-52) + self._inexact.rtol
+        offset = self._inexact.atol * sum(float(np.linalg.norm(g)) for g in self._upstream.values())
         last: tuple[float, float] | None = None
         refined: float | None = None
         for step in _STEPS[0 if coarse else 2 :]:
@@ -163,10 +198,16 @@ class FiniteDifferences:
                 kink = abs(4 * bend - last[1]) / 3
                 drift = abs(value - (central if refined is None else refined))
                 terms = ((g * middle[name])[touched[name]] for name, g in self._upstream.items())
-                noise = unit * sum(float(np.linalg.norm(x)) for x in terms)
+                noise = offset + unit * sum(float(np.linalg.norm(x)) for x in terms)
                 yield Slope(value, drift + kink + 2 * noise / step)
                 refined = value
             last = central, bend
+
+
+def _on_parts(change: Callable[[Array], Array], x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return change(x)
+    return np.asarray(change(x.real) + 1j * change(x.imag), x.dtype)
 
 
 def best(slopes: list[Slope]) -> Slope | None:
@@ -188,13 +229,15 @@ class _Test:
         label: str,
         gradient: Array,
         dtype: np.dtype[Any],
+        stated: StatedError,
         rerun: Rerun,
     ) -> None:
         self.owner, self.label, self.dtype, self.rerun = owner, label, dtype, rerun
         self.x = owner._inputs[label]
         self.got = gradient.astype(np.float64)
         self.limit = float(finfo(gradient.dtype).max)
-        self.error = relative_error(dtype, owner._terms) + 2 * storage_error(dtype)
+        stored = max(storage_error(dtype), storage_error(gradient.dtype) / 2)
+        self.error = relative_error(dtype, owner._terms) + 2 * stored
         typical = float(np.median(np.abs(self.x))) or largest(self.x) or 1.0
         # Powers of two, so that the steps are exact.
         self.lengths = np.asarray(2.0 ** np.floor(np.log2(np.maximum(np.abs(self.x), typical / 4))))
@@ -202,6 +245,10 @@ class _Test:
         self.upstream = largest(*owner._upstream.values())
         cancelled = self.upstream * max(1, largest(*owner._outputs.values()) / typical)
         self.floor = (relative_error(dtype) + storage_error(dtype)) * cancelled
+        self.floor += float(finfo(gradient.dtype).smallest_subnormal) * is_byte_float(
+            gradient.dtype
+        )
+        self.stated = stated
 
     def run(self) -> Disagreement | str:
         rng = np.random.default_rng(zlib.crc32(self.label.encode()))
@@ -233,6 +280,14 @@ class _Test:
         found = self.element(tuple(map(int, np.unravel_index(among[0], self.x.shape))))
         return found if isinstance(found, Disagreement) else "inconclusive"
 
+    def approximation(self, scale: float) -> float:
+        """What the stated error allows an element of a gradient of this scale.
+
+        A formula such as g * (1 - y * y) doubles the error of y, and keeps it where it cancels.
+        """
+        rtol, atol = self.stated
+        return atol * max(1, 2 * self.upstream) + 2 * rtol * max(scale, self.upstream)
+
     def claim(self, direction: Array) -> float:
         return float(np.sum((self.got * direction)[direction != 0]))
 
@@ -243,7 +298,8 @@ class _Test:
         if not np.isfinite(size):
             return False
         tolerance = 2 * max(self.error, _FINEST) * size
-        tolerance += self.floor * float(np.linalg.norm(direction))
+        length = float(np.linalg.norm(direction))
+        tolerance += (self.floor + self.approximation(size / length)) * length
         slopes = []
         for slope in self.owner.slopes(self.label, direction):
             if abs(slope.value - claimed) <= tolerance:
@@ -270,6 +326,7 @@ class _Test:
         sane = np.abs(self.got[np.abs(self.got) < 1e30])
         scale = max(abs(want), float(sane.max(initial=0)))
         tolerance = max(self.error, _FINEST) * 2 * scale + self.floor + 8 * slope.error / length
+        tolerance += self.approximation(scale)
         if not np.isfinite(got) and 8 * slope.error / length > _MOST_NOISE * abs(want) + self.floor:
             return None
         # The forward op's outputs come rounded, and a kernel that reads them cannot help that.
@@ -298,7 +355,10 @@ class _Test:
             steps = rng.integers(-most, most + 1, x.shape) * float(finfo(x.dtype).eps)
             return (x.astype(np.float64) * (1 + steps)).astype(x.dtype)
 
-        got = self.got[index]
+        # Reruns are plain calls, so they must not excuse what only this call's strides, knobs or
+        # chunks have caused.
+        plain = self.rerun(lambda x: x, False)
+        got = float(plain[self.label][index]) if plain and self.label in plain else self.got[index]
         for _ in range(_RERUNS):
             again = self.rerun(nudge, every_output)
             if again and self.label in again:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.checker.arrays import Arguments, Array, Tensors, flatten, is_float
+from oarlock.checker.arrays import Arguments, Array, Tensors, flatten, is_float, precision, wide
 from oarlock.checker.judging.finite_differences import Disagreement
 from oarlock.checker.judging.tolerance import Mismatch
 from oarlock.op_registry import dtypes
@@ -18,7 +18,8 @@ _MOST_SHOWN = 24
 def _number(value: Any, dtype: np.dtype[Any]) -> str:
     if not is_float(dtype):
         return str(value)
-    return f"{float(value):.{ {2: 5, 4: 8}.get(dtype.itemsize, 15) }g}"
+    number = complex(value) if np.iscomplexobj(value) else float(value)
+    return f"{number:.{ {1: 5, 2: 5, 4: 8}.get(precision(dtype), 15) }g}"
 
 
 def _element(label: str, index: Sequence[int]) -> str:
@@ -35,7 +36,7 @@ def mismatch(found: Mismatch) -> str:
     index = tuple(np.argwhere(wrong)[0])
     text = f"{_element(label, index)} is {_number(got[index], got.dtype)}, "
     text += f"and the reference gives {_number(want[index], got.dtype)}"
-    if tolerance is not None and np.isfinite(float(got[index]) - float(want[index])):
+    if tolerance is not None and np.isfinite(complex(got[index]) - complex(want[index])):
         text += f" (tolerance {np.broadcast_to(tolerance, got.shape)[index]:.2g})"
     with np.errstate(all="ignore"):
         hints = [remark] if remark else [_extent(wrong), *_value_hints(got, want, wrong)]
@@ -60,8 +61,8 @@ def _extent(wrong: Array) -> str:
 
 
 def _value_hints(got: Array, want: Array, wrong: Array) -> Iterator[str]:
-    have, exact = got[wrong].astype(np.float64), want[wrong].astype(np.float64)
-    error = np.abs(have - exact).max() / np.abs(want.astype(np.float64)).max()
+    have, exact = wide(got[wrong]), wide(want[wrong])
+    error = np.abs(have - exact).max() / np.abs(wide(want)).max()
     if np.isnan(exact).all():
         yield "a NaN is swallowed: comparisons with it are false, and fmax and fmin drop it"
     elif np.isfinite(exact).all() and not np.isfinite(have).any():
@@ -69,22 +70,36 @@ def _value_hints(got: Array, want: Array, wrong: Array) -> Iterator[str]:
     elif not is_float(got.dtype):
         if (np.abs(have - exact) == 1).all():
             yield "it is off by one: look at ties, bounds and the direction of rounding"
-    elif got.itemsize == 8 and 1e-10 < error < 1e-6:
+    elif got.dtype.kind == "c" and np.allclose(have, exact.conj(), rtol=1e-4, atol=0):
+        yield "it is the conjugate of the reference's"
+    elif precision(got.dtype) == 8 and 1e-10 < error < 1e-6:
         yield "the error is that of float32: look for a float variable, constant or function"
-    elif have.size > 1 and np.ptp(ratio := have / exact) < 1e-5 and np.ptp(exact) > 0:
+    elif have.size > 1 and _spread(ratio := have / exact) < 1e-5 and _spread(exact) > 0:
         yield f"the wrong elements are all {ratio[0]:.5g} times the reference's"
+
+
+def _spread(x: Array) -> float:
+    return float(np.ptp(x.real) + np.ptp(x.imag))
 
 
 def disagreement(found: Disagreement, gradient: Array) -> str:
     """The same for a gradient."""
     label, index, got, want, tolerance = found
-    text = f"{_element(f'grad_{label}', index)} is {_number(got, gradient.dtype)}, "
+    is_complex = gradient.dtype.kind == "c"
+    text = f"the {('real', 'imaginary')[index[-1]]} part of " if is_complex else ""
+    text += f"{_element(f'grad_{label}', index[: gradient.ndim])} "
+    text += f"is {_number(got, gradient.dtype)}, "
     text += f"and differences of the reference give {_number(want, gradient.dtype)}"
     if not np.isfinite(got):
         return text
     text += f" (tolerance {tolerance:.2g})"
-    if want and gradient.itemsize == 8 and abs(got / want - 1) < 1e-6:
+    if want and precision(gradient.dtype) == 8 and abs(got / want - 1) < 1e-6:
         return f"{text}\nhint: the error is that of float32"
+    if is_complex:
+        return (
+            f"{text}\nhint: complex gradients follow PyTorch's convention, so for y = f(x) it is "
+            "grad_y * conj(f'(x)); is a conjugate missing?"
+        )
     return f"{text}\nhint: that is {got / want:.5g} times as much" if want and got else text
 
 
@@ -115,7 +130,8 @@ def inputs(arguments: Arguments) -> list[str]:
             if 0 < x.size <= _MOST_SHOWN:
                 line += f" = [{', '.join(_number(item, x.dtype) for item in x.flat)}]"
             elif x.size:
-                wide = x.astype(np.float64) if is_float(x.dtype) else x
-                line += f", from {_number(wide.min(), x.dtype)} to {_number(wide.max(), x.dtype)}"
+                real = np.abs(x) if x.dtype.kind == "c" else wide(x) if is_float(x.dtype) else x
+                line += ", in magnitude" if x.dtype.kind == "c" else ","
+                line += f" from {_number(real.min(), x.dtype)} to {_number(real.max(), x.dtype)}"
             lines.append(line)
     return lines

@@ -32,6 +32,8 @@ class Sanitizer(NamedTuple):
     title: str
     runtime: str
     options: str
+    finds: str
+    """The kind of failure."""
 
 
 SANITIZERS = {
@@ -41,9 +43,13 @@ SANITIZERS = {
         # malloc fills what it hands out with NaNs, as the probe does.
         "detect_leaks=0:quarantine_size_mb=16:malloc_context_size=0:allocator_may_return_null=1:"
         "malloc_fill_byte=255:max_malloc_fill_size=1048576:detect_stack_use_after_return=0",
+        "out-of-bounds",
     ),
     "thread": Sanitizer(
-        "ThreadSanitizer", "tsan", "halt_on_error=1:die_after_fork=0:report_thread_leaks=0"
+        "ThreadSanitizer",
+        "tsan",
+        "die_after_fork=0:report_thread_leaks=0:suppress_equal_addresses=0",
+        "race",
     ),
 }
 _FLAGS = ("-O1", "-g1", "-gdwarf-4", "-fno-omit-frame-pointer")
@@ -57,12 +63,19 @@ class Build(NamedTuple):
     child: Child
     code: Code
     sanitizer: str | None = None
+    survives: frozenset[str] = frozenset()
 
     def run(
-        self, op: str, arguments: Arguments, runs: Sequence[Run], seconds: float = HANG_SECONDS
+        self,
+        op: str,
+        arguments: Arguments,
+        runs: Sequence[Run],
+        seconds: float = HANG_SECONDS,
+        strides: Mapping[str, tuple[int, ...]] | None = None,
     ) -> list[Outcome]:
         """An outcome for each run, as far as the first that ends the process."""
-        return self.child.ask(Request(self.code, op, arguments, list(runs), seconds))
+        request = Request(self.code, op, arguments, list(runs), seconds)
+        return self.child.ask(request._replace(strides=strides or {}, survives=self.survives))
 
     def infer(self, op: str, arguments: Arguments) -> Outcome:
         """What `introspection.infer` gives, which may run the library's shape function."""
@@ -99,13 +112,21 @@ def start_child(library: Library, environment: Mapping[str, str] | None = None) 
 
 
 class Builds:
-    """A library's builds for one device. The sanitizers' are made while the plain one runs."""
+    """A library's builds for one device. The sanitizers' are made while the plain one runs.
+
+    After a failure of a kind that it `survives`, a call goes on where it can.
+    """
 
     def __init__(
-        self, library: Library, sanitizers: bool = True, device: str = "cpu", eager: bool = True
+        self,
+        library: Library,
+        sanitizers: bool = True,
+        device: str = "cpu",
+        survives: frozenset[str] = frozenset(),
+        eager: bool = True,
     ) -> None:
-        self.library = library
-        targets = introspection.targets_of(library) if device == "cpu" else []
+        self.library, self._survives = library, survives
+        self.targets = targets = introspection.targets_of(library) if device == "cpu" else []
         self.sanitizer_targets = targets if _has_target_code(library) else targets[:1]
         """Only the best one, unless the source has code for particular targets."""
         self._origin = introspection.origin_of(library)
@@ -119,7 +140,7 @@ class Builds:
             for name in SANITIZERS if sanitizers and eager else ():
                 for target in self.sanitizer_targets:
                     self._request(name, target)
-            self.plain = Build(self._children[None], plain_code(library, device))
+            self.plain = Build(self._children[None], plain_code(library, device), None, survives)
             stack.pop_all()
 
     def sanitized(self, name: str, target: str) -> Build:
@@ -136,11 +157,12 @@ class Builds:
             raise ChildError(f"the build for {self._origin.triple} runs under qemu")
         try:
             if name not in self._children:
-                self._children[name] = _start_under(SANITIZERS[name])
+                self._children[name] = _start_under(SANITIZERS[name], self._survives)
             path = _build_with(self._origin, name, target)
         except (BuildError, ChildError) as error:
             raise ChildError(str(error).strip().splitlines()[0]) from error
-        return Build(self._children[name], Code(self._origin.name, ((target, path),)), name)
+        code = Code(self._origin.name, ((target, path),))
+        return Build(self._children[name], code, name, self._survives)
 
     def __enter__(self) -> Self:
         return self
@@ -158,8 +180,10 @@ def _has_target_code(library: Library) -> bool:
 
 def _build_with(recipe: Recipe, name: str, target: str) -> str:
     flags = (*recipe.flags, *_FLAGS, f"-fsanitize={name}")
-    if name == "address" and _ask_compiler(_POISON_LOCALS, "-fsyntax-only", "-xc++", os.devnull)[0]:
-        flags += (_POISON_LOCALS,)
+    if name == "address":
+        flags += ("-fsanitize-recover=address",)
+        if _ask_compiler(_POISON_LOCALS, "-fsyntax-only", "-xc++", os.devnull)[0]:
+            flags += (_POISON_LOCALS,)
     return builder.build([(replace(recipe, flags=flags), target)])[0]
 
 
@@ -168,7 +192,9 @@ def _ask_compiler(*arguments: str) -> tuple[bool, str]:
     return done.returncode == 0, os.fsdecode(done.stdout).strip()
 
 
-def _start_under(sanitizer: Sanitizer) -> Child:
+def _start_under(sanitizer: Sanitizer, survives: frozenset[str]) -> Child:
+    recovers = sanitizer.finds in survives
+    options = f"symbolize=0:halt_on_error={int(not recovers)}:{sanitizer.options}"
     # clang finds gcc's runtime too, which serves its code where its own cannot be preloaded.
     names = f"libclang_rt.{sanitizer.runtime}-{os.uname().machine}.so", f"lib{sanitizer.runtime}.so"
     found = (_ask_compiler(f"-print-file-name={name}")[1] for name in names)
@@ -179,9 +205,9 @@ def _start_under(sanitizer: Sanitizer) -> Child:
         environment = {
             # The runtime intercepts C++ exceptions only if their library is there when it starts.
             "LD_PRELOAD": f"{runtime} libstdc++.so.6",
-            f"{sanitizer.runtime.upper()}_OPTIONS": f"symbolize=0:{sanitizer.options}",
+            f"{sanitizer.runtime.upper()}_OPTIONS": options,
         }
-        child = Child(environment=environment, launcher=launcher)
+        child = Child(environment=environment, launcher=launcher, recovers=recovers)
         try:
             child.wait_until_ready()
             return child

@@ -23,7 +23,7 @@ from oarlock.op_registry.library import Library
 HANG_SECONDS = 3.0
 """The CPU time after which a call counts as hung."""
 
-_MOST_LOG_BYTES = 1 << 16
+_MOST_LOG_BYTES = 1 << 20
 
 
 class ChildError(Error):
@@ -31,7 +31,10 @@ class ChildError(Error):
 
 
 class Child:
-    """Runs the ops of any library, or else those of the one Python library that it inherits."""
+    """Runs the ops of any library, or else those of the one Python library that it inherits.
+
+    `recovers` says that it runs under a sanitizer which goes on after a report.
+    """
 
     def __init__(
         self,
@@ -39,7 +42,9 @@ class Child:
         inherit: Library | None = None,
         environment: Mapping[str, str] | None = None,
         launcher: Sequence[str] = (),
+        recovers: bool = False,
     ) -> None:
+        self.recovers = recovers
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - see close
         self._process: subprocess.Popen[bytes] | None = None
         self._ready = False
@@ -104,6 +109,18 @@ class Child:
 
     def ask(self, request: Request) -> list[Outcome]:
         """The request's outcomes. If its worker dies, the last says why."""
+        if not self.recovers:
+            return self._ask(request)
+        outcomes = []
+        for run in request.runs:  # One at a time, since the log doesn't say whose a report is.
+            [outcome] = self._ask(request._replace(runs=[run]))
+            reports = crashes.sanitizer_reports(self._read_log(), request)
+            outcomes.append(outcome._replace(survived=(*reports, *outcome.survived)))
+            if not self._ready:
+                break
+        return outcomes
+
+    def _ask(self, request: Request) -> list[Outcome]:
         self.wait_until_ready()
         self._log.truncate(0)
         self._connection.send(request)
@@ -115,7 +132,7 @@ class Child:
                 self.restart()
             return [crashes.with_lines(outcome, request.code) for outcome in reply]
         self._ready = False
-        kind, message = crashes.explain(reply.status, self._read_log(), request)
+        kind, message = crashes.explain(reply.status, self._read_log(), request, self.recovers)
         # Outcomes travel together, so those of the earlier runs have died with the worker.
         earlier = self.ask(request._replace(runs=request.runs[: reply.run])) if reply.run else []
         return [*earlier, Outcome(kind, message=message)] if len(earlier) == reply.run else earlier

@@ -14,27 +14,40 @@ from oarlock.op_registry import locks
 
 _SIGNAL_HINTS = {
     signal.SIGFPE: "an integer division by zero, or of the lowest value by -1",
-    signal.SIGSEGV: "a null or wild pointer, an aligned load of unaligned data, or a full stack",
+    signal.SIGSEGV: (
+        "a null or wild pointer, a full stack, or an aligned load of a tensor or a row "
+        "that the schema doesn't declare `aligned(N)`"
+    ),
     signal.SIGILL: "a trap, or an instruction that this CPU lacks",
 }
 _FRAME = re.compile(r"#\d+ .*[(/]([^(/]+)\+(0x[0-9a-f]+)\)")
 _ACCESS = re.compile(r"^\s*(?:previous )?(?:atomic )?(read|write) of size (\d+)", re.I | re.M)
+_REPORT = re.compile(r"(?:ERROR|WARNING): (\w+Sanitizer): (data race|[\w-]+)")
 _OFFSETS = re.compile(r"\{at((?: 0x[0-9a-f]+)*)\}")
 _NOT_THE_USERS = (os.path.realpath(INCLUDE_DIR), "/usr/include/", "/usr/lib/")
 
 
-def explain(status: int, log: str, request: Request) -> tuple[str, str]:
-    """The kind of failure, and a sentence about it."""
-    code = os.waitstatus_to_exitcode(status)
+def sanitizer_reports(log: str, request: Request) -> list[tuple[str, str]]:
+    """The kind of failure and a sentence, for each report in the log."""
     objects = [path for _, path in request.code.paths]
+    _, *parts = _REPORT.split(log)
+    return [
+        ("race", _race(rest, objects))
+        if error == "data race"
+        else _memory_error(tool, error, rest, objects)
+        for tool, error, rest in zip(parts[::3], parts[1::3], parts[2::3], strict=True)
+    ]
+
+
+def explain(status: int, log: str, request: Request, recovers: bool) -> tuple[str, str]:
+    """The kind of failure, and a sentence. A sanitizer that `recovers` may not be the cause."""
+    code = os.waitstatus_to_exitcode(status)
     if code == -signal.SIGPROF:
         return "hang", f"it was still running after {request.seconds:g} s of CPU time"
     if code == -signal.SIGALRM:
         return "hang", "it neither returned nor computed, as in a deadlock"
-    if found := re.search(r"ThreadSanitizer: data race", log):
-        return "race", _race(log[found.end() :], objects)
-    if found := re.search(r"(?:ERROR|WARNING): (\w+Sanitizer): ([\w-]+)", log):
-        return _memory_error(found[1], found[2], log[found.end() :], objects)
+    if (reports := sanitizer_reports(log, request)) and (not recovers or "ABORTING" in log):
+        return reports[-1 if recovers else 0]
     if found := re.search(r"^oarlock fault: (.*)$", log, re.M):
         return "out-of-bounds", f"it touched memory {found[1]}"
 
@@ -48,14 +61,15 @@ def explain(status: int, log: str, request: Request) -> tuple[str, str]:
 def with_lines(outcome: Outcome, code: Code) -> Outcome:
     """The outcome, with a file and a line for each place that the simulator gave as offsets."""
     path = dict(code.paths).get("cudasim")
-    if not path or not outcome.message:
+    if not path or not (outcome.message or outcome.survived):
         return outcome
 
     def place(found: re.Match[str]) -> str:
         lines = (_line_of(path, offset) for offset in found[1].split())
         return next((f" at {line}" for line in lines if line), "")
 
-    return outcome._replace(message=_OFFSETS.sub(place, outcome.message))
+    survived = tuple((kind, _OFFSETS.sub(place, text)) for kind, text in outcome.survived)
+    return outcome._replace(message=_OFFSETS.sub(place, outcome.message), survived=survived)
 
 
 def _race(report: str, objects: list[str]) -> str:
@@ -74,6 +88,8 @@ def _memory_error(tool: str, error: str, report: str, objects: list[str]) -> tup
     what = f"a {access[1].lower()} of {access[2]} bytes" if access else error
     where = re.search(r"is located (\d+ bytes [\w ]+ \d+-byte) region", report)
     detail = f", {where[1]} block" if where and "overflow" in error else ""
+    if where and "inside" in where[1] and error in ("use-after-poison", "unknown-crash"):
+        detail = ", in a gap beside the elements of a strided or aligned tensor"
     kind = "out-of-bounds" if access else "crash"
     return kind, f"{what}{place}{detail} ({tool}: {error})"
 

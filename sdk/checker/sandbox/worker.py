@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import math
 import mmap
 import os
 import resource
@@ -16,7 +15,7 @@ import signal
 import sys
 import traceback
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
@@ -25,16 +24,19 @@ import numpy as np
 
 from oarlock.checker.arrays import Arguments, Array, fingerprint, flatten, name_of, transform
 from oarlock.checker.sandbox import simulation
+from oarlock.checker.sandbox.memory import Memory
 from oarlock.op_registry import _native, cuda, introspection
 from oarlock.op_registry.errors import Error, KernelError
 from oarlock.op_registry.library import Library, open_library
 from oarlock.op_registry.macros import Macros
 from oarlock.op_registry.op import Op
+from oarlock.op_registry.schema import Param, Schema
 
 # A hang is measured in CPU time, which load doesn't stretch. A deadlock uses none, so the clock
 # also ends a call, after this many times as long.
 _CLOCK_FACTOR = 10
 _DEVICE_TARGETS = ("cuda", "cudasim")
+_PLACEMENTS = {"shifted": "start", "shifted heap": "heap"}
 _schema = functools.cache(introspection.schema_of)
 
 
@@ -59,7 +61,8 @@ class Run:
     chunking: str = "whole"
     threads: int = 1
     placement: str = "end"
-    """The probe's, or "shifted": as "start", but with some tensors one element further on."""
+    """The probe's. "shifted" and "shifted heap" are as "start" and "heap", but each tensor is no
+    more aligned than the schema promises."""
     poison: int = 0xFF
     """The byte that fills outputs and scratch. This one makes NaN and -1."""
     in_place: bool = False
@@ -68,6 +71,14 @@ class Run:
     """The `saved` and `| None` outputs that are left out."""
     steps: int = 100_000_000
     """About how many accesses and switches the simulator makes, before it gives a call up."""
+    unshifted: tuple[str, ...] = ()
+    """The parameters that a shifted placement leaves where they are."""
+    alignment: int = 0
+    """The bytes to which it aligns the others, if that is more than the schema promises."""
+    gaps: int | None = None
+    """The byte between the elements of a strided tensor, if it is not `poison`."""
+    padded: bool = False
+    """Whether the tensors have room around them, in which a stray access does no harm."""
 
     @property
     def device(self) -> str:
@@ -86,6 +97,10 @@ class Request(NamedTuple):
     seconds: float
     task: Callable[[Op], Outcome] | None = None
     """Or else this makes the one outcome."""
+    strides: Mapping[str, tuple[int, ...]] = {}
+    """By label and in elements, for the arguments that are not dense."""
+    survives: frozenset[str] = frozenset()
+    """The kinds of failure after which a call goes on, where it can."""
 
 
 class Outcome(NamedTuple):
@@ -99,6 +114,8 @@ class Outcome(NamedTuple):
     message: str = ""
     """If it returned, the undefined values that the simulator saw used."""
     most_chunks: int = 0
+    survived: tuple[tuple[str, str], ...] = ()
+    """The kind and message of each failure after which the call went on."""
 
 
 class WorkerExit(NamedTuple):
@@ -179,66 +196,81 @@ def call(op: Op, request: Request, shapes: dict[str, Any], run: Run) -> Outcome:
     schema = _schema(op)
     given = flatten(request.arguments)
     seed = zlib.crc32(repr([x.shape for x in given.values()]).encode())
-    shifted = run.placement == "shifted"
-    probe = _native.Probe(run.chunking, "start" if shifted else run.placement, run.poison, seed)
+    placement = _PLACEMENTS.get(run.placement, run.placement)
+    probe = _native.Probe(run.chunking, placement, run.poison, seed)
+    memory = Memory(probe, run.poison, run.poison if run.gaps is None else run.gaps, run.padded)
+    arguments, outputs, writable = _lay_out(schema, request, shapes, run, memory)
 
-    def place(label: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        if shifted and zlib.crc32(label.encode(), seed) % 3:
-            placed: Array = probe.place(label, (math.prod(shape) + 1,), dtype)[1:].reshape(shape)
-        else:
-            placed = probe.place(label, shape, dtype)
-        return placed
+    simulated = None
+    if run.device == "cudasim" and request.code.paths:
+        simulated = simulation.device_of(dict(request.code.paths)["cudasim"])
+        backwards = run.chunking == "reversed"
+        simulated.begin(run.steps, request.seconds, run.poison, backwards, request.survives)
+        on_host = {param.name for param in schema.inputs if param.host}
+        tensors = flatten({k: x for k, x in (arguments | outputs).items() if k not in on_host})
+        simulated.watch(tensors, [x for x in tensors if name_of(x) in {*writable, *outputs}])
+    with memory.gaps_forbidden(), _time_limit(request.seconds):
+        outcome = _invoke(op, run, arguments, outputs, probe)
+    if simulated:
+        kind, message, suspects, survived = simulated.end()
+        if kind:
+            # An undefined value may have been the index.
+            hints = suspects.splitlines() if kind == "out-of-bounds" else []
+            return Outcome(kind, message="\nhint: ".join([message, *hints]), survived=survived)
+        outcome = outcome._replace(message=outcome.message or suspects, survived=survived)
+    if outcome.kind != "returned":
+        return outcome
+
+    found = [("out-of-bounds", f"it wrote {damage}")] if (damage := memory.damage()) else []
+    is_located = any(kind == "input-changed" for kind, _ in outcome.survived)
+    for label, array in flatten(arguments).items() if not is_located else ():
+        if name_of(label) not in writable and array.tobytes() != given[label].tobytes():
+            found.append(("input-changed", _describe_change(label, given[label], array)))
+    for kind, message in found:
+        if kind not in request.survives:
+            return Outcome(kind, message=message, survived=outcome.survived)
+    results = outcome.results | {x.name: arguments[x.name] for x in schema.inputs if x.mut}
+    return outcome._replace(
+        results=transform(results, lambda _, x: x.copy()),
+        most_chunks=probe.most_chunks,
+        survived=(*outcome.survived, *found),
+    )
+
+
+def _lay_out(
+    schema: Schema, request: Request, shapes: dict[str, Any], run: Run, memory: Memory
+) -> tuple[Arguments, Arguments, set[str]]:
+    """The arguments and the outputs in memory, and the names of the inputs that may change."""
+
+    def place(param: Param, label: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        is_shifted = run.placement in _PLACEMENTS and param.name not in run.unshifted
+        shift = max(dtype.itemsize, param.alignment, run.alignment) * is_shifted
+        return memory.place(label, shape, dtype, param.alignment, shift, request.strides.get(label))
 
     def copy(label: str, array: Array) -> Array:
-        placed = place(label, array.shape, array.dtype)
+        placed = place(schema.params[name_of(label)], label, array.shape, array.dtype)
         placed[...] = array
         return placed
 
     arguments = transform(request.arguments, copy)
     writable = {param.name for param in schema.inputs if param.mut}
-    outputs: dict[str, Any] = {}
+    outputs: Arguments = {}
     for param in schema.outputs:
-        spec = shapes[param.name]
-        if param.name in run.unwanted:
-            outputs[param.name] = None
+        name, spec = param.name, shapes[param.name]
+        if name in run.unwanted:
+            outputs[name] = None
         elif spec is None or param.view:
             continue
         elif param.is_list:
-            outputs[param.name] = [place(f"{param.name}[{i}]", *x) for i, x in enumerate(spec)]
+            outputs[name] = [place(param, f"{name}[{i}]", *x) for i, x in enumerate(spec)]
         else:
-            outputs[param.name] = own = place(param.name, *spec)
+            outputs[name] = own = place(param, name, *spec)
             over = arguments.get(param.reuses) if run.in_place and param.reuses else None
-            if over is not None and (over.shape, over.dtype) == (own.shape, own.dtype):
-                outputs[param.name] = over
+            is_alike = over is not None and (over.shape, over.dtype) == (own.shape, own.dtype)
+            if is_alike and param.reuses not in request.strides:
+                outputs[name] = over
                 writable.add(str(param.reuses))
-
-    simulated = None
-    if run.device == "cudasim" and request.code.paths:
-        simulated = simulation.device_of(dict(request.code.paths)["cudasim"])
-        simulated.begin(run.steps, request.seconds, run.poison, run.chunking == "reversed")
-        on_host = {param.name for param in schema.inputs if param.host}
-        tensors = flatten({k: x for k, x in (arguments | outputs).items() if k not in on_host})
-        simulated.watch(tensors, [x for x in tensors if name_of(x) in {*writable, *outputs}])
-    with _time_limit(request.seconds):
-        outcome = _invoke(op, run, arguments, outputs, probe)
-    if simulated:
-        kind, message, suspects = simulated.end()
-        if kind:
-            # An undefined value may have been the index.
-            hints = suspects.splitlines() if kind == "out-of-bounds" else []
-            return Outcome(kind, message="\nhint: ".join([message, *hints]))
-        outcome = outcome._replace(message=outcome.message or suspects)
-    if outcome.kind != "returned":
-        return outcome
-
-    if damage := probe.damage():
-        return Outcome("out-of-bounds", message=f"it wrote {damage}")
-    for label, array in flatten(arguments).items():
-        if name_of(label) not in writable and array.tobytes() != given[label].tobytes():
-            return Outcome("input-changed", message=_describe_change(label, given[label], array))
-    results = outcome.results | {x.name: arguments[x.name] for x in schema.inputs if x.mut}
-    copies = transform(results, lambda _, x: x.copy())
-    return outcome._replace(results=copies, most_chunks=probe.most_chunks)
+    return arguments, outputs, writable
 
 
 def _invoke(
@@ -263,7 +295,7 @@ def _came_from_python(error: Exception) -> bool:
 
 
 def _describe_change(label: str, before: Array, after: Array) -> str:
-    bits = f"u{before.itemsize}"
+    bits = f"V{before.itemsize}"
     index = tuple(map(int, np.argwhere(before.view(bits) != after.view(bits))[0]))
     return (
         f"it changed {label}{list(index) if index else ''} from {before[index]} to {after[index]}, "

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import tracemalloc
 from collections.abc import Iterator
 
 import numpy as np
 
 from oarlock.checker.arrays import Arguments, flatten, on_floats, widened
 from oarlock.checker.inputs.cases import Unfit
+from oarlock.checker.inputs.indexing import Indexing
 from oarlock.checker.inputs.sweep import LONG, PlanSpec, Sweep
 from oarlock.checker.judging import oracle
 from oarlock.checker.sandbox.builds import Build
@@ -36,18 +36,20 @@ def calibrate(subject: Subject, sweep: Sweep, plain: Build) -> None:
     if len(usable["unit"]) > len(usable["normal"]) + 2:
         sweep.plain = "unit"
 
-    samples = usable[sweep.plain]
-    subject.infinities_cancel = any(_infinities_cancel(subject, x.arguments) for x in samples)
+    samples, domain = usable[sweep.plain], subject.space.domain
+    if not domain.finite:
+        subject.infinities_cancel = any(_infinities_cancel(subject, x.arguments) for x in samples)
     for trial in sorted(samples[:4], key=lambda x: x.elements):  # A large one may take gigabytes.
         for name, x in trial.arguments.items():
             # An integer that the reference takes for a count must not be a billion.
-            is_wide_int = isinstance(x, np.ndarray) and x.dtype.kind == "i" and x.itemsize > 2
-            if is_wide_int and name not in sweep.small_ints:
+            is_wide_int = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.itemsize > 2
+            is_index = isinstance(domain.narrowed.get(name), Indexing)
+            if is_wide_int and not is_index and name not in sweep.small_ints:
                 counted = {**trial.arguments, name: np.full_like(x, 1 << 19)}
                 if _peak_bytes(subject, counted) > 1 << 19:
                     sweep.small_ints.add(name)
 
-    for axis in sweep.axes if subject.space.domain.inputs is None else ():
+    for axis in sweep.axes if domain.inputs is None else ():
         trial = next(trials(PlanSpec({axis: LONG}, vary=0), 2), None)  # type: ignore[assignment]
         if trial and _peak_bytes(subject, trial.arguments) < 200 * trial.elements + 100_000:
             sweep.linear.append(axis)
@@ -78,18 +80,10 @@ def _infinities_cancel(subject: Subject, arguments: Arguments) -> bool:
 
 
 def _peak_bytes(subject: Subject, arguments: Arguments) -> float:
-    """The memory that the reference needs, which numpy reports to tracemalloc."""
-    with contextlib.ExitStack() as stack:
-        if not tracemalloc.is_tracing():
-            tracemalloc.start()
-            stack.callback(tracemalloc.stop)
-        tracemalloc.reset_peak()
-        before = tracemalloc.get_traced_memory()[0]
-        try:
-            _ask(subject, arguments)
-        except oracle.TooSlow:
-            return float("inf")
-        except oracle.Rejected as error:
-            if isinstance(error.__cause__, MemoryError):
-                return float("inf")
-        return tracemalloc.get_traced_memory()[1] - before
+    level = subject.levels[0]
+    assert level.reference is not None
+    try:
+        with oracle.counting_lines(level.reference, _LINES):
+            return oracle.peak_bytes(level.schema, level.reference, widened(arguments))
+    except oracle.TooSlow:
+        return float("inf")

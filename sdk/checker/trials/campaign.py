@@ -16,9 +16,10 @@ from oarlock.checker.inputs.cases import Unfit, make_arguments
 from oarlock.checker.inputs.space import Plan
 from oarlock.checker.inputs.sweep import LONG, Sweep
 from oarlock.checker.judging import messages, oracle
-from oarlock.checker.report import Findings
+from oarlock.checker.references import Allowed, domain_of
+from oarlock.checker.report import Accepted, Approximation, Findings
 from oarlock.checker.sandbox.builds import SANITIZERS, Build, Builds
-from oarlock.checker.sandbox.child import ChildError
+from oarlock.checker.sandbox.child import HANG_SECONDS, ChildError
 from oarlock.checker.sandbox.worker import Run
 from oarlock.checker.trials import calibration
 from oarlock.checker.trials.triage import Evidence, Triage
@@ -31,7 +32,7 @@ from oarlock.checker.trials.trial import (
     Trial,
     Verdicts,
 )
-from oarlock.op_registry.schema import Variant
+from oarlock.op_registry.schema import Schema, Variant
 
 # For references that loop in Python: the lines that a check of scale 1 may spend in all, and those
 # that one inessential input may take before and after that.
@@ -44,6 +45,8 @@ _RACE_PLANS = 40
 _STEPS = 2_000_000, 20_000_000, 120_000_000
 _GRID_LIMIT = 65_535
 _FEW_ELEMENTS = 1000
+# Once a hang is accepted, many more may come.
+_ACCEPTED_HANG_SECONDS = 0.1
 
 Styles = Callable[[random.Random], Iterator[Run]]
 
@@ -63,7 +66,7 @@ class Effort:
     device: str = "cpu"
 
 
-class Accepted(NamedTuple):
+class Kept(NamedTuple):
     """A plan that the reference took, kept for the sanitizers."""
 
     plan: Plan
@@ -86,7 +89,7 @@ class Campaign:
         """By level and variant."""
         self._progress = progress
         self._triage = Triage(subject, builds)
-        self._accepted: list[Accepted] = []
+        self._accepted: list[Kept] = []
         self._chunks: Counter[str] = Counter()
         self._lines = 0
         self._allows_long_inputs = True
@@ -96,7 +99,12 @@ class Campaign:
     def run(self, saved: Sequence[Evidence]) -> None:
         """Tries the saved failures, then the sweep."""
         subject, effort = self.subject, self.effort
+        self.findings.entries = list(map(str, subject.allow))
         for level in subject.levels:
+            domain = domain_of(level.reference or subject.levels[0].reference)
+            if domain.states_error:
+                stated = Approximation(level.name, domain.rtol, domain.atol)
+                self.findings.approximations.append(stated)
             for variant in level.variants:
                 self.findings.tallies[level.name, variant.label] = Counter()
         variants = [variant for level in subject.levels for variant in level.variants]
@@ -106,6 +114,7 @@ class Campaign:
             with contextlib.suppress(ChildError):  # Its sanitizer is not available this time.
                 if again := self._triage.retry(evidence):
                     self.evidence[again.call.level, again.call.run.variant] = again
+                    self._record(again.call, again.accepted)
 
         start = time.monotonic()
         plans = list(sweep.plans(effort.scale))[effort.share[0] :: effort.share[1]]
@@ -177,18 +186,18 @@ class Campaign:
         self._lines += trial.lines
         styles = _plain_runs if self.effort.device == "cpu" else _device_styles(trial, essential)
         splits = self._try(trial, self.builds.plain, styles, counted=True)
-        self._accepted.append(Accepted(plan, essential, trial.elements, splits, trial.verdicts))
+        self._accepted.append(Kept(plan, essential, trial.elements, splits, trial.verdicts))
 
     def _try(self, trial: Trial, build: Build, styles: Styles, counted: bool = False) -> bool:
         """Runs every live variant of every level. Says whether some loop could be split."""
         after: tuple[str, ...] = ()
         splits = False
         for depth, level in enumerate(self.subject.levels):
-            optional = [p.name for p in level.schema.outputs if p.saved or (depth and p.optional)]
             calls = []
             for variant in self._live(depth, build):
                 rng = random.Random(f"{trial.plan.seed} {variant.name}")
-                runs = _vary(list(styles(rng)), variant, optional, rng)
+                runs = _vary(list(styles(rng)), variant, level.schema, rng)
+                runs = map(_padded, runs) if self._pads(build) else runs
                 calls += [Invocation(depth, run, after) for run in runs]
             results = self._attempt(trial, build, calls)
             chunks = max((result.most_chunks for _, result in results), default=0)
@@ -204,8 +213,8 @@ class Campaign:
                 break
             # A gradient is given the results of a variant that was right about this input.
             if not results or build.sanitizer == "thread":
-                feeders = self._feeders(depth)
-                fallback = [Invocation(depth, Run(label), after) for label in feeders]
+                feeders = map(self.subject.plain_run, self._feeders(depth))
+                fallback = [Invocation(depth, run, after) for run in feeders]
                 results = list(
                     zip(fallback, trial.attempt(self.builds.plain, fallback), strict=False)
                 )
@@ -214,6 +223,23 @@ class Campaign:
                 break
             after += (passed[trial.plan.seed % len(passed)],)
         return splits
+
+    def _record(self, call: Invocation, accepted: Sequence[tuple[Allowed, str]]) -> None:
+        name = self.subject.levels[call.level].name
+        for entry, message in accepted:
+            self.findings.allow(Accepted(name, call.run.variant, entry.kind, message, str(entry)))
+
+    def _has_accepted(self, kind: str) -> bool:
+        return any(found.kind == kind for found in self.findings.allowed.values())
+
+    def _pads(self, build: Build) -> bool:
+        """Whether guard pages would end the calls that make an accepted stray access.
+
+        Others are then left to the simulator, or to AddressSanitizer, which know their lines.
+        """
+        if self.effort.device == "cudasim":
+            return "out-of-bounds" in self.subject.survives
+        return not build.sanitizer and self._has_accepted("out-of-bounds")
 
     def _note_suspects(self, name: str, result: Result) -> None:
         """A shuffle from an absent lane whose value is dropped is too common to mention."""
@@ -235,8 +261,12 @@ class Campaign:
     ) -> list[tuple[Invocation, Result]]:
         done: list[tuple[Invocation, Result]] = []
         while calls:
-            results = trial.attempt(build, calls)
+            seconds = _ACCEPTED_HANG_SECONDS if self._has_accepted("hang") else HANG_SECONDS
+            results = trial.attempt(build, calls, seconds)
             for call, result in zip(calls, results, strict=False):
+                if not build.sanitizer:
+                    result = self._triage.accepted_by_line(trial.plan, call, result)
+                self._record(call, result.accepted)
                 if result.kind == "hang" and _is_very_long(trial):
                     # The kernel may be quadratic where numpy is not.
                     self._allows_long_inputs = False
@@ -265,7 +295,9 @@ class Campaign:
                 self.evidence[call.level, variant.label] = found
 
     def _sanitize(self, name: str) -> None:
-        chosen = [x for i, x in enumerate(self._accepted) if x.essential or i % 3 == 0]
+        replaces_guards = name == "address" and self._has_accepted("out-of-bounds")
+        every = 1 if replaces_guards else 3
+        chosen = [x for i, x in enumerate(self._accepted) if x.essential or i % every == 0]
         styles: Styles = _address_runs
         if name == "thread":
             others = [x for x in self._accepted if x.splits and not x.essential]
@@ -273,7 +305,7 @@ class Campaign:
             chosen = others[: int(_RACE_PLANS * max(1, self.effort.scale))]
             chosen += [x for x in self._accepted if x.essential and x.elements > 30]
             styles = _threaded_runs
-        for target in self.builds.sanitizer_targets:
+        for target in self.builds.targets if replaces_guards else self.builds.sanitizer_targets:
             if not chosen or not self._goes_on(True):
                 return
             try:
@@ -285,7 +317,7 @@ class Campaign:
                     self._try_again(chosen, self.builds.plain, styles)
                 return
 
-    def _try_again(self, chosen: list[Accepted], build: Build, styles: Styles) -> None:
+    def _try_again(self, chosen: list[Kept], build: Build, styles: Styles) -> None:
         self._allow(time.monotonic(), 0.15)
         for i, accepted in enumerate(chosen):
             if self._goes_on(accepted.essential or i < 3):
@@ -304,10 +336,11 @@ def _is_very_long(trial: Trial) -> bool:
 
 
 def _plain_runs(rng: random.Random) -> Iterator[Run]:
-    """Each end of every buffer meets a guard page, and no two runs share a chunking."""
+    """No two runs share a chunking. Each end of a buffer meets a guard page, or it is shifted."""
     chunkings = rng.sample(["whole", "grain", "reversed", "random"], 2)
     poisons = rng.sample([0xFF, rng.choice([0x7B, 0xFB])], 2)
-    for placement, chunking, poison in zip(("end", "start"), chunkings, poisons, strict=True):
+    placements = "end", rng.choice(("start", "shifted"))
+    for placement, chunking, poison in zip(placements, chunkings, poisons, strict=True):
         threads = 1 if chunking == "whole" else rng.choice([2, 3, 4, 16])
         yield Run("", {}, chunking, threads, placement, poison)
 
@@ -327,6 +360,10 @@ def _device_runs(steps: int, rng: random.Random) -> Iterator[Run]:
         yield Run("", {}, chunking, 1, placement, poison, steps=steps)
 
 
+def _padded(run: Run) -> Run:
+    return replace(run, padded=True, placement="start" if run.placement == "end" else run.placement)
+
+
 def _address_runs(rng: random.Random) -> Iterator[Run]:
     yield replace(next(_plain_runs(rng)), placement="heap")
 
@@ -335,10 +372,10 @@ def _threaded_runs(rng: random.Random) -> Iterator[Run]:
     yield Run("", {}, "threads", rng.choice([2, 3, 7]), "heap")
 
 
-def _vary(
-    styles: list[Run], variant: Variant, optional: list[str], rng: random.Random
-) -> Iterator[Run]:
+def _vary(styles: list[Run], variant: Variant, schema: Schema, rng: random.Random) -> Iterator[Run]:
     """The styles for one variant: over its knobs' values, in place, and with outputs left out."""
+    optional = [p.name for p in schema.outputs if p.saved or (p.source and p.optional)]
+    tensors = [p.name for p in (*schema.inputs, *schema.outputs) if p.kind == "tensor"]
     orders = {name: rng.sample(values, len(values)) for name, values in variant.knobs.items()}
     count = max(len(styles), min(_MOST_RUNS, max(map(len, orders.values()), default=0)))
     count = 1 if len(styles) == 1 and variant.target == "cudasim" else count
@@ -346,6 +383,8 @@ def _vary(
     for i, style in enumerate(itertools.islice(itertools.cycle(styles), count)):
         knobs = {name: values[i % len(values)] for name, values in orders.items()}
         unwanted = tuple(name for name in optional if i == special and rng.random() < 0.6)
+        if style.placement == "shifted":
+            style = replace(style, unshifted=tuple(x for x in tensors if rng.random() < 1 / 3))
         yield replace(
             style, variant=variant.label, knobs=knobs, in_place=i == special, unwanted=unwanted
         )

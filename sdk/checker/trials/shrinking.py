@@ -69,6 +69,11 @@ def _candidates(
     space = subject.space
     if call.run.device != "cpu":  # It may get few attempts, and the hints rest on these.
         yield from ((plan, simple) for simple in _simpler_calls(subject, call) if simple != call)
+    for name, (style, _) in plan.views.items():
+        others = {key: view for key, view in plan.views.items() if key != name}
+        yield replace(plan, views=others), call
+        if style != "padded":
+            yield replace(plan, views=others | {name: ("padded", 1)}), call
     for simpler in () if plan.drawn else _smaller(space, plan, True):
         yield simpler, call
     for simple in _simpler_calls(subject, call):
@@ -88,7 +93,7 @@ def _simpler_calls(subject: Subject, call: Invocation) -> Iterator[Invocation]:
         if run.chunking != "whole":
             yield call._replace(run=replace(run, chunking="grain"))
     if run.placement == "shifted":
-        yield call._replace(run=replace(run, placement="start"))
+        yield call._replace(run=replace(run, placement="start", unshifted=()))
     for setting in ("in_place", "unwanted"):
         yield call._replace(run=replace(run, **{setting: getattr(plain, setting)}))
     for knob in run.knobs:

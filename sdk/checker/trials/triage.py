@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.checker.arrays import Arguments, flatten, name_of
+from oarlock.checker.arrays import Arguments, flatten, is_float, name_of
 from oarlock.checker.inputs.cases import Unfit, make_arguments
 from oarlock.checker.inputs.space import Plan
 from oarlock.checker.judging import messages, oracle
+from oarlock.checker.references import Allowed
 from oarlock.checker.sandbox.builds import Build, Builds
 from oarlock.checker.sandbox.child import HANG_SECONDS, ChildError
 from oarlock.checker.sandbox.worker import Run
@@ -23,9 +26,10 @@ _ATTEMPTS = {"hang": 25, "race": 60, "gradient": 80}
 _USUAL_ATTEMPTS = 250
 _COSTLY_ATTEMPTS = 25
 _SHORT_SECONDS = 0.2
-_MEMORY_KINDS = ("crash", "out-of-bounds")
+_MEMORY_KINDS = ("crash", "out-of-bounds", "misaligned")
+_ALIGNMENTS = (8, 16, 32, 64, 128, 256)
 # No negative index explains these.
-_INDEXLESS_KINDS = ("launch", "barrier", "warp-mask", "host-access")
+_INDEXLESS_KINDS = ("launch", "barrier", "warp-mask", "host-access", "misaligned")
 
 
 class Evidence(NamedTuple):
@@ -38,6 +42,8 @@ class Evidence(NamedTuple):
     message: str
     alone: bool = True
     """Whether it happens in a new process, without the calls that came before."""
+    accepted: tuple[tuple[Allowed, str], ...] = ()
+    """What `allow=` accepted of the same call."""
 
 
 class Triage:
@@ -94,42 +100,105 @@ class Triage:
     def _attempt(
         self, plan: Plan, call: Invocation, sanitizer: str | None, seconds: float
     ) -> Result | None:
+        """The call's failure, unless it has none that is not accepted."""
+        result = self._result(plan, call, sanitizer, seconds)
+        result = result if sanitizer else self.accepted_by_line(plan, call, result)
+        return result if result.status == "failed" else None
+
+    def accepted_by_line(self, plan: Plan, call: Invocation, result: Result) -> Result:
+        """A plain build's failure has no line, so AddressSanitizer says whether it is accepted."""
+        is_candidate = result.kind in _MEMORY_KINDS and self.subject.survives & set(_MEMORY_KINDS)
+        if not is_candidate or call.run.device != "cpu":
+            return result
+        located = self._under_sanitizer(plan, call, result.kind)
+        accepted = [pair for pair in located.accepted if pair[0].kind in _MEMORY_KINDS]
+        if accepted and located.kind not in _MEMORY_KINDS:
+            return Result("skipped", accepted=(*result.accepted, *accepted))
+        return result
+
+    def _result(
+        self, plan: Plan, call: Invocation, sanitizer: str | None, seconds: float
+    ) -> Result:
         try:
             trial = Trial(self.subject, plan, self.builds.plain)
         except Crashed as crash:
             return Result("failed", *crash.args)
         except (Unfit, oracle.Rejected, oracle.TooSlow):
-            return None
-        [result] = trial.attempt(self._build(sanitizer, call), [call], seconds)
-        return result if result.status == "failed" else None
+            return Result("skipped")
+        return trial.attempt(self._build(sanitizer, call), [call], seconds)[0]
 
     def _described(self, evidence: Evidence, result: Result) -> Evidence:
         plan, call, sanitizer, *_ = evidence
-        kind, (headline, *hints) = result.kind, result.message.splitlines()
-        plain = not sanitizer and call.run.device == "cpu"
-        if kind in _MEMORY_KINDS and plain and (located := self._locate(plan, call)):
-            kind = located.kind
-            headline = f"{headline}: {located.message}" if kind == result.kind else located.message
-        elif kind in ("value", "gradient", "shape") and evidence.alone:
+        if result.kind in ("value", "gradient", "shape") and evidence.alone:
             trial = Trial(self.subject, plan, self.builds.plain)
-            if cause := trial.depends_on_poison(self._build(sanitizer, call), call):
-                extents = [hint for hint in hints if "wrong" in hint and "times" not in hint]
-                if suspects := result.suspects.splitlines():
-                    cause = f"the result depends on undefined values ({'; '.join(suspects)})"
-                kind, headline, hints = "uninitialised", f"{cause}: {headline}", extents
+            result = trial.with_cause(self._build(sanitizer, call), call, result)
+        kind, (headline, *hints) = result.kind, result.message.splitlines()
+        if kind in _MEMORY_KINDS and not sanitizer and call.run.device == "cpu":
+            located = self._under_sanitizer(plan, call, kind)
+            if "Sanitizer" not in located.message:
+                if any(entry.kind == kind for entry in self.subject.allow):
+                    hints.append("hint: allow= needs its line, which only AddressSanitizer gives")
+            elif kind == "misaligned":
+                headline += "".join(re.findall(r" at .+:\d+", located.message))
+            elif kind == located.kind:
+                headline += f": {located.message}"
+            else:
+                kind, headline = located.kind, located.message
         arguments = make_arguments(self.subject.space, plan)
         hints += [f"hint: {hint}" for hint in self._conditions(evidence, kind, arguments)]
         shown = [f"input: {line}" for line in messages.inputs(arguments)]
-        return evidence._replace(kind=kind, message="\n".join([headline, *shown, *hints]))
+        message = "\n".join([headline, *shown, *hints])
+        return evidence._replace(kind=kind, message=message, accepted=result.accepted)
 
-    def _locate(self, plan: Plan, call: Invocation) -> Result | None:
+    def _under_sanitizer(self, plan: Plan, call: Invocation, kind: str) -> Result:
         """What AddressSanitizer says of the same call, which has the file and line."""
-        watched = call._replace(run=replace(call.run, placement="heap"))
+        placement = "shifted heap" if kind == "misaligned" else "heap"
+        watched = call._replace(run=replace(call.run, placement=placement, padded=False))
         try:
-            result = self._attempt(plan, watched, "address", HANG_SECONDS)
+            if (child := self._build("address", call).child).recovers:
+                child.restart()  # It reports each place once in a process.
+            return self._result(plan, watched, "address", HANG_SECONDS)
         except ChildError:
-            return None
-        return result if result and "Sanitizer" in result.message else None
+            return Result("skipped")
+
+    def _stride_hints(self, evidence: Evidence) -> Iterator[str]:
+        plan, call, sanitizer, *_ = evidence
+        if not any(param.strided for param in self.subject.space.tensors):
+            return
+        with contextlib.suppress(Crashed):
+            viewed, dense = (Trial(self.subject, plan, self.builds.plain) for _ in range(2))
+            dense.views = {}  # The same values, which a broadcast has made repeat.
+            build = self._build(sanitizer, call)
+            matters = bool(plan.views) and dense.attempt(build, [call])[0].status != "failed"
+            for label, strides in viewed.strides(call).items():
+                name = name_of(label)
+                style = "a view" if name in plan.views else "padded to align its rows"
+                yield (
+                    f"{'it fails only when ' * matters}{label} is {style}, with strides {strides} "
+                    f"in elements: does the kernel index it by {name}.stride(i)?"
+                )
+
+    def _alignment_hints(self, evidence: Evidence) -> Iterator[str]:
+        """If page-aligned tensors pass: which of them need an alignment, and of how many bytes."""
+        plan, call, sanitizer, *_ = evidence
+        schema = self.subject.levels[call.level].schema
+        names = [p.name for p in (*schema.inputs, *schema.outputs) if p.kind == "tensor"]
+
+        def fails(shifted: Sequence[str], alignment: int = 0) -> bool:
+            others = tuple(name for name in names if name not in shifted)
+            run = replace(call.run, placement="shifted", unshifted=others, alignment=alignment)
+            return bool(self._attempt(plan, call._replace(run=run), sanitizer, HANG_SECONDS))
+
+        if call.run.placement not in ("end", "shifted") or fails([]):
+            return
+        needy = [name for name in names if fails([name])] or (names if fails(names) else [])
+        if not needy:
+            return
+        enough = next((size for size in _ALIGNMENTS if not fails(needy, size)), "N")
+        yield (
+            f"it fails only when {' or '.join(needy)} is no more aligned than the schema promises, "
+            f"as {needy[0]}[1:] may be. If the kernel needs more, declare `aligned({enough})` there"
+        )
 
     def _conditions(self, evidence: Evidence, kind: str, arguments: Arguments) -> Iterator[str]:
         """What shrinking could not take away is what the failure needs."""
@@ -140,11 +209,12 @@ class Triage:
         if run.device != "cpu":
             if run.chunking == "reversed" and kind != "race":
                 yield "it fails only when blocks and threads run from the last to the first"
-            if run.placement == "shifted":
-                yield "it fails only when a tensor is aligned to its element alone, as x[1:] is"
         elif run.chunking not in ("whole", "threads"):
             order = "" if run.chunking == "grain" else f" in {run.chunking} order"
             yield f"it fails only with {run.threads} threads, or with several chunks{order}"
+        yield from self._stride_hints(evidence)
+        if kind not in ("out-of-bounds", "hang", "race") or run.placement == "shifted":
+            yield from self._alignment_hints(evidence)
         if run.knobs:
             yield f"it fails only with {', '.join(f'{k}={v}' for k, v in run.knobs.items())}"
         if run.in_place:
@@ -168,9 +238,7 @@ class Triage:
             for label, x in flatten(arguments).items()
             if x.dtype.kind == "i" and name_of(label) not in space.domain.narrowed and np.any(x < 0)
         ]
-        suspicious = kind != "value" or any(
-            x.dtype.kind == "f" for x in flatten(arguments).values()
-        )
+        suspicious = kind != "value" or any(is_float(x.dtype) for x in flatten(arguments).values())
         if free and suspicious and kind not in _INDEXLESS_KINDS and not evidence.plan.drawn:
             name = name_of(free[0])
             yield (

@@ -16,20 +16,32 @@ from oarlock.checker.arrays import (
     Arguments,
     Array,
     Tensors,
+    finfo,
     fingerprint,
     flatten,
     is_float,
     name_of,
     on_floats,
+    precision,
     transform,
+    wide,
     widened,
 )
+from oarlock.checker.inputs import views
 from oarlock.checker.inputs.cases import MOST_ELEMENTS, Unfit, make_arguments
 from oarlock.checker.inputs.space import Plan, Space
 from oarlock.checker.judging import declarations, messages, oracle
+from oarlock.checker.judging.allowances import StatedError, is_byte_float, stated_error
 from oarlock.checker.judging.finite_differences import Disagreement, FiniteDifferences
 from oarlock.checker.judging.tolerance import Judge, Mismatch
-from oarlock.checker.references import Function, Modules, find_reference
+from oarlock.checker.references import (
+    Allowed,
+    Function,
+    Modules,
+    domain_of,
+    inheriting,
+    own_reference,
+)
 from oarlock.checker.sandbox.builds import Build
 from oarlock.checker.sandbox.child import HANG_SECONDS
 from oarlock.checker.sandbox.worker import Outcome, Run
@@ -41,6 +53,7 @@ MOST_LINES = 2_000_000
 # Finite differences call the reference dozens of times.
 _MOST_LINES_FOR_DIFFERENCES = 60_000
 _SANITIZER_SLOWDOWN = 5
+_POISONS = (0xFF, 0x7B, 0x3F)
 # On hardware, and in the simulator.
 _MOST_ELEMENTS_FOR_TRAITS = 50_000, 300
 
@@ -70,6 +83,27 @@ class Subject:
     shape_rule: Function | None = None
     infinities_cancel: bool = True
 
+    @functools.cached_property
+    def allow(self) -> list[Allowed]:
+        """The entries of `allow=`. Each holds for the op and for its gradients."""
+        entries = (entry for level in self.levels for entry in domain_of(level.reference).allow)
+        return list(dict.fromkeys(entries))
+
+    @functools.cached_property
+    def survives(self) -> frozenset[str]:
+        """The kinds of failure of which some are accepted."""
+        return frozenset(entry.kind for entry in self.allow)
+
+    def plain_run(self, variant: str) -> Run:
+        """A call for its results alone, which keeps clear of the faults that are accepted."""
+        is_sheltered = bool(self.survives & {"out-of-bounds", "misaligned"})
+        return Run(variant, placement="start", padded=True) if is_sheltered else Run(variant)
+
+    def accepting(self, kind: str, message: str) -> tuple[tuple[Allowed, str], ...]:
+        """Each entry that accepts a finding, with the finding's first line."""
+        headline = message.partition("\n")[0]
+        return tuple((entry, headline) for entry in self.allow if entry.matches(kind, headline))
+
 
 def _variants_on(op: Op, device: str) -> list[Variant]:
     return introspection.variants_of(op, None if device == "cpu" else device)
@@ -85,9 +119,11 @@ def make_subject(
 ) -> Subject:
     """An op with its chain of gradients, as far as the device has them."""
     levels: list[Level] = []
+    modules = {} if modules is None else modules
     current: Op | None = op
     while current is not None and has_variants(current, device):
-        own = find_reference(current, modules) if levels else reference
+        own = own_reference(current, modules) if levels else reference
+        own = inheriting(own, reference) if own and levels else own
         schema = introspection.schema_of(current)
         # Where only a gradient has a CUDA form, the CPU feeds it.
         variants = _variants_on(current, device) or _variants_on(current, "cpu")[:1]
@@ -106,7 +142,10 @@ class Invocation(NamedTuple):
 
 
 class Result(NamedTuple):
-    """`status` is "passed", "inconclusive", "empty", "skipped", or "failed" with a kind."""
+    """`status` is "passed", "inconclusive", "empty", "skipped", or "failed" with a kind.
+
+    A call that ended in an accepted finding, and so has no results, is "skipped".
+    """
 
     status: str
     kind: str = ""
@@ -114,6 +153,8 @@ class Result(NamedTuple):
     most_chunks: int = 0
     suspects: str = ""
     """A line for each undefined value that the simulator saw used."""
+    accepted: tuple[tuple[Allowed, str], ...] = ()
+    """Each entry of `allow=` that accepted a finding of this call, with that finding."""
 
 
 Verdicts = dict[tuple[int, int], Result]
@@ -152,6 +193,8 @@ class Trial:
         self._gradient_arguments = functools.cache(self._derive_arguments)
         self._differences: dict[int, FiniteDifferences] = {}
         self.verdicts: Verdicts = {}
+        self.views = plan.views
+        self._strides: dict[tuple[str, ...], dict[str, views.Strides]] = {}
         self._shaped: dict[int, Arguments] = {}
         """Some right results of each level, which will do for a gradient that reads none."""
 
@@ -185,19 +228,79 @@ class Trial:
         arguments = self._arguments_of(calls[0].after)
         if arguments is None:
             return [Result("skipped")] * len(calls)
-        name = self.subject.levels[calls[0].level].name
         seconds *= _SANITIZER_SLOWDOWN if build.sanitizer else 1
-        outcomes = build.run(name, arguments, [c.run for c in calls], seconds)
-        return [self._judge(build, *pair) for pair in zip(calls, outcomes, strict=False)]
+        outcomes = self._run(build, calls[0], [call.run for call in calls], seconds)
+        results = [self._settle(build, *pair) for pair in zip(calls, outcomes, strict=False)]
+        if build.child.recovers and any(result.status == "failed" for result in results):
+            build.child.restart()  # A sanitizer reports each place once in a process.
+        return results
+
+    def strides(self, call: Invocation) -> dict[str, views.Strides]:
+        """By label, those of the call's arguments that are not dense."""
+        if call.after not in self._strides:
+            schema, arguments = (
+                self.subject.levels[call.level].schema,
+                self._arguments_of(call.after),
+            )
+            self._strides[call.after] = views.strides_of(schema, arguments or {}, self.views)
+        return self._strides[call.after]
+
+    def _run(
+        self, build: Build, like: Invocation, runs: list[Run], seconds: float = HANG_SECONDS
+    ) -> list[Outcome]:
+        name, arguments = self.subject.levels[like.level].name, self._arguments_of(like.after)
+        return build.run(name, arguments or {}, runs, seconds, self.strides(like))
+
+    def _settle(self, build: Build, call: Invocation, outcome: Outcome) -> Result:
+        """The first finding that is not accepted, or else the verdict."""
+        accepted = tuple(x for found in outcome.survived for x in self.subject.accepting(*found))
+        for kind, message in outcome.survived:
+            if not self.subject.accepting(kind, message):
+                return Result("failed", kind, message, accepted=accepted)
+        if outcome.kind == "hang" and build.child.recovers:
+            return Result("skipped", accepted=accepted)  # A sanitizer is slow over each race.
+        result = self._judge(build, call, outcome)
+        if result.status == "failed" and self.subject.allow:
+            result = self._past_accepted(build, call, outcome, result)
+        return result._replace(accepted=accepted + result.accepted)
+
+    def _past_accepted(
+        self, build: Build, call: Invocation, outcome: Outcome, failed: Result
+    ) -> Result:
+        """What is left of a failure, without what `allow=` accepts."""
+        is_doubtful = self.subject.survives & {failed.kind, "uninitialised"}
+        found = self.with_cause(build, call, failed) if is_doubtful else failed
+        if not (accepted := self.subject.accepting(found.kind, found.message)):
+            return failed
+        if found.kind != "uninitialised" or call.level:
+            return Result("passed" if outcome.results else "skipped", accepted=accepted)
+        # The elements that don't depend on poison must still be right.
+        poisoned = self._with_each(build, call, "poison") or []
+
+        def mended(label: str, got: Array) -> Array:
+            want = self.judge.want.get(label)
+            if want is None or {x[label].shape for x in poisoned} != {got.shape, want.shape}:
+                return got if want is None else want.astype(got.dtype)
+            bits = f"V{got.itemsize}"
+            moves = np.any([x[label].view(bits) != got.view(bits) for x in poisoned], axis=0)
+            return np.where(moves, want.astype(got.dtype), got)
+
+        with np.errstate(all="ignore"):
+            rest = self._verdict(call, transform(outcome.results, mended))
+        if more := self.subject.accepting(rest.kind, rest.message):
+            return Result("passed", accepted=accepted + more)
+        return rest._replace(accepted=accepted)
 
     def _judge(self, build: Build, call: Invocation, outcome: Outcome) -> Result:
         if outcome.kind in ("refused", "too-large"):
             return Result("skipped")
-        if outcome.kind == "error" and self.judge.answer.signals & {"divide", "invalid", "cast"}:
+        if outcome.kind == "error" and self.judge.signals & {"divide", "invalid", "cast"}:
             return Result("skipped")  # numpy warned of what the kernel refuses
         if outcome.kind == "error":
             message = f"it refused an input that the reference accepts: {outcome.message}"
             return Result("failed", "error", message)
+        if outcome.kind == "crash" and self._is_misaligned(build, call, outcome):
+            return Result("failed", "misaligned", outcome.message.partition(" (")[0])
         if outcome.kind != "returned":
             return Result("failed", outcome.kind, outcome.message)
         if build.sanitizer == "thread":
@@ -213,6 +316,13 @@ class Trial:
         return self.verdicts[key]._replace(
             most_chunks=outcome.most_chunks, suspects=outcome.message
         )
+
+    def _is_misaligned(self, build: Build, call: Invocation, crash: Outcome) -> bool:
+        """Whether a fault that was on no guard page goes away with page-aligned tensors."""
+        is_fault = "SIGSEGV" in crash.message or "SIGBUS" in crash.message
+        if not is_fault or call.run.placement not in ("end", "shifted"):
+            return False
+        return self._run(build, call, [replace(call.run, placement="start")])[0].kind == "returned"
 
     def _verdict(self, call: Invocation, results: Arguments) -> Result:
         level = self.subject.levels[call.level]
@@ -248,13 +358,15 @@ class Trial:
         if self.elements > _MOST_ELEMENTS_FOR_TRAITS[run.device == "cudasim"]:
             return None
 
+        plain_run = self.subject.plain_run
+
         def kernel(arguments: Arguments) -> Outcome:
-            outcome = self._plain.run(level.name, arguments, [Run(run.variant)])[0]
+            outcome = self._plain.run(level.name, arguments, [plain_run(run.variant)])[0]
             if outcome.kind != "refused":
                 return outcome
             # The variant's condition fails, so a graph would run another one of that target.
             target = run.variant.partition("@")[2]
-            return self._plain.run(level.name, arguments, [Run(f"@{target}")])[0]
+            return self._plain.run(level.name, arguments, [plain_run(f"@{target}")])[0]
 
         for trait in level.schema.traits:
             if message := declarations.disprove_trait(trait, kernel, self.judge, *given):
@@ -267,7 +379,8 @@ class Trial:
     def _results(self, level: int, arguments: Arguments | None, variant: str) -> Arguments | None:
         if arguments is None:
             return None
-        [outcome] = self._plain.run(self.subject.levels[level].name, arguments, [Run(variant)])
+        run = self.subject.plain_run(variant)
+        [outcome] = self._plain.run(self.subject.levels[level].name, arguments, [run])
         return outcome.results if outcome.kind == "returned" else None
 
     def _derive_arguments(
@@ -281,7 +394,7 @@ class Trial:
         if below is None or results is None:
             return None
         rng = np.random.default_rng([self.plan.seed, len(after)])
-        upstream = transform(results, lambda _, y: rng.standard_normal(y.shape).astype(y.dtype))
+        upstream = transform(results, lambda _, y: _normal_like(y, rng))
         known = {**results, **below}
         arguments = {}
         for param in level.schema.inputs:
@@ -299,6 +412,14 @@ class Trial:
         schema = self.subject.levels[call.level].schema
         arguments = self._arguments_of(call.after) or {}
         below = self._arguments_of(call.after[:-1]) or {}
+        seen = [x.dtype for x in (*flatten(arguments).values(), *flatten(results).values())]
+        if not any(map(is_float, seen)):
+            return Result("skipped")
+        # Nothing is computed in 8 bits, so only a forward output has lost anything to them.
+        read = [x.dtype for x in _by_source(schema.inputs, "output", arguments).values()]
+        inexact_types = [np.dtype(np.float32) if is_byte_float(x) else x for x in seen] + read
+        coarsest = max(filter(is_float, inexact_types), key=lambda x: float(finfo(x).eps))
+        stated = stated_error(self.subject.space.domain, coarsest, seen)
         if call.level not in self._differences:
             function = functools.partial(self._exactly, call.after)
             outputs = function(widened(below)) if self._differentiable else None
@@ -306,13 +427,14 @@ class Trial:
             if outputs is None or not all(
                 label in outputs
                 and outputs[label].size == g.size
-                and (np.abs(outputs[label]) < (1e300 if g.itemsize == 8 else 1e30)).all()
+                and (np.abs(outputs[label]) < (1e300 if precision(g.dtype) == 8 else 1e30)).all()
                 for label, g in upstream.items()
             ):
                 return Result("skipped")
             reads = self.subject.levels[call.level].reads_outputs
+            inexact = StatedError() if self.subject.levels[call.level - 1].reference else stated
             self._differences[call.level] = FiniteDifferences(
-                function, below, outputs, upstream, reads
+                function, below, outputs, upstream, reads, inexact
             )
 
         def rerun(change: Callable[[Array], Array], every_output: bool) -> Tensors | None:
@@ -328,11 +450,7 @@ class Trial:
         gradients = {
             k: x for k, x in gradients.items() if is_float(x.dtype) and k in flatten(below)
         }
-        seen = [x.dtype for x in (*flatten(arguments).values(), *gradients.values())]
-        coarsest = min(filter(is_float, seen), key=lambda d: (d.itemsize, d.kind), default=None)
-        if coarsest is None:
-            return Result("skipped")
-        found = self._differences[call.level].verdict(gradients, coarsest, rerun)
+        found = self._differences[call.level].verdict(gradients, coarsest, stated, rerun)
         if isinstance(found, Disagreement):
             message = messages.disagreement(found, gradients[found.label])
             return Result("failed", "gradient", message)
@@ -342,7 +460,7 @@ class Trial:
         """The level below in float64: by its reference, or else by its kernel, checked before."""
         level = self.subject.levels[len(after) - 1]
         arguments = {
-            name: np.dtype(np.float64) if isinstance(x, np.dtype) and is_float(x) else x
+            name: wide(np.empty(0, x)).dtype if isinstance(x, np.dtype) and is_float(x) else x
             for name, x in arguments.items()
         }
         if level.reference is None:
@@ -356,17 +474,42 @@ class Trial:
             return oracle.ask(level.schema, level.reference, arguments).tensors
         return None
 
-    def depends_on_poison(self, build: Build, call: Invocation) -> str | None:
-        """A sentence, if the results depend on what was in memory before the call."""
-        name, arguments = self.subject.levels[call.level].name, self._arguments_of(call.after)
-        runs = [replace(call.run, poison=x) for x in (0xFF, 0x7B, 0x3F, call.run.poison, 0xFF)]
-        outcomes = build.run(name, arguments or {}, runs)
-        if len(outcomes) < len(runs) or any(outcome.kind != "returned" for outcome in outcomes):
+    def with_cause(self, build: Build, call: Invocation, failed: Result) -> Result:
+        """The failure, which says so if its results depend on what was in memory before."""
+        if failed.kind not in ("value", "gradient", "shape"):
+            return failed
+        headline, *hints = failed.message.splitlines()
+        extents = [hint for hint in hints if "wrong" in hint and "times" not in hint]
+        results = self._with_each(build, call, "gaps") if self.strides(call) else None
+        if results and len(set(map(fingerprint, results))) > 1:
+            cause = f"it reads a gap between the elements of {' or '.join(self.strides(call))}"
+            return failed._replace(message="\n".join([f"{cause}: {headline}", *extents]))
+        if any(entry.kind == "uninitialised" for entry, _ in failed.accepted):
+            return failed
+        results = self._with_each(build, call, "poison")
+        if not (results and (unset := messages.poisoned([*_POISONS, call.run.poison], results))):
+            return failed
+        if suspects := failed.suspects.splitlines():
+            unset = f"the result depends on undefined values ({'; '.join(suspects)})"
+        message = "\n".join([f"{unset}: {headline}", *extents])
+        return failed._replace(kind="uninitialised", message=message)
+
+    def _with_each(self, build: Build, call: Invocation, setting: str) -> list[Tensors] | None:
+        """The results with each byte as the "poison" or in the "gaps"; None unless they repeat."""
+        run = replace(call.run, gaps=call.run.poison)
+        changes: list[dict[str, Any]] = [{setting: x} for x in (*_POISONS, run.poison, _POISONS[0])]
+        outcomes = self._run(build, call, [replace(run, **change) for change in changes])
+        if len(outcomes) < len(changes) or any(outcome.kind != "returned" for outcome in outcomes):
             return None
-        *poisoned, again = (flatten(outcome.results) for outcome in outcomes)
-        if any(again[label].tobytes() != x.tobytes() for label, x in poisoned[0].items()):
-            return None
-        return messages.poisoned([run.poison for run in runs[:-1]], poisoned)
+        *results, again = (flatten(outcome.results) for outcome in outcomes)
+        return results if fingerprint(again) == fingerprint(results[0]) else None
+
+
+def _normal_like(y: Array, rng: np.random.Generator) -> Array:
+    values = rng.standard_normal(y.shape)
+    if y.dtype.kind == "c":
+        return np.asarray(values + 1j * rng.standard_normal(y.shape), y.dtype)
+    return values.astype(y.dtype)
 
 
 def _kind_of(mismatch: Mismatch, call: Invocation) -> str:

@@ -5,6 +5,7 @@
 #include <sys/time.h>
 
 #include <cstring>
+#include <set>
 #include <utility>
 
 #include "exits.h"
@@ -16,11 +17,12 @@ using namespace detail::cudasim;
 
 // What the checker chooses for one call of an op.
 struct Settings {
-  const void* library;  // any address in it
-  uint64_t steps;       // after about this many accesses and switches, the call is given up
-  double seconds;       // of the worker's timers, which a hang of one block runs out
-  int poison;           // the byte of whatever is undefined
-  bool backwards;       // blocks and threads run from the last
+  const void* library;   // any address in it
+  uint64_t steps;        // after about this many accesses and switches, the call is given up
+  double seconds;        // of the worker's timers, which a hang of one block runs out
+  int poison;            // the byte of whatever is undefined
+  bool backwards;        // blocks and threads run from the last
+  std::string survives;  // the kinds of fault after which the call goes on, where it can
 };
 
 class Device : public Block<Device> {
@@ -30,6 +32,8 @@ class Device : public Block<Device> {
 
   // Undefined values that the call has used. They are a fault only if they reach its results.
   std::string unset_shared, absent_lane;
+  // The kind and the text of each fault after which the call went on. A form feed ends each.
+  std::string survived;
 
   Device() {
     for (size_t at = 0; stacks_.first() && at < stacks_.bytes(); at += Stacks::kBytesEach) {
@@ -41,7 +45,7 @@ class Device : public Block<Device> {
     settings_ = settings;
     module_.read(settings.library);
     fault.kind = nullptr;
-    unset_shared.clear(), absent_lane.clear();
+    unset_shared.clear(), absent_lane.clear(), survived.clear(), reported_.clear();
     order_ = {};
     steps_ = wound_ = 0;
     thread_locals_ = nullptr;
@@ -164,8 +168,10 @@ class Device : public Block<Device> {
   void on_arrival(Site site, const Site* others) {
     exits_.on_work(current_);
     if (!others || (site.line == others->line && !std::strcmp(site.file, others->file))) return;
-    stop("barrier", "divergent barrier: %s waits at %s:%d, and other threads of its block at %s:%d",
-         who(now(Kind::kRead, nullptr)).c_str(), site.file, site.line, others->file, others->line);
+    report("barrier", site.line,
+           "divergent barrier: %s waits at %s:%d, and other threads of its block at %s:%d",
+           who(now(Kind::kRead, nullptr)).c_str(), site.file, site.line, others->file,
+           others->line);
   }
 
   void on_barrier(Site site) {
@@ -173,10 +179,10 @@ class Device : public Block<Device> {
     if (const int thread = exits_.bypasser(site); thread >= 0) {
       Access other = now(Kind::kRead, nullptr);
       other.thread = thread;
-      stop("barrier",
-           "divergent barrier: %s goes around the __syncthreads() at %s:%d, where others wait\n"
-           "hint: a condition or loop around a barrier must be the same for the whole block",
-           who(other).c_str(), site.file, site.line);
+      report("barrier", site.line,
+             "divergent barrier: %s goes around the __syncthreads() at %s:%d, where others wait\n"
+             "hint: a condition or loop around a barrier must be the same for the whole block",
+             who(other).c_str(), site.file, site.line);
     }
     order_.barrier();
   }
@@ -207,6 +213,18 @@ class Device : public Block<Device> {
     std::string before;
     Access earlier, later;
   };
+
+  bool survives(const char* kind) const {
+    return settings_.survives.find(kind) != std::string::npos;
+  }
+
+  // Ends the launch, unless the call survives this kind. Then each `place` is noted once.
+  template <class... Values>
+  void report(const char* kind, uint64_t place, const char* pattern, Values... values) {
+    if (!survives(kind)) stop(kind, pattern, values...);
+    if (!reported_.emplace(kind, place).second) return;
+    survived += std::string(kind) + '\f' + Fault().set(kind, pattern, values...) + '\f';
+  }
 
   // See __launch_bounds__ in cudasim.h. A few bytes of padding may look like no-ops too.
   const char* check_bounds(const Launch& launch) {
@@ -336,10 +354,11 @@ class Device : public Block<Device> {
     for (; cell != end; ++cell) {
       if (region.space == Space::kShared && latest(*cell) < order_.block_start) *cell = {};
       if (const Access* earlier = cell->conflict(kind, order_)) {
-        if (kind != Kind::kWrite) race(region, address, bytes, *earlier, access);
-        suspect_.region = &region, suspect_.address = address;
-        suspect_.before.assign(address, bytes);
-        suspect_.earlier = *earlier, suspect_.later = access;
+        if (kind == Kind::kWrite) {
+          suspect_ = {&region, address, std::string(address, bytes), *earlier, access};
+        } else {
+          race(region, address, bytes, *earlier, access);
+        }
       }
       cell->record(access, order_);
     }
@@ -393,19 +412,20 @@ class Device : public Block<Device> {
     return kind >= Kind::kWrite ? "writes" : "reads";
   }
 
-  [[noreturn, gnu::cold, gnu::noinline]] void race(const Region& region, const char* address,
-                                                   size_t bytes, const Access& earlier,
-                                                   const Access& later) {
+  [[gnu::cold, gnu::noinline]] void race(const Region& region, const char* address, size_t bytes,
+                                         const Access& earlier, const Access& later) {
+    const uint64_t places = uint64_t{earlier.place} << 32 | later.place;
+    if (reported_.count({"race", places})) return;
     const char* hint = "no __syncthreads() comes between them";
     if (earlier.block != later.block) {
       hint = "between blocks, only another launch or a __threadfence() and an atomic make an order";
     } else if (earlier.thread / kLanes == later.thread / kLanes) {
       hint = "no __syncthreads() or __syncwarp() comes between them; a warp is not in lockstep";
     }
-    stop("race", "data race on %s: %s %s it%s, and %s %s it%s\nhint: %s",
-         region.element(address, bytes).c_str(), who(earlier).c_str(), verb(earlier.kind),
-         Module::place(earlier.place).c_str(), who(later).c_str(), verb(later.kind),
-         Module::place(later.place).c_str(), hint);
+    report("race", places, "data race on %s: %s %s it%s, and %s %s it%s\nhint: %s",
+           region.element(address, bytes).c_str(), who(earlier).c_str(), verb(earlier.kind),
+           Module::place(earlier.place).c_str(), who(later).c_str(), verb(later.kind),
+           Module::place(later.place).c_str(), hint);
   }
 
   [[gnu::cold]] std::string describe_stray(const char* address, size_t bytes) const {
@@ -429,11 +449,11 @@ class Device : public Block<Device> {
            format(", and there is room for %zu (%zu bytes)", nearest->bytes / size, nearest->bytes);
   }
 
-  [[noreturn, gnu::cold, gnu::noinline]] void read_only(const Region& region, const char* address,
-                                                        size_t bytes, const void* caller) {
-    stop("input-changed", "%s writes %s%s, which is not mut",
-         who(now(Kind::kWrite, caller)).c_str(), region.element(address, bytes).c_str(),
-         place(caller).c_str());
+  [[gnu::cold, gnu::noinline]] void read_only(const Region& region, const char* address,
+                                              size_t bytes, const void* caller) {
+    report("input-changed", module_.offset_of(caller), "%s writes %s%s, which is not mut",
+           who(now(Kind::kWrite, caller)).c_str(), region.element(address, bytes).c_str(),
+           place(caller).c_str());
   }
 
   [[gnu::cold, gnu::noinline]] void stray(const char* address, size_t bytes, Kind kind,
@@ -443,8 +463,9 @@ class Device : public Block<Device> {
     for (const Region& guard : shared_) {
       if (guard.space == Space::kUnwatched && guard.first == address && bytes == 1) return;
     }
-    stop("out-of-bounds", "out of bounds%s: %s %s %s", place(caller).c_str(),
-         who(now(kind, caller)).c_str(), verb(kind), describe_stray(address, bytes).c_str());
+    report("out-of-bounds", module_.offset_of(caller), "out of bounds%s: %s %s %s",
+           place(caller).c_str(), who(now(kind, caller)).c_str(), verb(kind),
+           describe_stray(address, bytes).c_str());
   }
 
   // The call goes on, since a hook cannot throw, but it launches nothing more.
@@ -473,6 +494,7 @@ class Device : public Block<Device> {
   Exits exits_;
   std::vector<std::pair<char*, std::string>> undo_;  // what memory that outlives the call held
   Suspect suspect_;
+  std::set<std::pair<std::string_view, uint64_t>> reported_;
 };
 
 }  // namespace oarlock::watcher

@@ -19,9 +19,9 @@ namespace {
 }  // namespace
 
 EXPORT void oarlock_sim_begin(const void* library, uint64_t steps, double seconds, int poison,
-                              bool backwards) {
+                              bool backwards, const char* survives) {
   if (!Device::instance) Device::instance = new Device;
-  Device::here().begin_call({library, steps, seconds, poison, backwards});
+  Device::here().begin_call({library, steps, seconds, poison, backwards, survives});
 }
 
 EXPORT void oarlock_sim_watch(const char* name, void* data, size_t bytes, size_t itemsize,
@@ -29,14 +29,16 @@ EXPORT void oarlock_sim_watch(const char* name, void* data, size_t bytes, size_t
   Device::here().add({name, data, bytes, writable ? Space::kGlobal : Space::kInput, itemsize});
 }
 
-// Gives the kind of fault and its text, then the two uses of undefined values. Any may be empty.
-EXPORT void oarlock_sim_end(const char* (&texts)[4]) {
+// Gives the kind of fault and its text, the two uses of undefined values, and the faults that the
+// call survived. Any may be empty.
+EXPORT void oarlock_sim_end(const char* (&texts)[5]) {
   Device& device = Device::here();
   device.end_call();
   texts[0] = device.fault.kind ? device.fault.kind : "";
   texts[1] = device.fault.kind ? device.fault.text : "";
   texts[2] = device.unset_shared.c_str();
   texts[3] = device.absent_lane.c_str();
+  texts[4] = device.survived.c_str();
 }
 
 namespace oarlock::detail::cudasim {

@@ -17,7 +17,7 @@ CORPUS = Path(__file__).with_name("corpus")
 OPS = sorted(path.stem for path in CORPUS.glob("*.cc"))
 BUGS = runpy.run_path(str(CORPUS / "bugs.py"))["BUGS"]
 
-NEED_A_SANITIZER = {"local not initialised", "stack buffer one short"}
+NEED_A_SANITIZER = {"local not initialised", "stack buffer one short", "harmless read of a gap"}
 IN_CI = {
     *(name for name, *_ in BUGS[::4]),
     "shared accumulator",
@@ -27,6 +27,8 @@ IN_CI = {
     "last of the ties",
     "halves away from zero",
     "gradient 1% off",
+    "conjugate missing",
+    "gradient coarser than stated",
 }
 
 

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <sys/time.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -44,7 +45,9 @@ std::vector<const oarlock_function*> describe(const oarlock_library& library) {
 class ReceivedCall {
  public:
   ReceivedCall(core::Placement placement, uint8_t poison)
-      : probe_(core::Chunking::kWhole, placement, poison, 0) {
+      : probe_(core::Chunking::kWhole, placement, poison, 0),
+        placement_(placement),
+        poison_(poison) {
     current_ = this;
     context_.threads = int32_t(wire.get());
     for (context_.knob_count = wire.get(); int64_t(knobs_.size()) < context_.knob_count;) {
@@ -64,9 +67,11 @@ class ReceivedCall {
       arguments.push_back(wire.get() == kNone ? nullptr : read_argument(*function.params[i], i));
     }
     function.invoke(&context_, arguments.data());
-    if (const std::string damage = probe_.damage(); !damage.empty()) {
-      std::fprintf(stderr, "\noarlock fault: %s\n", damage.c_str());
-      std::_Exit(1);
+    if (const std::string damage = probe_.damage(); !damage.empty()) fault(damage);
+    for (const Margin& margin : margins_) {
+      if (size_t(std::count(margin.first, margin.first + margin.bytes, poison_)) < margin.bytes) {
+        fault(margin.where);
+      }
     }
     wire.put(kDone);
     wire.put_text(failed_ ? message_.c_str() : nullptr);
@@ -80,6 +85,18 @@ class ReceivedCall {
     int64_t index;
   };
 
+  // What lies between a tensor and its guard page.
+  struct Margin {
+    const uint8_t* first;
+    size_t bytes;
+    std::string where;
+  };
+
+  [[noreturn]] static void fault(const std::string& where) {
+    std::fprintf(stderr, "\noarlock fault: %s\n", where.c_str());
+    std::_Exit(1);
+  }
+
   std::string* read_bytes() {
     wire.get(bytes_.emplace_back());
     return &bytes_.back();
@@ -88,6 +105,18 @@ class ReceivedCall {
   void* read_into(const char* name, size_t bytes, size_t alignment) {
     void* const data = probe_.place(name, bytes, alignment);
     if (!data) throw std::bad_alloc();
+    wire.get_raw(data, bytes);
+    return data;
+  }
+
+  void* read_at(size_t offset_in_page, const std::string& name, size_t bytes) {
+    const bool at_end = placement_ == core::Placement::kEnd;
+    const size_t margin = at_end ? -(offset_in_page + bytes) % kPageBytes : offset_in_page;
+    auto* const block = static_cast<uint8_t*>(probe_.place(name.c_str(), margin + bytes, 1));
+    if (!block) throw std::bad_alloc();
+    const char* const side = at_end ? "just past the end of " : "just before the start of ";
+    margins_.push_back({at_end ? block + bytes : block, margin, side + name});
+    uint8_t* const data = at_end ? block : block + margin;
     wire.get_raw(data, bytes);
     return data;
   }
@@ -127,11 +156,13 @@ class ReceivedCall {
     x.count = wire.get(), x.length = wire.get();
     const std::string& dims = *read_bytes();
     x.shape = as_numbers(dims), x.rank = int32_t(dims.size() / 8);
+    if (std::string strides; wire.get(strides)) x.strides = as_numbers(strides);
+    const auto offset_in_page = size_t(wire.get());
     const int64_t holder = wire.get();
     const std::string name = "the kernel's parameter " + std::to_string(index + 1);
     x.data = holder == kNone        ? nullptr
              : size_t(holder) < own ? tensors_[holder].data
-                                    : read_into(name.c_str(), bytes_of(x), x.dtype.bits / 8);
+                                    : read_at(offset_in_page, name, bytes_of(x));
     return &x;
   }
 
@@ -187,6 +218,9 @@ class ReceivedCall {
   static inline ReceivedCall* current_;
 
   core::Probe probe_;
+  const core::Placement placement_;
+  const uint8_t poison_;
+  std::vector<Margin> margins_;
   oarlock_context context_{sizeof(oarlock_context),
                            1,
                            &kHost,

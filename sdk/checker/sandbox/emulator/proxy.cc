@@ -192,6 +192,8 @@ class ForwardedCall {
   void put_tensor(const oarlock_param& param, oarlock_tensor* x) {
     wire_.put_raw(&x->dtype, sizeof x->dtype), wire_.put(x->count), wire_.put(x->length);
     wire_.put(x->shape, x->rank * sizeof(int64_t));
+    wire_.put(x->strides, x->rank * sizeof(int64_t));
+    wire_.put(reinterpret_cast<uintptr_t>(x->data) % kPageBytes);
     const bool has_data = x->data && param.kind != OARLOCK_PARAM_SHAPE;
     size_t holder = 0;
     while (holder < tensors_.size() &&

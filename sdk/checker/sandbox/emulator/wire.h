@@ -25,7 +25,15 @@ inline bool is_tensor(const oarlock_param& param) {
   return param.kind >= OARLOCK_PARAM_IN && param.kind <= OARLOCK_PARAM_SHAPE;
 }
 
-inline size_t bytes_of(const oarlock_tensor& x) { return size_t(x.count) * (x.dtype.bits / 8); }
+// From the first element to the end of the last, with the gaps of a strided tensor.
+inline size_t bytes_of(const oarlock_tensor& x) {
+  int64_t span = x.strides && x.count ? 1 : x.count;
+  for (int i = 0; x.strides && x.count && i < x.rank; ++i) span += (x.shape[i] - 1) * x.strides[i];
+  return size_t(span) * (x.dtype.bits / 8);
+}
+
+// A tensor keeps its address modulo this, and so its alignment and its distance from a guard page.
+inline constexpr size_t kPageBytes = 4096;
 
 class Wire {
  public:

@@ -149,3 +149,43 @@ def picks_the_same_values(got, expected, x):
 @ol.reference(x=st.integers(-50, 50), compare=picks_the_same_values)
 def top_k(x, k):
     return np.argsort(-x, kind="stable")[:k]
+
+
+@ol.reference(slots=ol.indices("blocks * size", unique=True, padding=-1))
+def kv_write(cache, keys, slots):
+    real = slots >= 0
+    cache[np.divmod(slots[real], cache.shape[1])] = keys[real]
+
+
+@ol.reference(starts=ol.offsets("nnz"), columns=ol.indices("n"))
+def csr_product(starts, columns, values, x):
+    y = np.zeros(len(starts) - 1, x.dtype)
+    np.add.at(y, np.repeat(np.arange(len(y)), np.diff(starts)), values * x[columns])
+    return y
+
+
+def row_dot(a, b):
+    return np.exp((a * b).mean(axis=1))
+
+
+def halve(x):
+    x *= 0.5
+    return x
+
+
+def rotate(z, w, angle):
+    return z * w * np.exp(1j * angle), np.abs(z) ** 2
+
+
+def requantize(x, scale):
+    return np.clip(x * scale, -448, 448)
+
+
+def scramble(x):
+    y = (x ^ (x >> 7)) * 40503
+    return y, y > x
+
+
+@ol.reference(atol=1e-4)
+def coarse_tanh(x):
+    return np.tanh(x)
