@@ -1,4 +1,4 @@
-"""Compares every variant of a library's ops, and their gradients, with their numpy references."""
+"""Compares every variant of a library's ops, and their gradients, with their references."""
 
 from __future__ import annotations
 

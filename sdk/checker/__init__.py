@@ -1,4 +1,4 @@
-"""The checker: compares every variant of an op, and its gradient, with a numpy reference.
+"""The checker: compares every variant of an op, and its gradient, with a reference.
 
 | job | modules |
 |---|---|
@@ -7,7 +7,7 @@
 | running kernels in a child process | `sandbox/`; the CUDA simulator's device is `watcher/` |
 | deciding whether a result is right | `judging/` |
 | running all inputs, and shrinking a failure | `trials/` |
-| finding and importing a reference | `references`, `fresh_imports` |
+| describing, finding and importing a reference | `references`, `fresh_imports` |
 | the report, and repro scripts | `report`; `saved_failures`, `serialization`, `replay` |
 
 The child process imports this package, so this file imports nothing.

@@ -70,6 +70,7 @@ def run_on_fleet(
     for device in sorted(lost):
         findings[0].note(f"the check on {device} is incomplete: its workers have died")
     checked = {variant.partition("@")[2] for found in findings for _, variant in found.tallies}
+    checked |= {target for found in findings for target in found.targets}
     for target in introspection.targets_of(library):
         if checked and target not in checked:
             findings[0].note(f"no worker runs the target {target}, so it was not checked")

@@ -13,8 +13,8 @@ from oarlock.checker.sandbox.builds import Builds
 from oarlock.checker.shards import Shard, conclude, run_shards
 from oarlock.checker.trials import calibration
 from oarlock.checker.trials.campaign import Effort
+from oarlock.checker.trials.subject import make_subject
 from oarlock.checker.trials.triage import Triage
-from oarlock.checker.trials.trial import make_subject
 from oarlock.op_registry import introspection
 from oarlock.op_registry.errors import Error
 
@@ -49,7 +49,10 @@ def _still_fails(failure: dict[str, Any]) -> str | None:
     evidence = saved_failures.decode(failure)
     device = evidence.call.run.device
     subject, library = make_subject(op, reference, device), introspection.library_of(op)
-    with Builds(library, True, device, subject.survives, eager=False) as builds:
+    knobs = evidence.call.run.knobs
+    with Builds(library, True, device, subject.survives, eager=False, only=knobs) as builds:
+        if builds.not_built:
+            raise next(iter(builds.not_built.values()))
         space, variants = subject.space, subject.levels[0].variants
         uses_strategies = space.pools or space.domain.inputs is not None
         is_inexact = uses_strategies and not saved_failures.has_valid_buffers(failure)

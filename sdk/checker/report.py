@@ -84,6 +84,8 @@ class Findings:
     allowed: dict[tuple[str, ...], Accepted] = field(default_factory=dict)
     """The first finding for each op, variant, entry and place."""
     approximations: list[Approximation] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)
+    """The library's on the CPU, whether or not the op exists on them."""
 
     def allow(self, found: Accepted) -> None:
         """Records an accepted finding."""
@@ -113,6 +115,7 @@ class Findings:
         self.notes += [note for note in other.notes if note not in self.notes]
         self.sanitizers |= other.sanitizers
         self.skipped += other.skipped
+        self.targets = list(dict.fromkeys([*self.targets, *other.targets]))
         self.entries = self.entries or other.entries
         self.allowed |= {key: x for key, x in other.allowed.items() if key not in self.allowed}
         self.approximations = self.approximations or other.approximations
@@ -133,6 +136,8 @@ class Report:
     """Why some kernels could not be run at all. With any, the check has not passed."""
     accepted: list[Accepted] = field(default_factory=list)
     approximations: list[Approximation] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)
+    """The CPU's that were looked at. An op need not exist on each."""
 
     @property
     def passed(self) -> bool:
@@ -192,7 +197,11 @@ class Report:
             kind = kinds.get((item.op, item.variant))
             good = f"ok, {item.passed} inputs" if item.passed else "not checked"
             rows.setdefault((item.op, name), {})[target] = f"FAILED: {kind}" if kind else good
-        targets = list(dict.fromkeys(target for cells in rows.values() for target in cells))
+        for cells in rows.values():
+            if cells.keys() & self.targets:
+                cells.update({x: "not on this target" for x in self.targets if x not in cells})
+        named = (target for cells in rows.values() for target in cells)
+        targets = list(dict.fromkeys([*self.targets, *named]))
         body = [[*key, *(cells.get(x, "") for x in targets)] for key, cells in rows.items()]
         return [["op", "variant", *targets], *body]
 

@@ -17,7 +17,7 @@ from oarlock.checker.report import Coverage, Failure, Findings, Report
 from oarlock.checker.sandbox import cuda_builds
 from oarlock.checker.sandbox.builds import Builds
 from oarlock.checker.trials.campaign import Campaign, Effort
-from oarlock.checker.trials.trial import has_variants, make_subject
+from oarlock.checker.trials.subject import has_variants, make_subject
 from oarlock.op_registry import cuda, introspection
 from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.library import Library
@@ -184,6 +184,7 @@ def conclude(shards: Sequence[Shard], results: Sequence[Findings]) -> Report:
         list(dict.fromkeys(skipped)),
         accepted,
         list({x.op: x for findings in by_device for x in findings.approximations}.values()),
+        list(dict.fromkeys(target for findings in by_device for target in findings.targets)),
     )
 
 

@@ -13,6 +13,9 @@ from oarlock.checker.judging.tolerance import Mismatch
 from oarlock.op_registry import dtypes
 
 _MOST_SHOWN = 24
+# An error below this share of the result may be meant.
+_SLIGHT = 5e-3
+_STATE_IT = "if it approximates on purpose, state the error: @ol.reference(rtol=..., atol=...)"
 
 
 def _number(value: Any, dtype: np.dtype[Any]) -> str:
@@ -76,6 +79,8 @@ def _value_hints(got: Array, want: Array, wrong: Array) -> Iterator[str]:
         yield "the error is that of float32: look for a float variable, constant or function"
     elif have.size > 1 and _spread(ratio := have / exact) < 1e-5 and _spread(exact) > 0:
         yield f"the wrong elements are all {ratio[0]:.5g} times the reference's"
+    elif error < _SLIGHT:
+        yield _STATE_IT
 
 
 def _spread(x: Array) -> float:
@@ -95,6 +100,8 @@ def disagreement(found: Disagreement, gradient: Array) -> str:
     text += f" (tolerance {tolerance:.2g})"
     if want and precision(gradient.dtype) == 8 and abs(got / want - 1) < 1e-6:
         return f"{text}\nhint: the error is that of float32"
+    if want and abs(got / want - 1) < _SLIGHT:
+        return f"{text}\nhint: that is {got / want:.5g} times as much; {_STATE_IT}"
     if is_complex:
         return (
             f"{text}\nhint: complex gradients follow PyTorch's convention, so for y = f(x) it is "

@@ -16,11 +16,11 @@ from typing import NamedTuple, Self
 from oarlock import builder
 from oarlock.builder import Recipe
 from oarlock.checker.arrays import Arguments
-from oarlock.checker.sandbox import cuda_builds
+from oarlock.checker.sandbox import cuda_builds, macro_builds
 from oarlock.checker.sandbox.child import HANG_SECONDS, Child, ChildError
 from oarlock.checker.sandbox.emulation import Emulated, build_proxies
 from oarlock.checker.sandbox.worker import Code, Outcome, Request, Run
-from oarlock.op_registry import files, introspection, locks
+from oarlock.op_registry import files, introspection, locks, macros
 from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
@@ -92,7 +92,7 @@ def plain_code(library: Library, device: str = "cpu") -> Code:
     if not isinstance(origin, Recipe):
         return Code(name, built=origin if isinstance(origin, str) else None)
     if isinstance(origin, Emulated):
-        return Code(name, tuple(build_proxies(origin).items()))
+        return Code(name, tuple(build_proxies(origin).items()), knobs=origin.knobs)
     builder.require_unchanged(library)
     targets = introspection.targets_of(library)
     if device == "cpu":
@@ -100,9 +100,8 @@ def plain_code(library: Library, device: str = "cpu") -> Code:
         return Code(name, tuple(zip(targets, paths, strict=True)), knobs=origin.knobs)
     # The CPU's sources declare the ops.
     found = [(target, builder.build([(origin, target)])[0]) for target in targets[:1]]
-    if device == "cudasim":
-        return Code(name, (*found, (device, cuda_builds.watched_build(origin))), knobs=origin.knobs)
-    return Code(name, (*found, (device, builder.build([(origin, device)])[0])), knobs=origin.knobs)
+    recipe = cuda_builds.watched(origin) if device == "cudasim" else origin
+    return Code(name, (*found, (device, builder.build([(recipe, device)])[0])), knobs=origin.knobs)
 
 
 def start_child(library: Library, environment: Mapping[str, str] | None = None) -> Child:
@@ -114,7 +113,8 @@ def start_child(library: Library, environment: Mapping[str, str] | None = None) 
 class Builds:
     """A library's builds for one device. The sanitizers' are made while the plain one runs.
 
-    After a failure of a kind that it `survives`, a call goes on where it can.
+    After a failure of a kind that it `survives`, a call goes on where it can. With `only`, no
+    combination of macro knobs is built but the defaults and the one that has these values.
     """
 
     def __init__(
@@ -124,9 +124,14 @@ class Builds:
         device: str = "cpu",
         survives: frozenset[str] = frozenset(),
         eager: bool = True,
+        only: Mapping[str, int] | None = None,
     ) -> None:
         self.library, self._survives = library, survives
         self.targets = targets = introspection.targets_of(library) if device == "cpu" else []
+        self._keys = {
+            target: macro_builds.keys_to_check(library, target, only)
+            for target in (targets if device == "cpu" else [device])
+        }
         self.sanitizer_targets = targets if _has_target_code(library) else targets[:1]
         """Only the best one, unless the source has code for particular targets."""
         self._origin = introspection.origin_of(library)
@@ -140,8 +145,19 @@ class Builds:
             for name in SANITIZERS if sanitizers and eager else ():
                 for target in self.sanitizer_targets:
                     self._request(name, target)
-            self.plain = Build(self._children[None], plain_code(library, device), None, survives)
+            code = plain_code(library, device)
+            others = [key for keys in self._keys.values() for key in keys[1:]]
+            built = macro_builds.build_keys(library, others)
+            self.not_built = {key: x for key, x in built.items() if isinstance(x, BuildError)}
+            """By key, the combinations that don't compile."""
+            paths = (*code.paths, *((key, x) for key, x in built.items() if isinstance(x, str)))
+            self.plain = Build(self._children[None], code._replace(paths=paths), None, survives)
             stack.pop_all()
+
+    def combinations(self, target: str) -> list[dict[str, int]]:
+        """Those that can run on a target, each as its values that are not the defaults."""
+        keys = self._keys.get(target, [target])
+        return [macros.split_key(key)[1] for key in keys if key not in self.not_built]
 
     def sanitized(self, name: str, target: str) -> Build:
         """The build for a sanitizer. Raises ChildError, with why there is none."""
@@ -158,10 +174,10 @@ class Builds:
         try:
             if name not in self._children:
                 self._children[name] = _start_under(SANITIZERS[name], self._survives)
-            path = _build_with(self._origin, name, target)
+            paths = _build_with(self._origin, name, self._keys[target])
         except (BuildError, ChildError) as error:
             raise ChildError(str(error).strip().splitlines()[0]) from error
-        code = Code(self._origin.name, ((target, path),))
+        code = Code(self._origin.name, paths, knobs=self._origin.knobs)
         return Build(self._children[name], code, name, self._survives)
 
     def __enter__(self) -> Self:
@@ -178,13 +194,17 @@ def _has_target_code(library: Library) -> bool:
     return any(re.search(rb"__(AVX|FMA|F16C|SSE|BMI|ARM_FEATURE)", text) for text in texts)
 
 
-def _build_with(recipe: Recipe, name: str, target: str) -> str:
+def _build_with(recipe: Recipe, name: str, keys: list[str]) -> tuple[tuple[str, str], ...]:
+    """The keys that compile, with their paths. The first must."""
     flags = (*recipe.flags, *_FLAGS, f"-fsanitize={name}")
     if name == "address":
         flags += ("-fsanitize-recover=address",)
         if _ask_compiler(_POISON_LOCALS, "-fsyntax-only", "-xc++", os.devnull)[0]:
             flags += (_POISON_LOCALS,)
-    return builder.build([(replace(recipe, flags=flags), target)])[0]
+    built = builder.build_each([(replace(recipe, flags=flags), key) for key in keys])
+    if isinstance(built[0], BuildError):
+        raise built[0]
+    return tuple((key, x) for key, x in zip(keys, built, strict=True) if isinstance(x, str))
 
 
 def _ask_compiler(*arguments: str) -> tuple[bool, str]:

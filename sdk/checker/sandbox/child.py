@@ -114,7 +114,7 @@ class Child:
         outcomes = []
         for run in request.runs:  # One at a time, since the log doesn't say whose a report is.
             [outcome] = self._ask(request._replace(runs=[run]))
-            reports = crashes.sanitizer_reports(self._read_log(), request)
+            reports = crashes.sanitizer_reports(self._read_log(), request.code.path_for(run))
             outcomes.append(outcome._replace(survived=(*reports, *outcome.survived)))
             if not self._ready:
                 break
@@ -127,12 +127,15 @@ class Child:
         reply = self._receive()
         if isinstance(reply, str):
             raise ChildError(reply)
+        paths = [request.code.path_for(run) for run in request.runs] or [None]
         if not isinstance(reply, WorkerExit):
             if reply[-1].kind == "error" and any(run.device == "cuda" for run in request.runs):
                 self.restart()
-            return [crashes.with_lines(outcome, request.code) for outcome in reply]
+            return list(map(crashes.with_lines, reply, paths))
         self._ready = False
-        kind, message = crashes.explain(reply.status, self._read_log(), request, self.recovers)
+        kind, message = crashes.explain(
+            reply.status, self._read_log(), request, paths[reply.run], self.recovers
+        )
         # Outcomes travel together, so those of the earlier runs have died with the worker.
         earlier = self.ask(request._replace(runs=request.runs[: reply.run])) if reply.run else []
         return [*earlier, Outcome(kind, message=message)] if len(earlier) == reply.run else earlier

@@ -9,7 +9,7 @@ import shutil
 import signal
 
 from oarlock.builder.toolchain import INCLUDE_DIR
-from oarlock.checker.sandbox.worker import Code, Outcome, Request
+from oarlock.checker.sandbox.worker import Outcome, Request
 from oarlock.op_registry import locks
 
 _SIGNAL_HINTS = {
@@ -27,9 +27,9 @@ _OFFSETS = re.compile(r"\{at((?: 0x[0-9a-f]+)*)\}")
 _NOT_THE_USERS = (os.path.realpath(INCLUDE_DIR), "/usr/include/", "/usr/lib/")
 
 
-def sanitizer_reports(log: str, request: Request) -> list[tuple[str, str]]:
-    """The kind of failure and a sentence, for each report in the log."""
-    objects = [path for _, path in request.code.paths]
+def sanitizer_reports(log: str, path: str | None) -> list[tuple[str, str]]:
+    """The kind of failure and a sentence, for each report in the log, about that library."""
+    objects = [path] if path else []
     _, *parts = _REPORT.split(log)
     return [
         ("race", _race(rest, objects))
@@ -39,14 +39,16 @@ def sanitizer_reports(log: str, request: Request) -> list[tuple[str, str]]:
     ]
 
 
-def explain(status: int, log: str, request: Request, recovers: bool) -> tuple[str, str]:
+def explain(
+    status: int, log: str, request: Request, path: str | None, recovers: bool
+) -> tuple[str, str]:
     """The kind of failure, and a sentence. A sanitizer that `recovers` may not be the cause."""
     code = os.waitstatus_to_exitcode(status)
     if code == -signal.SIGPROF:
         return "hang", f"it was still running after {request.seconds:g} s of CPU time"
     if code == -signal.SIGALRM:
         return "hang", "it neither returned nor computed, as in a deadlock"
-    if (reports := sanitizer_reports(log, request)) and (not recovers or "ABORTING" in log):
+    if (reports := sanitizer_reports(log, path)) and (not recovers or "ABORTING" in log):
         return reports[-1 if recovers else 0]
     if found := re.search(r"^oarlock fault: (.*)$", log, re.M):
         return "out-of-bounds", f"it touched memory {found[1]}"
@@ -58,9 +60,8 @@ def explain(status: int, log: str, request: Request, recovers: bool) -> tuple[st
     return "crash", f"it crashed with {signal.Signals(-code).name}{f' ({hint})' if hint else said}"
 
 
-def with_lines(outcome: Outcome, code: Code) -> Outcome:
+def with_lines(outcome: Outcome, path: str | None) -> Outcome:
     """The outcome, with a file and a line for each place that the simulator gave as offsets."""
-    path = dict(code.paths).get("cudasim")
     if not path or not (outcome.message or outcome.survived):
         return outcome
 

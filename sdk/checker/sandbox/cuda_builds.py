@@ -48,16 +48,15 @@ _BEYOND = {
 }
 
 
-def watched_build(recipe: Recipe) -> str:
-    """The path of the target `cudasim`, built so that the checker's device sees every access."""
+def watched(recipe: Recipe) -> Recipe:
+    """The recipe for the target `cudasim`, so that the checker's device sees every access."""
     [watcher] = builder.build([(_WATCHER, "baseline")])
     flags = (
         *recipe.flags,
         *_WATCHED_FLAGS,
         *_FAMILY_FLAGS.get(probe(current_toolchain()).family, ()),
     )
-    watched = replace(recipe, flags=flags, libraries=(*recipe.libraries, watcher))
-    return builder.build([(watched, "cudasim")])[0]
+    return replace(recipe, flags=flags, libraries=(*recipe.libraries, watcher))
 
 
 def compile_for_a_card(recipe: Recipe) -> str | None:

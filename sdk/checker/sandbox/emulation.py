@@ -6,6 +6,7 @@ The checker then sees an ordinary library, with the variants that exist on that 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from oarlock import builder, op_registry
@@ -40,17 +41,19 @@ def open_for(recipe: Recipe, triple: str) -> Library:
         return builder.open_recipe(recipe)
     origin = Emulated(**asdict(recipe), triple=triple)
     paths = build_proxies(origin)
-    return open_library(recipe.name, [*paths], paths.__getitem__, fingerprint="", origin=origin)
+    return open_library(
+        recipe.name, [*paths], paths.__getitem__, fingerprint="", origin=origin, knobs=recipe.knobs
+    )
 
 
-def build_proxies(origin: Emulated) -> dict[str, str]:
-    """For each of the platform's targets, its proxy library on this machine."""
+def build_proxies(origin: Emulated, keys: Sequence[str] = ()) -> dict[str, str]:
+    """For each key, or else each of the platform's targets, its proxy library on this machine."""
     platform = cross.find_platform(origin.triple)
     toolchain = cross.toolchain_for(platform)
     emulator = cross.emulator(platform, toolchain)
     fields = {name: value for name, value in asdict(origin).items() if name != "triple"}
     recipe = Recipe(**fields)
-    jobs = [Job(recipe, target) for target in platform.targets_for(recipe)]
+    jobs = [Job(recipe, target) for target in keys or platform.targets_for(recipe)]
     libraries = obtain(toolchain, jobs, notice=True)
     [guest] = obtain(toolchain._replace(program=True), [Job(_GUEST, "baseline")])
     proxies = [_proxy([*emulator, guest.path, library.path]) for library in libraries]

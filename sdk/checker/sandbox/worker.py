@@ -26,9 +26,9 @@ from oarlock.checker.arrays import Arguments, Array, fingerprint, flatten, name_
 from oarlock.checker.sandbox import simulation
 from oarlock.checker.sandbox.memory import Memory
 from oarlock.op_registry import _native, cuda, introspection
-from oarlock.op_registry.errors import Error, KernelError
+from oarlock.op_registry.errors import BuildError, Error, KernelError
 from oarlock.op_registry.library import Library, open_library
-from oarlock.op_registry.macros import Macros
+from oarlock.op_registry.macros import Macros, key_of
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Param, Schema
 
@@ -50,6 +50,10 @@ class Code(NamedTuple):
     """Or else what `ol.load` was given."""
     knobs: Macros = ()
     """The macro knobs. `paths` has each combination that is to run, by its key."""
+
+    def path_for(self, run: Run) -> str | None:
+        """The shared object that has a run's kernel."""
+        return dict(self.paths).get(key_of(self.knobs, run.variant.partition("@")[2], run.knobs))
 
 
 @dataclass(frozen=True)
@@ -202,8 +206,8 @@ def call(op: Op, request: Request, shapes: dict[str, Any], run: Run) -> Outcome:
     arguments, outputs, writable = _lay_out(schema, request, shapes, run, memory)
 
     simulated = None
-    if run.device == "cudasim" and request.code.paths:
-        simulated = simulation.device_of(dict(request.code.paths)["cudasim"])
+    if run.device == "cudasim" and (path := request.code.path_for(run)):
+        simulated = simulation.device_of(path)
         backwards = run.chunking == "reversed"
         simulated.begin(run.steps, request.seconds, run.poison, backwards, request.survives)
         on_host = {param.name for param in schema.inputs if param.host}
@@ -279,6 +283,8 @@ def _invoke(
     try:
         pinned = op.using(run.variant, **run.knobs)
         results = introspection.run(pinned, arguments, outputs, threads=run.threads, services=probe)
+    except BuildError as error:  # The combination of macro knobs was not built.
+        return Outcome("refused", message=str(error))
     except KernelError as error:
         return Outcome("error", message=str(error))
     except Exception as error:

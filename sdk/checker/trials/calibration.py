@@ -13,7 +13,8 @@ from oarlock.checker.inputs.indexing import Indexing
 from oarlock.checker.inputs.sweep import LONG, PlanSpec, Sweep
 from oarlock.checker.judging import oracle
 from oarlock.checker.sandbox.builds import Build
-from oarlock.checker.trials.trial import Crashed, Subject, Trial
+from oarlock.checker.trials.subject import Subject
+from oarlock.checker.trials.trial import Crashed, Trial
 
 _LINES = 100_000
 _NO_ANSWER = (Unfit, Crashed, oracle.Rejected, oracle.TooSlow)

@@ -3,52 +3,37 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from oarlock.checker.arrays import flatten
 from oarlock.checker.inputs.cases import Unfit, make_arguments
 from oarlock.checker.inputs.space import Plan
-from oarlock.checker.inputs.sweep import LONG, Sweep
+from oarlock.checker.inputs.sweep import Sweep
 from oarlock.checker.judging import messages, oracle
 from oarlock.checker.references import Allowed, domain_of
 from oarlock.checker.report import Accepted, Approximation, Findings
 from oarlock.checker.sandbox.builds import SANITIZERS, Build, Builds
 from oarlock.checker.sandbox.child import HANG_SECONDS, ChildError
 from oarlock.checker.sandbox.worker import Run
-from oarlock.checker.trials import calibration
+from oarlock.checker.trials import calibration, runs
+from oarlock.checker.trials.runs import Styles
+from oarlock.checker.trials.subject import Subject
 from oarlock.checker.trials.triage import Evidence, Triage
-from oarlock.checker.trials.trial import (
-    MOST_LINES,
-    Crashed,
-    Invocation,
-    Result,
-    Subject,
-    Trial,
-    Verdicts,
-)
-from oarlock.op_registry.schema import Schema, Variant
+from oarlock.checker.trials.trial import MOST_LINES, Crashed, Invocation, Result, Trial, Verdicts
+from oarlock.op_registry import macros
+from oarlock.op_registry.schema import Variant
 
 # For references that loop in Python: the lines that a check of scale 1 may spend in all, and those
 # that one inessential input may take before and after that.
 _LINES = 1_200_000
 _LINES_EACH = 100_000, 3_000
-_MOST_RUNS = 4
 _RACE_PLANS = 40
-# The steps that the simulator may take over a call: on an inessential input, an essential one, and
-# an inessential one with a dim past the usual limit of a grid.
-_STEPS = 2_000_000, 20_000_000, 120_000_000
-_GRID_LIMIT = 65_535
-_FEW_ELEMENTS = 1000
 # Once a hang is accepted, many more may come.
 _ACCEPTED_HANG_SECONDS = 0.1
-
-Styles = Callable[[random.Random], Iterator[Run]]
 
 
 @dataclass(frozen=True)
@@ -99,6 +84,7 @@ class Campaign:
     def run(self, saved: Sequence[Evidence]) -> None:
         """Tries the saved failures, then the sweep."""
         subject, effort = self.subject, self.effort
+        self._note_what_is_absent()
         self.findings.entries = list(map(str, subject.allow))
         for level in subject.levels:
             domain = domain_of(level.reference or subject.levels[0].reference)
@@ -132,6 +118,18 @@ class Campaign:
         for name, chunks in self._chunks.items():
             if chunks == 1 and not self.evidence:
                 self.findings.note(f"no input was large enough to split {name}'s parallel_for")
+
+    def _note_what_is_absent(self) -> None:
+        self.findings.targets = self.builds.targets
+        alike: dict[tuple[str, str], list[str]] = {}
+        for key, error in self.builds.not_built.items():
+            target, _, values = key.partition("+")
+            alike.setdefault((values, str(error).partition("\n")[0]), []).append(target)
+        for (values, cause), targets in alike.items():
+            self.findings.note(
+                f"{values.replace('+', ', ')} does not compile for {', '.join(targets)}, "
+                f"so it was not checked: {cause}"
+            )
 
     def _allow(self, start: float, share: float) -> None:
         if self.effort.seconds is not None:
@@ -180,11 +178,11 @@ class Campaign:
             for variant in self._live(0):
                 self._fail(plan, Invocation(0, Run(variant.label)), failed, None)
             return
-        if _is_very_long(trial) and not self._allows_long_inputs:
+        if runs.is_very_long(trial) and not self._allows_long_inputs:
             return
         self.findings.accepted += 1
         self._lines += trial.lines
-        styles = _plain_runs if self.effort.device == "cpu" else _device_styles(trial, essential)
+        styles = runs.plain if self.effort.device == "cpu" else runs.on_device(trial, essential)
         splits = self._try(trial, self.builds.plain, styles, counted=True)
         self._accepted.append(Kept(plan, essential, trial.elements, splits, trial.verdicts))
 
@@ -192,13 +190,16 @@ class Campaign:
         """Runs every live variant of every level. Says whether some loop could be split."""
         after: tuple[str, ...] = ()
         splits = False
+        fed: list[dict[str, int]] = [{}]
         for depth, level in enumerate(self.subject.levels):
             calls = []
             for variant in self._live(depth, build):
                 rng = random.Random(f"{trial.plan.seed} {variant.name}")
-                runs = _vary(list(styles(rng)), variant, level.schema, rng)
-                runs = map(_padded, runs) if self._pads(build) else runs
-                calls += [Invocation(depth, run, after) for run in runs]
+                builds = fed if level.reads_outputs else self.builds.combinations(variant.target)
+                knobs = runs.knob_values(variant, dict(self.subject.macro_knobs), builds, rng)
+                chosen = runs.vary(list(styles(rng)), variant, level.schema, knobs, rng)
+                chosen = map(runs.padded, chosen) if self._pads(build) else chosen
+                calls += [Invocation(depth, run, after) for run in chosen]
             results = self._attempt(trial, build, calls)
             chunks = max((result.most_chunks for _, result in results), default=0)
             splits |= chunks > 1
@@ -218,10 +219,12 @@ class Campaign:
                 results = list(
                     zip(fallback, trial.attempt(self.builds.plain, fallback), strict=False)
                 )
-            passed = [call.run.variant for call, r in results if r.status in ("passed", "empty")]
+            passed = [call.run for call, r in results if r.status in ("passed", "empty")]
             if not passed:
                 break
-            after += (passed[trial.plan.seed % len(passed)],)
+            feeder = passed[trial.plan.seed % len(passed)]
+            after += (feeder.variant,)
+            fed = [macros.split_key(self.subject.key_of("", feeder.knobs))[1]]
         return splits
 
     def _record(self, call: Invocation, accepted: Sequence[tuple[Allowed, str]]) -> None:
@@ -267,7 +270,7 @@ class Campaign:
                 if not build.sanitizer:
                     result = self._triage.accepted_by_line(trial.plan, call, result)
                 self._record(call, result.accepted)
-                if result.kind == "hang" and _is_very_long(trial):
+                if result.kind == "hang" and runs.is_very_long(trial):
                     # The kernel may be quadratic where numpy is not.
                     self._allows_long_inputs = False
                     return []
@@ -298,14 +301,16 @@ class Campaign:
         replaces_guards = name == "address" and self._has_accepted("out-of-bounds")
         every = 1 if replaces_guards else 3
         chosen = [x for i, x in enumerate(self._accepted) if x.essential or i % every == 0]
-        styles: Styles = _address_runs
+        styles: Styles = runs.for_address_sanitizer
         if name == "thread":
             others = [x for x in self._accepted if x.splits and not x.essential]
             others.sort(key=lambda x: x.elements > 20_000)
             chosen = others[: int(_RACE_PLANS * max(1, self.effort.scale))]
             chosen += [x for x in self._accepted if x.essential and x.elements > 30]
-            styles = _threaded_runs
-        for target in self.builds.targets if replaces_guards else self.builds.sanitizer_targets:
+            styles = runs.threaded
+        targets = self.builds.targets if replaces_guards else self.builds.sanitizer_targets
+        present = {variant.target for variant in self.subject.levels[0].variants}
+        for target in (target for target in targets if target in present):
             if not chosen or not self._goes_on(True):
                 return
             try:
@@ -325,66 +330,3 @@ class Campaign:
                     trial = Trial(self.subject, accepted.plan, self.builds.plain)
                     trial.verdicts = accepted.verdicts
                     self._try(trial, build, styles)
-
-
-def _longest(trial: Trial) -> int:
-    return max((size for x in flatten(trial.arguments).values() for size in x.shape), default=0)
-
-
-def _is_very_long(trial: Trial) -> bool:
-    return _longest(trial) > 3 * LONG // 2
-
-
-def _plain_runs(rng: random.Random) -> Iterator[Run]:
-    """No two runs share a chunking. Each end of a buffer meets a guard page, or it is shifted."""
-    chunkings = rng.sample(["whole", "grain", "reversed", "random"], 2)
-    poisons = rng.sample([0xFF, rng.choice([0x7B, 0xFB])], 2)
-    placements = "end", rng.choice(("start", "shifted"))
-    for placement, chunking, poison in zip(placements, chunkings, poisons, strict=True):
-        threads = 1 if chunking == "whole" else rng.choice([2, 3, 4, 16])
-        yield Run("", {}, chunking, threads, placement, poison)
-
-
-def _device_styles(trial: Trial, essential: bool) -> Styles:
-    """A simulated thread is slow, so a larger input gets one run, unless it is essential."""
-    steps = _STEPS[1 if essential else 2 * (_longest(trial) > _GRID_LIMIT)]
-    count = 2 if essential or trial.elements < _FEW_ELEMENTS else 1
-    return lambda rng: iter(rng.sample(list(_device_runs(steps, rng)), count))
-
-
-def _device_runs(steps: int, rng: random.Random) -> Iterator[Run]:
-    """Blocks and threads run in each direction, on tensors that are aligned and that are not."""
-    chunkings = rng.sample(["whole", "reversed"], 2)
-    poisons = rng.sample([0xFF, rng.choice([0x7B, 0xFB, 0])], 2)
-    for placement, chunking, poison in zip(("start", "shifted"), chunkings, poisons, strict=True):
-        yield Run("", {}, chunking, 1, placement, poison, steps=steps)
-
-
-def _padded(run: Run) -> Run:
-    return replace(run, padded=True, placement="start" if run.placement == "end" else run.placement)
-
-
-def _address_runs(rng: random.Random) -> Iterator[Run]:
-    yield replace(next(_plain_runs(rng)), placement="heap")
-
-
-def _threaded_runs(rng: random.Random) -> Iterator[Run]:
-    yield Run("", {}, "threads", rng.choice([2, 3, 7]), "heap")
-
-
-def _vary(styles: list[Run], variant: Variant, schema: Schema, rng: random.Random) -> Iterator[Run]:
-    """The styles for one variant: over its knobs' values, in place, and with outputs left out."""
-    optional = [p.name for p in schema.outputs if p.saved or (p.source and p.optional)]
-    tensors = [p.name for p in (*schema.inputs, *schema.outputs) if p.kind == "tensor"]
-    orders = {name: rng.sample(values, len(values)) for name, values in variant.knobs.items()}
-    count = max(len(styles), min(_MOST_RUNS, max(map(len, orders.values()), default=0)))
-    count = 1 if len(styles) == 1 and variant.target == "cudasim" else count
-    special = rng.randrange(max(count, 2))
-    for i, style in enumerate(itertools.islice(itertools.cycle(styles), count)):
-        knobs = {name: values[i % len(values)] for name, values in orders.items()}
-        unwanted = tuple(name for name in optional if i == special and rng.random() < 0.6)
-        if style.placement == "shifted":
-            style = replace(style, unshifted=tuple(x for x in tensors if rng.random() < 1 / 3))
-        yield replace(
-            style, variant=variant.label, knobs=knobs, in_place=i == special, unwanted=unwanted
-        )

@@ -12,7 +12,8 @@ from typing import Any
 from oarlock.checker.inputs import strategies
 from oarlock.checker.inputs.space import Plan, Space
 from oarlock.checker.sandbox.worker import Run
-from oarlock.checker.trials.trial import Invocation, Subject
+from oarlock.checker.trials.subject import Subject
+from oarlock.checker.trials.trial import Invocation
 
 # New sizes make new values, so a candidate gets several chances to fail.
 _SEEDS = 3

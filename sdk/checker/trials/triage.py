@@ -19,7 +19,8 @@ from oarlock.checker.sandbox.builds import Build, Builds
 from oarlock.checker.sandbox.child import HANG_SECONDS, ChildError
 from oarlock.checker.sandbox.worker import Run
 from oarlock.checker.trials.shrinking import shrink
-from oarlock.checker.trials.trial import Crashed, Invocation, Result, Subject, Trial
+from oarlock.checker.trials.subject import Subject
+from oarlock.checker.trials.trial import Crashed, Invocation, Result, Trial
 
 # Each attempt that fails costs a time limit for a hang, and a new worker for a crash.
 _ATTEMPTS = {"hang": 25, "race": 60, "gradient": 80}

@@ -6,12 +6,11 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock import shape_rules
 from oarlock.checker.arrays import (
     Arguments,
     Array,
@@ -29,25 +28,19 @@ from oarlock.checker.arrays import (
 )
 from oarlock.checker.inputs import views
 from oarlock.checker.inputs.cases import MOST_ELEMENTS, Unfit, make_arguments
-from oarlock.checker.inputs.space import Plan, Space
+from oarlock.checker.inputs.space import Plan
 from oarlock.checker.judging import declarations, messages, oracle
 from oarlock.checker.judging.allowances import StatedError, is_byte_float, stated_error
 from oarlock.checker.judging.finite_differences import Disagreement, FiniteDifferences
 from oarlock.checker.judging.tolerance import Judge, Mismatch
 from oarlock.checker.references import (
     Allowed,
-    Function,
-    Modules,
-    domain_of,
-    inheriting,
-    own_reference,
 )
 from oarlock.checker.sandbox.builds import Build
 from oarlock.checker.sandbox.child import HANG_SECONDS
 from oarlock.checker.sandbox.worker import Outcome, Run
-from oarlock.op_registry import introspection
-from oarlock.op_registry.op import Op
-from oarlock.op_registry.schema import Schema, Variant
+from oarlock.checker.trials.subject import Level, Subject
+from oarlock.op_registry import introspection, macros
 
 MOST_LINES = 2_000_000
 # Finite differences call the reference dozens of times.
@@ -56,80 +49,6 @@ _SANITIZER_SLOWDOWN = 5
 _POISONS = (0xFF, 0x7B, 0x3F)
 # On hardware, and in the simulator.
 _MOST_ELEMENTS_FOR_TRAITS = 50_000, 300
-
-
-class Level(NamedTuple):
-    """An op, or its gradient, or the gradient of that."""
-
-    name: str
-    schema: Schema
-    variants: list[Variant]
-    reference: Function | None
-    """A gradient needs none: it is compared with finite differences."""
-
-    @property
-    def reads_outputs(self) -> bool:
-        """Whether a gradient takes any of its forward op's outputs."""
-        return any(param.source and param.source[0] == "output" for param in self.schema.inputs)
-
-
-@dataclass
-class Subject:
-    """What is being checked."""
-
-    op: Op
-    levels: list[Level]
-    space: Space
-    shape_rule: Function | None = None
-    infinities_cancel: bool = True
-
-    @functools.cached_property
-    def allow(self) -> list[Allowed]:
-        """The entries of `allow=`. Each holds for the op and for its gradients."""
-        entries = (entry for level in self.levels for entry in domain_of(level.reference).allow)
-        return list(dict.fromkeys(entries))
-
-    @functools.cached_property
-    def survives(self) -> frozenset[str]:
-        """The kinds of failure of which some are accepted."""
-        return frozenset(entry.kind for entry in self.allow)
-
-    def plain_run(self, variant: str) -> Run:
-        """A call for its results alone, which keeps clear of the faults that are accepted."""
-        is_sheltered = bool(self.survives & {"out-of-bounds", "misaligned"})
-        return Run(variant, placement="start", padded=True) if is_sheltered else Run(variant)
-
-    def accepting(self, kind: str, message: str) -> tuple[tuple[Allowed, str], ...]:
-        """Each entry that accepts a finding, with the finding's first line."""
-        headline = message.partition("\n")[0]
-        return tuple((entry, headline) for entry in self.allow if entry.matches(kind, headline))
-
-
-def _variants_on(op: Op, device: str) -> list[Variant]:
-    return introspection.variants_of(op, None if device == "cpu" else device)
-
-
-def has_variants(op: Op | None, device: str) -> bool:
-    """Whether the op, or one of its gradients, has anything to run on the device."""
-    return op is not None and (bool(_variants_on(op, device)) or has_variants(op.grad, device))
-
-
-def make_subject(
-    op: Op, reference: Function, device: str = "cpu", modules: Modules | None = None
-) -> Subject:
-    """An op with its chain of gradients, as far as the device has them."""
-    levels: list[Level] = []
-    modules = {} if modules is None else modules
-    current: Op | None = op
-    while current is not None and has_variants(current, device):
-        own = own_reference(current, modules) if levels else reference
-        own = inheriting(own, reference) if own and levels else own
-        schema = introspection.schema_of(current)
-        # Where only a gradient has a CUDA form, the CPU feeds it.
-        variants = _variants_on(current, device) or _variants_on(current, "cpu")[:1]
-        levels.append(Level(current.__name__, schema, variants, own))
-        current = current.grad
-    return Subject(op, levels, Space(levels[0].schema, reference), shape_rules.find(op))
 
 
 class Invocation(NamedTuple):
@@ -225,6 +144,7 @@ class Trial:
         """
         if not calls:
             return []
+        calls = list(map(self._with_macros, calls))
         arguments = self._arguments_of(calls[0].after)
         if arguments is None:
             return [Result("skipped")] * len(calls)
@@ -237,6 +157,7 @@ class Trial:
 
     def strides(self, call: Invocation) -> dict[str, views.Strides]:
         """By label, those of the call's arguments that are not dense."""
+        call = self._with_macros(call)
         if call.after not in self._strides:
             schema, arguments = (
                 self.subject.levels[call.level].schema,
@@ -244,6 +165,13 @@ class Trial:
             )
             self._strides[call.after] = views.strides_of(schema, arguments or {}, self.views)
         return self._strides[call.after]
+
+    def _with_macros(self, call: Invocation) -> Invocation:
+        """A gradient reads outputs from the same build, since a macro may decide their layout."""
+        if not (self.subject.macro_knobs and self.subject.levels[call.level].reads_outputs):
+            return call
+        labels = (macros.split_key(key)[0] for key in call.after)
+        return call._replace(after=tuple(self.subject.key_of(x, call.run.knobs) for x in labels))
 
     def _run(
         self, build: Build, like: Invocation, runs: list[Run], seconds: float = HANG_SECONDS
@@ -358,10 +286,10 @@ class Trial:
         if self.elements > _MOST_ELEMENTS_FOR_TRAITS[run.device == "cudasim"]:
             return None
 
-        plain_run = self.subject.plain_run
+        plain_run, key = self.subject.plain_run, self.subject.key_of(run.variant, run.knobs)
 
         def kernel(arguments: Arguments) -> Outcome:
-            outcome = self._plain.run(level.name, arguments, [plain_run(run.variant)])[0]
+            outcome = self._plain.run(level.name, arguments, [plain_run(key)])[0]
             if outcome.kind != "refused":
                 return outcome
             # The variant's condition fails, so a graph would run another one of that target.
@@ -443,7 +371,9 @@ class Trial:
             moved = [p.name for p in forward.outputs if p.saved or every_output]
             if derived:
                 derived |= on_floats({k: derived[k] for k in moved if k in derived}, change)
-            again = self._results(call.level, derived, call.run.variant)
+            again = self._results(
+                call.level, derived, self.subject.key_of(call.run.variant, call.run.knobs)
+            )
             return again and _by_source(schema.outputs, "grad_input", again)
 
         gradients = _by_source(schema.outputs, "grad_input", results)
@@ -478,6 +408,7 @@ class Trial:
         """The failure, which says so if its results depend on what was in memory before."""
         if failed.kind not in ("value", "gradient", "shape"):
             return failed
+        call = self._with_macros(call)
         headline, *hints = failed.message.splitlines()
         extents = [hint for hint in hints if "wrong" in hint and "times" not in hint]
         results = self._with_each(build, call, "gaps") if self.strides(call) else None

@@ -16,7 +16,7 @@ QUICK = {"budget": 0.3, "sanitizers": False}
 
 @pytest.mark.parametrize(
     ("mut", "strided", "aligned"),
-    itertools.product(("", "mut"), ("strided", "strided(all)"), ("", "aligned(16)")),
+    list(itertools.product(("", "mut"), ("strided", "strided(all)"), ("", "aligned(16)"))),
 )
 def test_views_are_all_that_the_schema_allows_and_nothing_else(mut, strided, aligned):
     op = ol.define(f"viewed(x: {mut} {strided} {aligned} f32[...]) -> ()", lambda x: None)

@@ -96,6 +96,18 @@ def test_each_kind_of_bug_crosses_the_emulator(tmp_path, triple, bug, kinds):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("triple", [ARM64, ARM32])
+def test_strides_and_alignment_cross_the_emulator(triple, corpus):
+    assert check(triple, corpus.right("halve"), "--budget", "1")["passed"]
+    for bug, text in (
+        ("gap cleared", "into a gap"),
+        ("more alignment than declared", "aligned(32)"),
+    ):
+        [failure] = check(triple, corpus.wrong(bug))["failures"]
+        assert text in failure["message"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("triple", [ARM64, ARM32])
 @pytest.mark.parametrize("family", ["convolution", "matmul", "movement", "optimizers", "pooling"])
 def test_the_built_ins_pass_on_arm(triple, family):
     report = check(triple, catalog.FOLDER / f"{family}.cc", "--budget", "10")
