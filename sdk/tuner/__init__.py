@@ -4,7 +4,7 @@
 |---|---|
 | `ol.tune` | `tuning`, `session`, `records`; on a cluster, `dask_tuning` |
 | `oarlock bench` | `comparison` |
-| what to try, and on which arguments | `candidates`, `inputs`, `sizes` |
+| what to try, and on which arguments | `candidates`, `inputs`, `layouts`, `sizes` |
 | building, verifying and timing one candidate | `measuring/` |
 | choosing among them | `search/` |
 | the report, as text and as a page | `result`; `page`, `plot` |

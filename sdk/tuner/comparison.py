@@ -1,4 +1,4 @@
-"""`oarlock bench`: every variant beside the numpy reference, and the machine's bandwidth."""
+"""`oarlock bench`: every variant beside the reference, and the machine's bandwidth."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from oarlock.checker.arrays import Arguments, flatten, name_of
-from oarlock.checker.references import find_reference
+from oarlock.checker.judging import oracle
+from oarlock.checker.references import domain_of, find_reference
 from oarlock.op_registry import _native, cuda, introspection
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.text import count, duration, table
@@ -26,7 +27,6 @@ from oarlock.tuner.result import Trial
 from oarlock.tuner.search.samples import SampleLog
 
 BUDGET_SECONDS = 2.0
-REFERENCE = "numpy"
 TUNED = "tuned"
 
 _ALTERNATIONS, _ROUNDS = 5, 5
@@ -49,11 +49,13 @@ class Comparison:
     """By variant, each with its default knobs; then TUNED, if the call has a record."""
     reference_seconds: float | None
     notes: list[str]
+    framework: str = "numpy"
+    """The reference's."""
 
     def seconds(self) -> dict[str, float]:
         """The time of each contender that is right, with the reference last."""
         times = {name: x.seconds for name, x in self.trials.items() if x.status == "ok"}
-        return times | ({REFERENCE: self.reference_seconds} if self.reference_seconds else {})
+        return times | ({self.framework: self.reference_seconds} if self.reference_seconds else {})
 
     def to_json(self) -> dict[str, Any]:
         """This call's part of what `oarlock bench --json` prints."""
@@ -66,7 +68,7 @@ class Comparison:
 
     def rows(self, bandwidth: float) -> list[list[str]]:
         """The table, under its header."""
-        rows = [["variant", "time", "vs numpy", "GB/s", "of bandwidth", ""]]
+        rows = [["variant", "time", f"vs {self.framework}", "GB/s", "of bandwidth", ""]]
         times = self.seconds()
         for name in dict.fromkeys([*self.trials, *times]):
             trial = self.trials.get(name)
@@ -74,7 +76,8 @@ class Comparison:
                 rows.append([name, "-", "-", "-", "-", f"{trial.status}: {trial.message}"])
                 continue
             rate = self.bytes / times[name]
-            ratio = f"{times[REFERENCE] / times[name]:.2f}x" if REFERENCE in times else "-"
+            peer = self.reference_seconds
+            ratio = f"{peer / times[name]:.2f}x" if peer else "-"
             choice = f"{trial.label} on {count(trial.threads, 'thread')}" if trial else ""
             figures = duration(times[name]), ratio, f"{rate / 1e9:.3g}", f"{rate / bandwidth:.0%}"
             rows.append([name, *figures, choice if name == TUNED else ""])
@@ -109,7 +112,8 @@ def compare(
             time.sleep(_PAUSE_SECONDS)
             for _ in up_to(_ROUNDS):
                 log.time_round(log.samples)
-            if function := runner.reference:
+            if runner.reference:
+                function = oracle.on_arrays(runner.reference)
                 with np.errstate(all="ignore"):
                     reference += [
                         timing_worker.time_calls(function, arguments, changed)
@@ -123,6 +127,7 @@ def compare(
         trials={name: log.trial(x) for name, x in contenders.items()},
         reference_seconds=min(reference, default=None),
         notes=runner.notes,
+        framework=domain_of(runner.reference).framework,
     )
 
 

@@ -16,6 +16,7 @@ from oarlock.op_registry import _native, introspection
 from oarlock.op_registry.errors import Error
 from oarlock.op_registry.op import Op
 from oarlock.progress import Progress
+from oarlock.tuner import layouts
 from oarlock.tuner.candidates import NodeUse
 from oarlock.tuner.result import Result
 from oarlock.tuner.session import tune_here
@@ -35,7 +36,8 @@ def tune_on_fleet(
         find_reference(op)  # Imports what it needs, so that this is packed too.
     packed = shipment.pack(introspection.library_of(op), reference_files(op))
     pickled = shipment.pickle_function(reference)
-    task = functools.partial(_tune_on_worker, packed, op.__name__, arguments, pickled, budget, node)
+    call = op.__name__, arguments, layouts.layouts_of(arguments)
+    task = functools.partial(_tune_on_worker, packed, *call, pickled, budget, node)
     with cluster.connected(client) as connection:
         jobs = [
             cluster.Job(device, functools.partial(task, cap), exclusive=True)
@@ -71,10 +73,11 @@ def _tune_on_worker(
     packed: shipment.Shipment,
     name: str,
     arguments: Arguments,
+    places: dict[str, layouts.Layout],
     reference: bytes,
     budget: float,
     node: NodeUse | None,
     cap: int,
 ) -> Result:
-    op = shipment.unpack(packed)[name]
+    op, arguments = shipment.unpack(packed)[name], layouts.restored(arguments, places)
     return tune_here(op, arguments, pickle.loads(reference), budget, cap, node=node)

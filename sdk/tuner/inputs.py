@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from oarlock.checker.arrays import Arguments, Array, flatten, is_float, name_of, transform
-from oarlock.checker.inputs import values
+from oarlock.checker.inputs import indexing, values
+from oarlock.checker.references import Function, domain_of
 from oarlock.op_registry import _native, cuda, dtypes, expressions, introspection
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Variant
+from oarlock.tuner import layouts
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -58,8 +60,18 @@ def device_of(op: Op) -> str:
 
 
 def copy_arguments(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-    """Every input by name, with tensors as new, dense numpy arrays. Refuses as a call does."""
-    return _native.copy_arguments(op._handle, tuple(args), dict(kwargs))
+    """Every input by name, with tensors as new numpy arrays. Refuses as a call does.
+
+    A copy lies as its original does, if the kernel would get that as it is.
+    """
+    given = op._handle, tuple(args), dict(kwargs)
+    params, found = introspection.schema_of(op).params, _native.layouts_of(*given)
+
+    def lay_out(label: str, x: Array) -> Array:
+        own = found.get(label) or layouts.fitting(params[name_of(label)], x)
+        return layouts.laid_out(x, layouts.Layout(*own))
+
+    return transform(_native.copy_arguments(*given), lay_out)
 
 
 def key_of(op: Op, arguments: Arguments, cap: int) -> str:
@@ -68,19 +80,32 @@ def key_of(op: Op, arguments: Arguments, cap: int) -> str:
 
 
 def sibling(
-    op: Op, arguments: Arguments, accepts: Callable[[Arguments], bool] | None = None
+    op: Op,
+    arguments: Arguments,
+    accepts: Callable[[Arguments], bool] | None = None,
+    reference: Function | None = None,
 ) -> Arguments | None:
     """Other arguments with the same key, or None if there are none worth a trial.
 
     Their sizes are odd and unlike each other, as far as the schema allows. Values are the caller's,
     cropped or stretched, which keeps sorted ones sorted; but a float tensor of one value, which
-    hides most bugs, is redrawn. With `accepts`, a size changes only if that takes the result.
+    hides most bugs, is redrawn, and so are the reference's indices and offsets. `strided` tensors
+    get gaps. With `accepts`, a size changes only if that takes the result.
     """
-    params = {param.name: param for param in introspection.schema_of(op).inputs}
-    rng = np.random.default_rng(0)
+    schema, rng = introspection.schema_of(op), np.random.default_rng(0)
+    params, given = schema.params, flatten(arguments)
 
-    def resized(shapes: Shapes) -> Arguments:
-        return transform(arguments, functools.partial(resize, shapes))
+    def resized(shapes: Shapes) -> Arguments | None:
+        other = transform(arguments, functools.partial(resize, shapes))
+        return indexing.redrawn(schema, reference, other)
+
+    def is_usable(shapes: Shapes) -> bool:
+        other = resized(shapes)
+        return other is not None and (not accepts or accepts(other))
+
+    def spread(label: str, x: Array) -> Array:
+        param = params[name_of(label)]
+        return layouts.with_gaps(param, x, given[label]) if param.strided else x
 
     def resize(shapes: Shapes, label: str, x: Array) -> Array:
         if params[name_of(label)].host or not x.size:
@@ -91,9 +116,13 @@ def sibling(
         indices = (np.arange(new) * min(new, old) // max(new, 1) for new, old in axes)
         return np.asarray(x[np.ix_(*indices)])
 
-    other = resized(_ragged_shapes(op, arguments, lambda x: not accepts or accepts(resized(x))))
-    pairs = zip(flatten(arguments).values(), flatten(other).values(), strict=True)
-    return None if all(np.array_equal(a, b, equal_nan=True) for a, b in pairs) else other
+    # Without either, every size that keeps the key will do, and no values need be made to tell.
+    needs_values = accepts or domain_of(reference).narrowed
+    other = resized(_ragged_shapes(op, arguments, is_usable if needs_values else lambda _: True))
+    other = transform(other or arguments, spread)
+    pairs = zip(given.values(), flatten(other).values(), strict=True)
+    is_same = all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
+    return None if is_same and not layouts.strides_of(other) else other
 
 
 def _ragged_shapes(op: Op, arguments: Arguments, accepts: Callable[[Shapes], bool]) -> Shapes:
@@ -120,13 +149,15 @@ def _ragged_shapes(op: Op, arguments: Arguments, accepts: Callable[[Shapes], boo
             for label in given
         }
 
+    def key_at(shapes: Shapes) -> str:
+        return key_of(op, transform(arguments, lambda label, x: _stand_in(x, shapes[label])), 1)
+
     def keeps_key(shapes: Shapes) -> bool:
         if any(params[name_of(k)].host and shapes[k] != shape for k, shape in given.items()):
             return False
-        stand_ins = transform(arguments, lambda label, x: _stand_in(x, shapes[label]))
-        return key_of(op, stand_ins, 1) == key
+        return key_at(shapes) == key
 
-    key, best = key_of(op, arguments, 1), given
+    key, best = key_at(given), given
     for nth, (size, move) in enumerate(_moves(sizes)):
         refusals = 0
         for other in _near(size, nth):
@@ -144,7 +175,7 @@ def _ragged_shapes(op: Op, arguments: Arguments, accepts: Callable[[Shapes], boo
 
 
 def _stand_in(x: Array, shape: tuple[int, ...]) -> Array:
-    return x if shape == x.shape else np.empty(shape, x.dtype)
+    return x if shape == x.shape and x.flags.c_contiguous else np.empty(shape, x.dtype)
 
 
 Move = Callable[[expressions.Bindings, int], expressions.Bindings]

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 from xml.etree.ElementTree import Element
 
+from oarlock.checker.references import FRAMEWORKS
 from oarlock.op_registry.markup import add, new_page, page_text, table
 from oarlock.op_registry.text import count, duration
-from oarlock.tuner.comparison import REFERENCE, TUNED, Comparison
+from oarlock.tuner.comparison import TUNED, Comparison
 from oarlock.tuner.plot import COLOURS, Point, Series, draw
 from oarlock.tuner.result import Result
 
@@ -114,7 +115,8 @@ def _plot_sizes(parent: Element, comparisons: Sequence[Comparison]) -> None:
         for name, seconds in each.seconds().items():
             title = f"{name}, {each.call}: {duration(seconds)}"
             lines.setdefault(name, []).append(Point(x, seconds, title))
-    styles = _styles(name for name in lines if "@" in name) | {TUNED: "ink", REFERENCE: "grey"}
+    styles = _styles(name for name in lines if "@" in name)
+    styles |= {TUNED: "ink"} | dict.fromkeys(FRAMEWORKS, "grey")
     if lines:
         series = [Series(x, f"{styles[x]} line", lines[x]) for x in styles if x in lines]
         draw(parent, series, "the size of the inputs and outputs", ticks)

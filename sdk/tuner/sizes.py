@@ -55,7 +55,9 @@ def make_arguments(
     elements = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _COPIES // 4
     try:
         made = cases.make_arguments(space, plan, elements)
-    except (cases.Unfit, *expressions.UNDEFINED):
+    except (cases.Unfit, *expressions.UNDEFINED) as error:
+        if isinstance(error, cases.Unfit) and str(error):
+            raise ValueError(f"{op.__name__}: these sizes make no input: {error}") from None
         raise ValueError(
             f"{op.__name__}: these sizes make no input for {schema}, "
             f"or one of more than {elements:.2g} elements, which this machine cannot hold"

@@ -16,12 +16,12 @@ from typing import Any, Self
 
 from oarlock.checker.arrays import Arguments, flatten
 from oarlock.checker.judging import oracle
-from oarlock.checker.references import Function
+from oarlock.checker.references import Function, forward_reference, with_error_of
 from oarlock.checker.sandbox.builds import Build, start_child
 from oarlock.checker.sandbox.worker import Outcome, Run
 from oarlock.op_registry import introspection
 from oarlock.op_registry.op import Op
-from oarlock.tuner import inputs
+from oarlock.tuner import inputs, layouts
 from oarlock.tuner.candidates import Candidate
 from oarlock.tuner.measuring import timing_worker
 from oarlock.tuner.measuring.builds import Builds
@@ -80,6 +80,7 @@ class Runner:
         self.notes: list[str] = []
         self.reference = reference
         """None if results are compared with those of `default`."""
+        self._described_by = reference  # What it says of inputs and errors outlasts it.
         self._saved = tuple(x.name for x in introspection.schema_of(op).outputs if x.saved)
         self._least_limit = _LEAST_HANG_SECONDS if self._card is None else _LEAST_CARD_SECONDS
         self._limit = max(1.0, budget / 2, self._least_limit)
@@ -157,7 +158,7 @@ class Runner:
             return self._run_default(other).kind == "returned"
 
         for careful in (None, accepts):
-            sibling = inputs.sibling(self._op, arguments, careful)
+            sibling = inputs.sibling(self._op, arguments, careful, self._described_by)
             if sibling and accepts(sibling):
                 with contextlib.suppress(oracle.Rejected, oracle.TooSlow):
                     self._add_input(sibling)
@@ -165,6 +166,7 @@ class Runner:
 
     def _add_input(self, arguments: Arguments) -> None:
         default = default_as_reference(self._op, arguments, self._run_default)
+        default = with_error_of(default, self._described_by or forward_reference(self._op))
         self._verdicts.append(
             Verdicts(self._op, arguments, self.reference, default, self._budget / 8)
         )
@@ -194,7 +196,8 @@ class Runner:
 
     def _send_inputs(self) -> None:
         if not self._child_has_inputs:
-            task = functools.partial(timing_worker.load_inputs, self._inputs, self._card)
+            places = [layouts.layouts_of(arguments) for arguments in self._inputs]
+            task = functools.partial(timing_worker.load_inputs, self._inputs, places, self._card)
             outcome = self._build.apply(self._op.__name__, task, 60)
             self._child_has_inputs = outcome.kind == "returned"
 

@@ -11,16 +11,17 @@ import signal
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from oarlock.checker.arrays import Arguments, flatten, name_of, transform
+from oarlock.checker.arrays import Arguments, Array, flatten, name_of, transform
 from oarlock.checker.sandbox import worker
 from oarlock.checker.sandbox.worker import Code, Outcome, Request, Run
 from oarlock.op_registry import _native, cuda, introspection
 from oarlock.op_registry.op import Op
+from oarlock.tuner import layouts
 from oarlock.tuner.candidates import Candidate
 
 SAMPLE_SECONDS = 1e-3
@@ -40,9 +41,14 @@ _on_card: Arguments = {}
 _sent: set[bytes] = set()
 
 
-def load_inputs(inputs: Sequence[Arguments], card: int | None, op: Op) -> Outcome:
+def load_inputs(
+    inputs: Sequence[Arguments],
+    places: Sequence[Mapping[str, layouts.Layout]],
+    card: int | None,
+    op: Op,
+) -> Outcome:
     """Keeps the inputs for as long as this process lives, and opens every target."""
-    _inputs[:] = inputs
+    _inputs[:] = map(layouts.restored, inputs, places)
     introspection.variants_of(op, None if card is None else "cuda")
     if card is not None and inputs:
         _cards[:] = [card]
@@ -57,7 +63,9 @@ def load_inputs(inputs: Sequence[Arguments], card: int | None, op: Op) -> Outcom
 def verify(index: int, run: Run, cpu_seconds: float, seconds: float, op: Op) -> Outcome:
     """One run on fresh, poisoned memory. Gives the results' digest, and them too if it is new."""
     arguments = _inputs[index]
-    request = Request(Code(""), op.__name__, arguments, [run], cpu_seconds)
+    request = Request(
+        Code(""), op.__name__, arguments, [run], cpu_seconds, strides=layouts.strides_of(arguments)
+    )
     # The checker's own clock allows a sleeping kernel far more time.
     alarm = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGALRM))
     alarm.start()
@@ -157,7 +165,11 @@ def time_calls(
 
     Before each call, and off the clock, the `changed` arguments get their values back.
     """
-    own = transform(arguments, lambda label, x: x.copy() if name_of(label) in changed else x)
+
+    def own_copy(label: str, x: Array) -> Array:
+        return layouts.laid_out(x, layouts.layout_of(x)) if name_of(label) in changed else x
+
+    own = transform(arguments, own_copy)
     originals = flatten(arguments)
     resets = [
         (x, originals[label]) for label, x in flatten(own).items() if name_of(label) in changed
