@@ -163,13 +163,17 @@ def _store(label: str, value: Any, memory: NDArray[Any]) -> None:
     if array.shape != memory.shape:
         raise KernelError(f"{label} has shape {array.shape}, expected {memory.shape}")
     # numpy widens freely, so a result may be narrowed, but never to another kind of number.
-    if not np.can_cast(array.dtype, memory.dtype, "same_kind"):
+    are_integers = array.dtype.kind in "iu" and memory.dtype.kind in "iu"
+    if not are_integers and not np.can_cast(array.dtype, memory.dtype, "same_kind"):
         raise KernelError(f"{label} has dtype {array.dtype}, expected {memory.dtype}")
-    if memory.dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, memory.dtype):
+    if are_integers and array.size and not np.can_cast(array.dtype, memory.dtype):
         limits = np.iinfo(memory.dtype)
         for number in (int(array.min()), int(array.max())):
             if not limits.min <= number <= limits.max:
                 raise KernelError(f"{label} has {number}, which {memory.dtype} cannot hold")
+    if memory.dtype.name == "float8_e4m3fn" and array.dtype != memory.dtype:
+        # It saturates in a kernel and in `cast`, where ml_dtypes would make NaN.
+        array = np.clip(array.astype(np.float64), -448, 448)
     memory[...] = array
 
 

@@ -65,6 +65,20 @@ def test_an_integer_result_is_narrowed_only_if_it_fits(beyond):
         op(beyond)
 
 
+@pytest.mark.parametrize("dtype", ["u8", "u16", "u32", "u64"])
+def test_a_signed_result_serves_an_unsigned_output_unless_it_is_negative(dtype):
+    op = ol.define(f"pair(n: int) -> (y: {dtype}[2])", lambda n: [0, n])
+    assert op(255).tolist() == [0, 255]
+    with pytest.raises(ol.KernelError, match=r"y has -1, which uint\d+ cannot hold"):
+        op(-1)
+
+
+def test_a_result_beyond_f8e4m3_saturates_as_in_a_kernel():
+    op = ol.define("narrow(x: f32[n]) -> (y: f8e4m3[n])", lambda x: x)
+    y = op(np.float32([1.1, 1000, -np.inf, np.nan]))
+    np.testing.assert_array_equal(y.astype("f4"), [1.125, 448, -448, np.nan])
+
+
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [
