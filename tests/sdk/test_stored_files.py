@@ -1,6 +1,7 @@
-"""A plugin wheel, its built library and a tuning file of version 1, which every release opens.
+"""A plugin wheel of each version of the ABI, and a tuning file, which every release opens.
 
-Commit 0ac87eb made the fixtures from `stored.cc`. They are never made again.
+Commit 0ac87eb made those of version 1 from `stored.cc`. The wheel of version 2 is `stored2.cc`,
+with `knobs={"TILE": [32, 16, 64]}` and a tuning record for 64. They are never made again.
 """
 
 import os
@@ -10,6 +11,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -37,14 +39,20 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the whee
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-    with zipfile.ZipFile(FIXTURES / "stored-0.1.0-py3-none-linux_x86_64.whl") as wheel:
-        wheel.extractall(folder)
+    for name in ("stored", "stored2"):
+        with zipfile.ZipFile(FIXTURES / f"{name}-0.1.0-py3-none-linux_x86_64.whl") as wheel:
+            wheel.extractall(folder)
     return folder
 
 
 @pytest.fixture(scope="module")
 def stored(site):
     return ol.load(site / "stored")
+
+
+@pytest.fixture(scope="module")
+def stored2(site):
+    return ol.load(site / "stored2")
 
 
 def python(code, *arguments, **environment):
@@ -105,3 +113,41 @@ def test_the_tuning_records_are_followed_and_survive_a_write(site, tmp_path, bui
         "default@baseline tuned on this device, with a gain of 1.00x",
     ]
     assert set(stored.splitlines()) < set(path.read_text().splitlines())
+
+
+def test_the_wheel_of_abi_2_is_found_by_its_entry_point_and_imports(site):
+    code = """
+import numpy as np, oarlock as ol
+print(ol.registry["stored2.tile"](np.ones(2, "f4")))
+import stored2
+print(stored2.tile(np.ones(2, "f4")))
+"""
+    assert python(code, PYTHONPATH=str(site), PATH="") == "32\n32\n"
+
+
+def test_abi_2_reads_the_callers_strides(stored2):
+    for variant in stored2.accumulate.variants:
+        x, both = np.arange(6, dtype="f4").reshape(3, 2).T, np.ones((2, 2, 3), "f4")
+        assert stored2.accumulate.using(variant)(x, both[:, 1]).tolist() == [1, 2, 6]
+        assert both.tolist() == [[[1, 1, 1], [1, 3, 5]], [[1, 1, 1], [2, 4, 6]]]
+
+
+@pytest.mark.parametrize("dtype", ["u2", "u4", "u8", ml_dtypes.float8_e5m2, "c16"])
+def test_abi_2_gets_aligned_rows_of_the_dtypes_that_it_lists(stored2, dtype):
+    x = np.arange(7).astype(dtype)[1:].reshape(2, 3)
+    assert stored2.pack(x).tobytes() == x.tobytes()
+    with pytest.raises(TypeError, match="x has dtype float32"):
+        stored2.pack(np.ones((2, 3), "f4"))
+
+
+def test_abi_2_has_typed_kernels_for_the_later_dtypes(stored2):
+    y = stored2.power(np.complex64([1 + 2j, 0.5j, 100]))
+    assert (y.dtype, y.tolist()) == (ml_dtypes.float8_e4m3fn, [5, 0.25, 448])
+
+
+def test_abi_2_holds_the_default_and_the_tuned_value_of_a_macro_knob(stored2):
+    x = np.ones(2, "f4")
+    for variant in stored2.tile.variants:
+        assert [stored2.tile.using(variant, TILE=tile)(x) for tile in (32, 64)] == [32, 64]
+    with pytest.raises(ol.BuildError, match="TILE=16"):
+        stored2.tile.using("default", TILE=16)
