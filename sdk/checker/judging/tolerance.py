@@ -202,6 +202,12 @@ class Judge:
             return np.asarray(right)
         if is_byte_float(got.dtype):
             right |= _overflows_rightly(got, want, slack)
+            # A reference that ends with a cast to the dtype has overflowed there, to NaN in f8e4m3.
+            if not any(np.isnan(x).any() for x in self._allowed.floats):
+                if not has_infinity(got.dtype):
+                    right |= np.isnan(want) & (np.abs(have) == limit)
+                elif self.finite:
+                    right |= np.isinf(want) & (have == np.copysign(limit, want.real))
         else:
             right |= np.isfinite(want) & (np.abs(want) + tolerance >= limit)
         if got.dtype.kind == "c":  # Which part is infinite, and which NaN, depends on the formula.
