@@ -93,6 +93,30 @@ def test_vmap_beside_one_call(race, op):
     race.report("time over one call's", seconds["vmap"] / seconds["one call"])
 
 
+def test_writing_one_row_of_a_view_of_a_cache(race):
+    op = ol.load(Path(__file__).with_name("put_row.cc")).put_row
+    ours, row, index = ol.to_torch(op), torch.randn(1024), torch.tensor([7])
+    kv = torch.zeros(8192, 2, 1024)
+
+    @torch.library.custom_op("peer::put_row", mutates_args=["cache"])
+    def custom_op(cache: torch.Tensor, row: torch.Tensor, index: int) -> None:
+        op(cache, row, index)
+
+    contenders = {
+        "to_torch": lambda: ours(kv[:, 0], row, 7),
+        "custom_op": lambda: custom_op(kv[:, 0], row, 7),
+        "index_copy_": lambda: kv[:, 0].index_copy_(0, index, row[None]),
+    }
+    for write in contenders.values():
+        kv.zero_()
+        write()
+        assert torch.equal(kv[7, 0], row) and kv.count_nonzero() == len(row)
+    seconds = race({name: timed(f, 200) for name, f in contenders.items()}, self_timed=True)
+    race.report("time over custom_op's", seconds["to_torch"] / seconds["custom_op"], at_most=1)
+    # A copy of the view, which has 32 MiB, would take a thousand times as long.
+    race.report("time over PyTorch's own", seconds["to_torch"] / seconds["index_copy_"], at_most=10)
+
+
 def test_a_tiny_call_under_jit(race, op):
     jax = pytest.importorskip("jax")
     x, weight = jax.numpy.ones((1, 8)), jax.numpy.ones(8)

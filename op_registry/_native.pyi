@@ -132,7 +132,7 @@ def lend_op(op: Op, stem: str) -> str:
 def run_on_buffers(
     op: Op,
     words: bytes,
-    buffers: list[tuple[int, str, tuple[int, ...], bool]],
+    buffers: list[tuple[int, str, tuple[int, ...], bool, tuple[int, ...]]],
     cuda: tuple[int, int] | None,
 ) -> None: ...
 

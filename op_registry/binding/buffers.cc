@@ -2,9 +2,11 @@
 
 #include <pybind11/stl.h>
 
+#include <cstring>
 #include <map>
 
 #include "core/invoke.h"
+#include "core/layout.h"
 #include "core/locks.h"
 
 namespace oarlock::binding {
@@ -69,13 +71,14 @@ class BatchCall {
   void move_to(int64_t item) {
     for (size_t i = 0; i < placed_.size(); ++i) {
       const Buffer& buffer = buffers_[i];
-      int64_t offset = 0, stride = placed_[i]->bytes(), rest = item;
+      int64_t offset = 0, stride = placed_[i]->count, rest = item;
       for (size_t axis = batch_.size(); axis--;) {
+        if (buffer.strides) stride = buffer.strides[axis];
         if (buffer.dims[axis] != 1) offset += rest % batch_[axis] * stride;
         stride *= buffer.dims[axis];
         rest /= batch_[axis];
       }
-      placed_[i]->data = static_cast<char*>(buffer.data) + offset;
+      placed_[i]->data = static_cast<char*>(buffer.data) + offset * itemsize(buffer.type);
     }
   }
 
@@ -131,7 +134,10 @@ class BatchCall {
     if (const int64_t dtype = take(1)[0]; dtype >= 0) {
       require(!param.mut);
       Tensor* tensor = call_.make_tensor(index, to_dtype(dtype), take(rank));
-      tensor->data = const_cast<int64_t*>(take((tensor->bytes() + 7) / 8).items);
+      const int64_t* data = take((tensor->bytes() + 7) / 8).items;
+      const int64_t size = itemsize(tensor->type);  // which may be more than a word's alignment
+      tensor->data = align_up(call_.arena.array<char>(tensor->bytes() + size), size);
+      std::memcpy(tensor->data, data, tensor->bytes());
       return tensor;
     }
     const Buffer& buffer = next_buffer();
@@ -147,6 +153,9 @@ class BatchCall {
       require(buffer.dims[axis] == 1 || buffer.dims[axis] == batch_[axis]);
     }
     placed_.push_back(call_.make_tensor(index, buffer.type, {buffer.dims.items + levels, rank}));
+    if (buffer.strides && param.strided != Strided::kNo) {
+      placed_.back()->strides = buffer.strides + levels;
+    }
     return placed_.back();
   }
 
@@ -244,7 +253,8 @@ std::string lend_op(const Handle& handle, const std::string& stem) {
   }
 }
 
-using Described = std::tuple<uintptr_t, std::string, std::vector<int64_t>, bool>;
+using Described =
+    std::tuple<uintptr_t, std::string, std::vector<int64_t>, bool, std::vector<int64_t>>;
 
 // Each is described as in Buffer. `cuda` is a device's number and a stream.
 void run_described(const Handle& handle, const py::bytes& encoded,
@@ -254,11 +264,12 @@ void run_described(const Handle& handle, const py::bytes& encoded,
   std::vector<int64_t> words(bytes.size() / sizeof(int64_t));
   std::copy_n(bytes.data(), words.size() * sizeof(int64_t), reinterpret_cast<char*>(words.data()));
   std::vector<Buffer> buffers;
-  for (const auto& [address, dtype, dims, on_host] : described) {
+  for (const auto& [address, dtype, dims, on_host, strides] : described) {
     buffers.push_back({reinterpret_cast<void*>(address),
                        find_dtype(dtype),
                        {dims.data(), static_cast<int64_t>(dims.size())},
-                       on_host});
+                       on_host,
+                       strides.size() == dims.size() ? strides.data() : nullptr});
   }
   Device device;
   if (cuda) device = {DeviceKind::kCuda, cuda->first, reinterpret_cast<void*>(cuda->second)};

@@ -16,13 +16,14 @@
 
 namespace oarlock::binding {
 
-// Dense and row-major. Any dims beyond the tensor's rank come first, and are the batch's: every
-// buffer has as many, and one that is only read may have 1 in place of any.
+// Any dims beyond the tensor's rank come first, and are the batch's: every buffer has as many, and
+// one that is only read may have 1 in place of any. Each item is dense, or fits its parameter.
 struct Buffer {
   void* data;
   DType type;
   Dims dims;
   bool on_host;
+  const int64_t* strides = nullptr;  // in elements; null if the whole is dense
 };
 
 // Runs the op once for each item of the batch. `buffers` has the inputs', then the outputs'.

@@ -19,9 +19,11 @@ namespace {
 constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr size_t kHeaderAlignment = 64;
 
-// As "f4". numpy writes a dtype that is not its own as raw bytes.
+// As "f4". numpy writes a dtype that is not its own as raw bytes, but for
+// float8_e5m2, which ml_dtypes gives the kind of a float.
 std::string npy_code(const core::DTypeInfo& dtype) {
-  return (dtype.extends_numpy() ? 'V' : dtype.kind) + std::to_string(dtype.abi.bits / 8);
+  const bool is_raw = dtype.extends_numpy() && dtype.name != core::info(DType::kF8E5M2).name;
+  return (is_raw ? 'V' : dtype.kind) + std::to_string(dtype.abi.bits / 8);
 }
 
 // Calls visit(T()) if the dtype is a float.
@@ -88,7 +90,7 @@ HostArray read_npy(const std::string& path) {
   require(bytes >= 0 && static_cast<uint64_t>(bytes) <= rest.size(), " is cut short");
 
   HostArray array{dtype, *shape, {rest.begin(), rest.begin() + bytes}};
-  const size_t size = core::itemsize(dtype);
+  const size_t size = core::itemsize(part_of(dtype));
   for (size_t at = 0; descr[0] == '>' && at < array.data.size(); at += size) {
     std::reverse(&array.data[at], &array.data[at] + size);
   }
@@ -121,7 +123,7 @@ HostArray made_up(DType dtype, std::vector<int64_t> shape) {
   if (bytes < 0 || bytes > PTRDIFF_MAX) throw std::bad_alloc();
   HostArray array{dtype, std::move(shape), std::vector<char>(bytes)};
   unsigned short state[3] = {1, 2, 3};
-  with_float_type(dtype, [&](auto element) {
+  with_float_type(part_of(dtype), [&](auto element) {
     for (size_t at = 0; at < array.data.size(); at += sizeof element) {
       // Box and Muller's transform.
       const double radius = std::sqrt(-2 * std::log(1 - erand48(state)));
@@ -130,6 +132,10 @@ HostArray made_up(DType dtype, std::vector<int64_t> shape) {
     }
   });
   return array;
+}
+
+DType part_of(DType dtype) {
+  return dtype == DType::kC64 ? DType::kF32 : dtype == DType::kC128 ? DType::kF64 : dtype;
 }
 
 double float_at(DType dtype, const void* data, size_t index) {

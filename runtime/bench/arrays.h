@@ -17,11 +17,15 @@ struct HostArray {
 
 // In either byte order and either memory order.
 HostArray read_npy(const std::string& path);
-// The contents of a file. bfloat16, which the format lacks, is written as float32.
+// The contents of a file. bfloat16 and the 8-bit floats, which the format lacks, are written as
+// float32.
 std::string to_npy(const runtime::Array& array);
 
-// Seeded normal floats, or zeros, which any index may be.
+// Seeded normal floats or complex numbers, or zeros, which any index may be.
 HostArray made_up(DType dtype, std::vector<int64_t> shape);
+
+// The dtype of a complex number's two parts. Any other stays as it is.
+DType part_of(DType dtype);
 
 // An element of an array of floats.
 double float_at(DType dtype, const void* data, size_t index);

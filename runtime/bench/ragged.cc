@@ -6,6 +6,7 @@
 
 #include "core/dispatch.h"
 #include "core/evaluate.h"
+#include "core/layout.h"
 #include "core/tuning_key.h"
 #include "runtime/bench/arrays.h"
 #include "runtime/capi/model_file.h"
@@ -115,7 +116,7 @@ void resample(const Tensor& from, Tensor& to) {
 bool is_one_float(const Tensor& tensor) {
   const char* data = static_cast<const char*>(tensor.data);
   const size_t size = core::itemsize(tensor.type);
-  return core::is_float(tensor.type) && tensor.count > 1 &&
+  return core::is_differentiable(tensor.type) && tensor.count > 1 &&
          !std::memcmp(data, data + size, tensor.bytes() - size);
 }
 
@@ -130,7 +131,8 @@ bool fill(Call& call, const Call& given) {
       const bool is_redrawn = is_one_float(from);
       if (!is_redrawn && same(from.dims(), to.dims())) continue;
       differs = true;
-      to.data = call.arena.array<double>(to.bytes() / sizeof(double) + 1);
+      const int64_t alignment = core::alignment_of(given.schema.params[i], to.type);
+      to.data = core::align_up(call.arena.array<char>(to.bytes() + alignment), alignment);
       if (!to.count) continue;
       if (!is_redrawn) {
         resample(from, to);

@@ -29,13 +29,16 @@ constexpr double kHangFactor = 6 * 30;
 // machine.
 constexpr double kSpinSeconds = 0.04, kLeastShareOfCore = 0.85;
 
-// As a share of the output's largest magnitude: four roundings of a 16-bit float.
+// As a share of the output's largest magnitude: four roundings of a 16-bit float, and one of an
+// 8-bit float, for which four would let anything pass.
 double tolerance(DType dtype) {
-  if (core::itemsize(dtype) <= 2) return 4.0 / (1 << core::info(dtype).fraction_bits);
+  const double roundings = core::itemsize(dtype) == 1 ? 1 : 4;
+  if (core::itemsize(dtype) <= 2) return roundings / (1 << core::info(dtype).fraction_bits);
   return core::itemsize(dtype) == 4 ? 1e-4 : 1e-10;
 }
 
 bool agree(DType dtype, std::string_view got, std::string_view expected) {
+  dtype = part_of(dtype);
   if (!core::is_float(dtype) || got.size() != expected.size()) return got == expected;
   const size_t count = got.size() / core::itemsize(dtype);
   const capi::Bytes aligned = capi::copy_bytes(expected);
@@ -109,8 +112,10 @@ Runner::Runner(const runtime::Program& program, int node, void* const* inputs)
   for (size_t i = call.schema.input_count; i < call.schema.params.size(); ++i) {
     if (!program.graph.nodes[node].arguments[i].values) call.slots[i] = nullptr;
     for (core::Tensor* tensor : call.tensors(i)) {
-      runtime::Buffer memory = runtime::allocate(tensor->bytes() + 2 * kGuardBytes);
-      tensor->data = memory.get() + kGuardBytes;
+      // Were it misaligned, the kernel would write to a copy, which has no guards.
+      const int64_t before = std::max<int64_t>(kGuardBytes, call.schema.params[i].alignment);
+      runtime::Buffer memory = runtime::allocate(before + tensor->bytes() + kGuardBytes, before);
+      tensor->data = memory.get() + before;
       outputs_.push_back({tensor, call.schema.params[i].bounded, std::move(memory), {}});
     }
   }
@@ -132,7 +137,8 @@ void Runner::launch(const Ready& ready) {
 
 void Runner::launch_poisoned(const Ready& ready, char poison) {
   for (const Output& output : outputs_) {
-    std::memset(output.memory.get(), poison, output.tensor->bytes() + 2 * kGuardBytes);
+    std::memset(static_cast<char*>(output.tensor->data) - kGuardBytes, poison,
+                output.tensor->bytes() + 2 * kGuardBytes);
     output.tensor->length = -1;
   }
   launch(ready);

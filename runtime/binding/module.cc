@@ -32,8 +32,23 @@ DType to_dtype(py::handle name) {
   return name.is_none() ? DType::kAny : find_dtype(name.cast<std::string>());
 }
 
-// Replaces `object` with a numpy array that has the data, which is a copy only if it isn't dense.
-Array to_array(py::object& object, const char* role, const std::string& name, DType expected) {
+// Nothing unless its elements are in this CPU's byte order, and a whole number of them apart.
+std::optional<Array> with_strides(PyArrayObject* array, DType dtype) {
+  if (!PyArray_ISNOTSWAPPED(array)) return std::nullopt;
+  Array described{dtype, {}, PyArray_DATA(array)};
+  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) {
+    if (PyArray_STRIDE(array, axis) % itemsize(dtype)) return std::nullopt;
+    described.shape.push_back(PyArray_DIM(array, axis));
+    described.strides.push_back(PyArray_STRIDE(array, axis) / itemsize(dtype));
+  }
+  return described;
+}
+
+// Replaces `object` with a numpy array that has the data. That is a copy only if it isn't dense,
+// and `takes_strided` refuses it.
+template <class Takes>
+Array to_array(py::object& object, const char* role, const std::string& name, DType expected,
+               const Takes& takes_strided) {
   if (PyArray_IsScalar(object.ptr(), Generic)) {
     object = checked(PyArray_FromScalar(object.ptr(), nullptr));
   } else if (!PyArray_Check(object.ptr())) {
@@ -51,9 +66,10 @@ Array to_array(py::object& object, const char* role, const std::string& name, DT
                                  : concat(", expected ", info(expected).numpy_name));
   }
   if (!binding::is_dense(array)) {
+    if (auto view = with_strides(array, dtype); view && takes_strided(*view)) return *view;
     PyArray_Descr* descr = bridge->descr_of(dtype);
     Py_INCREF(descr);
-    object = checked(PyArray_FromArray(array, descr, NPY_ARRAY_CARRAY_RO));
+    object = checked(PyArray_FromArray(array, descr, NPY_ARRAY_CARRAY_RO | NPY_ARRAY_ENSURECOPY));
     array = as_array(object.ptr());
   }
   const npy_intp* dims = PyArray_DIMS(array);
@@ -104,7 +120,7 @@ Model make_model(
   for (const auto& node : nodes) graph.nodes.push_back(std::apply(to_node, node));
   for (const auto& [name, value, given, is_mapped] : weights) {
     py::object dense = given;
-    Array array = to_array(dense, "the constant ", name, DType::kAny);
+    Array array = to_array(dense, "the constant ", name, DType::kAny, [](auto&) { return false; });
     graph.weights.push_back({value, std::move(array), is_mapped && dense.is(given)});
     model.weights.append(dense);
   }
@@ -165,7 +181,8 @@ py::list run(Model& model, const py::list& feeds, std::optional<double> timeout,
       arrays.push_back({to_dtype(dtype), shape, reinterpret_cast<void*>(address), kDevice});
     } else {
       py::object& feed = held.emplace_back(feeds[i]);
-      arrays.push_back(to_array(feed, "the input ", inputs[i].name, inputs[i].dtype));
+      const auto takes = [&](const Array& view) { return model.executor->takes_strided(i, view); };
+      arrays.push_back(to_array(feed, "the input ", inputs[i].name, inputs[i].dtype, takes));
     }
   }
   std::vector<Event> events;

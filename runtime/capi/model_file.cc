@@ -1,6 +1,7 @@
 #include "runtime/capi/model_file.h"
 
 #include <algorithm>
+#include <set>
 
 #include "runtime/capi/status.h"
 
@@ -9,8 +10,9 @@ namespace {
 
 using core::DType;
 
-constexpr std::string_view kFormatVersion = "1";
+constexpr std::string_view kFormatVersions[] = {"1", "2"};
 constexpr std::string_view kMetadata = "__metadata__";
+constexpr std::string_view kComplex128 = "oarlock.complex128";
 constexpr size_t kLengthBytes = 8;
 constexpr uint64_t kMostHeaderBytes = 100'000'000;  // the limit of the safetensors library
 
@@ -24,10 +26,30 @@ std::vector<int64_t> integers(const Json& owner, std::string_view name) {
   return values;
 }
 
-runtime::Array read_tensor(const Json& fields, std::string_view data, std::vector<Extent>& used) {
+// safetensors has no complex128. Such a tensor is stored as float64, with a last dim of 2.
+std::set<std::string> complex128_keys(const Json& metadata) {
+  std::set<std::string> keys;
+  if (metadata[kComplex128].kind == Json::kNull) return keys;
+  const Json list = parse_json(metadata.field(kComplex128, Json::kString).text, "a list of keys");
+  for (const Json& key : list.field("tensors", Json::kList).items) {
+    keys.insert(key.as(Json::kString, "a tensor's name").text);
+  }
+  return keys;
+}
+
+runtime::Array read_tensor(const Json& fields, bool is_complex128, std::string_view data,
+                           std::vector<Extent>& used) {
   const std::string& stored = fields.field("dtype", Json::kString).text;
-  const auto is_stored = [&](const auto& x) { return x.safetensors_name == stored; };
+  const auto is_stored = [&](const auto& x) {
+    return !stored.empty() && x.safetensors_name == stored;
+  };
   runtime::Array array{core::find_dtype_if(is_stored), integers(fields, "shape")};
+  if (is_complex128) {
+    const bool has_pairs =
+        array.dtype == DType::kF64 && !array.shape.empty() && array.shape.back() == 2;
+    array.dtype = has_pairs ? DType::kC128 : DType::kAny;
+    if (has_pairs) array.shape.pop_back();
+  }
   const std::vector<int64_t> span = integers(fields, "data_offsets");
   if (array.dtype == DType::kAny || array.shape.size() > OARLOCK_MAX_RANK || span.size() != 2 ||
       span[0] < 0 || span[1] < span[0] ||
@@ -79,17 +101,21 @@ ModelFile read_model_file(std::string_view bytes) {
   if (version.kind == Json::kNull) {
     refuse(OARLOCK_ERROR_MODEL, "it is a safetensors file without an Oarlock graph");
   }
-  if (version.as(Json::kString, "the version").text != kFormatVersion) {
+  if (!std::count(std::begin(kFormatVersions), std::end(kFormatVersions),
+                  version.as(Json::kString, "the version").text)) {
     refuse(OARLOCK_ERROR_MODEL, "it has format version ", version.text.substr(0, 20),
-           ", but this library reads ", kFormatVersion, ": export with a later Oarlock");
+           ", but this library reads ", *std::rbegin(kFormatVersions),
+           ": export with a later Oarlock");
   }
   const Json& graph = header[kMetadata].field("oarlock.graph", Json::kString);
   ModelFile file{parse_json(graph.text, "the graph"), {}};
 
   const std::string_view data = bytes.substr(kLengthBytes + length);
   std::vector<Extent> used;
+  const std::set<std::string> pairs = complex128_keys(header[kMetadata]);
   for (const Json& fields : header.items) {
-    if (fields.key != kMetadata) file.tensors[fields.key] = read_tensor(fields, data, used);
+    if (fields.key == kMetadata) continue;
+    file.tensors[fields.key] = read_tensor(fields, pairs.count(fields.key), data, used);
   }
   if (!tile(std::move(used), data.size())) {
     throw Malformed("its tensors overlap, or leave bytes over");

@@ -20,7 +20,7 @@ void DeviceFrame::feed(int value, Side side) {
 
 void DeviceFrame::begin(const Plan& plan) {
   for (const auto& [root, data] : plan.uploaded) set_constant(root, data);
-  arena_data_ = arena_.at_least(plan.arena_bytes[kDevice],
+  arena_data_ = arena_.at_least(plan.arena_bytes[kDevice], plan.arena_alignment,
                                 [&](int64_t bytes) { return queue.allocate(bytes); });
 }
 

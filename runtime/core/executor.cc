@@ -76,6 +76,9 @@ Executor::Executor(const Engine& engine, Graph graph, int threads, Device device
 
 std::unique_ptr<Frame> Executor::make_frame() const {
   auto frame = std::make_unique<Frame>(graph());
+  for (const Program::Fitted& weight : program_.fitted_weights()) {
+    frame->tensors[weight.value] = tensor_of(weight.array);
+  }
   if (side_of(device()) == kDevice) frame->device = std::make_unique<DeviceFrame>(program_, *frame);
   return frame;
 }
@@ -152,7 +155,7 @@ void Executor::execute(const Plan& plan, Frame& frame, const RunOptions& options
   const Engine& engine = program_.engine;
   Tensor* const tensors = frame.tensors.data();
   for (const auto& [value, tensor] : plan.known) tensors[value] = tensor;
-  std::byte* const arena = frame.arena(plan.arena_bytes[kHost]);
+  std::byte* const arena = frame.arena(plan.arena_bytes[kHost], plan.arena_alignment);
   DeviceFrame* const device = frame.device.get();
   if (kWithDevice) device->begin(plan);
   // Queueing a node takes no time, so the clock means nothing unless each is waited for.
@@ -172,7 +175,8 @@ void Executor::execute(const Plan& plan, Frame& frame, const RunOptions& options
         } else if (next->where == Placement::kView) {
           tensor.data = tensors[next->at].data;
         } else {
-          tensor.data = (frame.buffers[next->value] = allocate(tensor.bytes())).get();
+          const int64_t alignment = program_.schedule.values[next->value].alignment;
+          tensor.data = (frame.buffers[next->value] = allocate(tensor.bytes(), alignment)).get();
         }
       }
       if (kWithDevice && step.runs) {

@@ -42,6 +42,11 @@ class Executor {
   // all its work when this returns.
   std::vector<Result> run(const std::vector<Array>& feeds, const RunOptions& options);
 
+  // Whether this feed, which has strides, may be given for an input. Any other must be dense.
+  bool takes_strided(size_t input, const Array& feed) const {
+    return program_.takes_strided(graph().inputs[input].value, feed);
+  }
+
   // The dtype and shape of each value, as far as those of the feeds decide them; kAny for the rest.
   // The feeds need no data.
   std::vector<Array> describe(const std::vector<Array>& feeds);

@@ -17,7 +17,11 @@ Tensor make_tensor(DType dtype, const std::vector<int64_t>& shape, void* data) {
 
 }  // namespace
 
-Tensor tensor_of(const Array& array) { return make_tensor(array.dtype, array.shape, array.data); }
+Tensor tensor_of(const Array& array) {
+  Tensor tensor = make_tensor(array.dtype, array.shape, array.data);
+  if (!array.strides.empty()) tensor.strides = array.strides.data();
+  return tensor;
+}
 
 Slots::Slots(const Graph& graph, Tensor* tensors, Tensor* host_tensors) {
   slots_.reserve(graph.nodes.size());

@@ -8,7 +8,7 @@
 
 namespace oarlock::runtime {
 
-// It borrows the array's shape and data.
+// It borrows the array's shape, strides and data.
 Tensor tensor_of(const Array& array);
 
 // Each node's arguments in the ABI's form. They point into arrays of tensors by value, so no run
@@ -43,7 +43,9 @@ class Frame {
   void* const* slots(int node) const { return slots_[node]; }
 
   // At least so many bytes. What an earlier call gave is void.
-  std::byte* arena(int64_t bytes) { return arena_.at_least(bytes, allocate); }
+  std::byte* arena(int64_t bytes, int64_t alignment) {
+    return arena_.at_least(bytes, alignment, [](int64_t room) { return allocate(room); });
+  }
   void end_run();
 
   // Cuts a node's bounded outputs to the lengths that its kernel set, or to none if it didn't run.

@@ -24,12 +24,13 @@ inline Dims dims_of(const std::vector<int64_t>& shape) {
   return {shape.data(), static_cast<int64_t>(shape.size())};
 }
 
-// Dense, and aligned to its element. The data is borrowed.
+// Aligned to its element. The data is borrowed.
 struct Array {
   DType dtype = DType::kAny;
   std::vector<int64_t> shape;
   void* data = nullptr;
   Side side = kHost;
+  std::vector<int64_t> strides = {};  // in elements; none if it is dense
 };
 
 // A parameter with neither takes its default, or is absent.

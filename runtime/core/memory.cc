@@ -1,7 +1,5 @@
 #include "runtime/core/memory.h"
 
-#include <oarlock/abi.h>
-
 #include <algorithm>
 
 #include "core/error.h"
@@ -9,8 +7,7 @@
 namespace oarlock::runtime {
 namespace {
 
-constexpr int64_t kAlignment = OARLOCK_SCRATCH_ALIGNMENT;
-constexpr int64_t kMostBytes = PTRDIFF_MAX / 2 - kAlignment;  // so that no sum of two overflows
+constexpr int64_t kMostBytes = PTRDIFF_MAX / 2 - kLeastAlignment;  // so that no sum overflows
 
 [[noreturn]] void refuse(int64_t bytes) {
   core::fail(core::Fault::kMemory, "cannot allocate ", bytes, " bytes");
@@ -18,19 +15,30 @@ constexpr int64_t kMostBytes = PTRDIFF_MAX / 2 - kAlignment;  // so that no sum 
 
 int64_t padded(int64_t bytes) {
   if (bytes > kMostBytes) refuse(bytes);
-  return (std::max<int64_t>(bytes, 1) + kAlignment - 1) / kAlignment * kAlignment;
+  return (std::max<int64_t>(bytes, 1) + kLeastAlignment - 1) / kLeastAlignment * kLeastAlignment;
 }
 
 }  // namespace
 
-Buffer allocate(int64_t bytes) {
+Buffer allocate(int64_t bytes, int64_t alignment) {
   void* data = nullptr;
-  if (posix_memalign(&data, kAlignment, static_cast<size_t>(padded(bytes)))) refuse(bytes);
+  if (posix_memalign(&data, std::max(alignment, kLeastAlignment),
+                     static_cast<size_t>(padded(bytes))))
+    refuse(bytes);
   return Buffer(static_cast<std::byte*>(data));
 }
 
-Layout::Block Layout::take(int64_t bytes) {
+Layout::Block Layout::take(int64_t bytes, int64_t alignment) {
   bytes = padded(bytes);
+  if (alignment <= kLeastAlignment) return take_anywhere(bytes);
+  const Block room = take_anywhere(padded(bytes + alignment - kLeastAlignment));
+  const int64_t before = -room.offset & (alignment - 1), after = room.bytes - before - bytes;
+  if (before) give_back({room.offset, before});
+  if (after) give_back({room.offset + before + bytes, after});
+  return {room.offset + before, bytes};
+}
+
+Layout::Block Layout::take_anywhere(int64_t bytes) {
   if (const auto fit = by_size_.lower_bound({bytes, 0}); fit != by_size_.end()) {
     const Block gap = remove_gap(gaps_.find(fit->second));
     if (gap.bytes > bytes) add_gap({gap.offset + bytes, gap.bytes - bytes});

@@ -1,6 +1,8 @@
 // Aligned memory, and the layout of many buffers in one block of it.
 #pragma once
 
+#include <oarlock/abi.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
@@ -10,13 +12,16 @@
 
 namespace oarlock::runtime {
 
+// Of every buffer, unless an op asks for more: a cache line.
+inline constexpr int64_t kLeastAlignment = OARLOCK_SCRATCH_ALIGNMENT;
+
 struct Free {
   void operator()(void* data) const { std::free(data); }
 };
 using Buffer = std::unique_ptr<std::byte, Free>;
 
-// Uninitialised, aligned to a cache line, and never null. Throws Fault::kMemory.
-Buffer allocate(int64_t bytes);
+// Uninitialised, and never null. Throws Fault::kMemory.
+Buffer allocate(int64_t bytes, int64_t alignment = kLeastAlignment);
 
 // The memory of an arena, which is kept from run to run.
 template <class Owner>
@@ -24,14 +29,15 @@ class Reserve {
  public:
   // What an earlier call gave is void.
   template <class Allocate>
-  std::byte* at_least(int64_t bytes, const Allocate& allocate) {
+  std::byte* at_least(int64_t bytes, int64_t alignment, const Allocate& allocate) {
+    bytes += alignment - kLeastAlignment;
     if (bytes > bytes_) {
       drop();  // first, so that the two never add up
       memory_ = allocate(bytes);
       bytes_ = bytes;
     }
     if (bytes >= bytes_ / kMostWaste) small_runs_ = 0;
-    return memory_.get();
+    return memory_.get() + (-reinterpret_cast<uintptr_t>(memory_.get()) & (alignment - 1));
   }
 
   // Gives back memory that has long been far more than the runs needed.
@@ -62,11 +68,12 @@ class Layout {
     int64_t offset, bytes;
   };
 
-  Block take(int64_t bytes);
+  Block take(int64_t bytes, int64_t alignment);
   void give_back(Block block);
   int64_t bytes() const { return end_; }
 
  private:
+  Block take_anywhere(int64_t bytes);
   void add_gap(Block gap);
   Block remove_gap(std::map<int64_t, int64_t>::iterator gap);
 

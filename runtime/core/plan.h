@@ -40,7 +40,8 @@ struct Plan {
   std::vector<std::pair<int, Tensor>> known;  // what planning computed, for others to read
   std::vector<Step> steps;
   std::vector<Placement> placements;
-  int64_t arena_bytes[2] = {};                  // by side
+  int64_t arena_bytes[2] = {};  // by side
+  int64_t arena_alignment = kLeastAlignment;
   std::vector<std::pair<int, void*>> uploaded;  // by root: the constants that the device reads
 
   Arena shapes;

@@ -97,13 +97,14 @@ class Planner {
     const Node& node = program_.graph.nodes[index];
     node.for_outputs([&](size_t param, int value) {
       Tensor& tensor = frame_.tensors[value];
+      const int64_t alignment = lives_[value].alignment;
       if (const int viewed = call.schema.params[param].view; viewed >= 0) {
         tensor.data = frame_.tensors[only_value(node, viewed)].data;
       } else if (lives_[value].escapes) {
-        tensor.data = plan_->buffers.emplace_back(allocate(tensor.bytes())).get();
+        tensor.data = plan_->buffers.emplace_back(allocate(tensor.bytes(), alignment)).get();
         plan_->bytes += tensor.bytes();
       } else {
-        tensor.data = (temporaries_[value] = allocate(tensor.bytes())).get();
+        tensor.data = (temporaries_[value] = allocate(tensor.bytes(), alignment)).get();
       }
     });
     // Untuned: only this target's kernels are known to leave unread what has no data yet.
@@ -186,7 +187,7 @@ class Planner {
     const bool is_there =
         home == homes_.end() ? frame_.device->holds(root, side) : home->second == side;
     if (is_there || blocks_[side].count(root)) return false;
-    const Layout::Block block = blocks_[side][root] = layouts_[side].take(tensor.bytes());
+    const Layout::Block block = blocks_[side][root] = take_block(root, tensor, side);
     plan_->placements.push_back({tensor, root, Placement::kArena, side, block.offset});
     return true;
   }
@@ -212,26 +213,33 @@ class Planner {
     if (frame_.device) homes_.emplace(value, side);
     if (lives_[value].escapes) return {tensor, value, Placement::kOwnBuffer, side, 0};
     Layout::Block block;
-    if (can_overwrite(index, param.reuses, tensor, side)) {
+    if (can_overwrite(index, param.reuses, value, side)) {
       block = blocks_[side].extract(lives_[only_value(node, param.reuses)].root).mapped();
     } else {
-      block = layouts_[side].take(tensor.bytes());
+      block = take_block(value, tensor, side);
     }
     blocks_[side].emplace(value, block);
     return {tensor, value, Placement::kArena, side, block.offset};
   }
 
+  Layout::Block take_block(int root, const Tensor& tensor, Side side) {
+    plan_->arena_alignment = std::max(plan_->arena_alignment, lives_[root].alignment);
+    return layouts_[side].take(tensor.bytes(), lives_[root].alignment);
+  }
+
   // An output may take the place of an input of its own size that nothing else reads any more.
-  bool can_overwrite(int index, int param, const Tensor& output, Side side) const {
+  bool can_overwrite(int index, int param, int written, Side side) const {
     const Node& node = program_.graph.nodes[index];
     if (param < 0 || !node.arguments[param].values) return false;
     const Tensor& input = frame_.tensors[only_value(node, param)];
+    const Tensor& output = frame_.tensors[written];
     const int root = lives_[only_value(node, param)].root;
     int uses = 0;
     const auto count = [&](size_t, int value) { uses += lives_[value].root == root; };
     node.for_inputs(count);
     node.for_outputs(count);
     return uses == 1 && lives_[root].last_use == index && blocks_[side].count(root) &&
+           lives_[written].alignment <= std::max(lives_[root].alignment, kLeastAlignment) &&
            input.count == output.count && input.bytes() == output.bytes();
   }
 

@@ -3,6 +3,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstring>
+
+#include "core/layout.h"
 #include "runtime/core/frame.h"
 
 namespace oarlock::runtime {
@@ -26,7 +29,47 @@ Program::Program(const Engine& engine, Graph given, Device device)
       schedule(make_schedule(graph, forms[kHost])),
       weights_(graph.value_count),
       kept_(graph.nodes.size()) {
-  for (const Weight& weight : graph.weights) weights_[weight.value] = &weight;
+  for (const Weight& weight : graph.weights) {
+    weights_[weight.value] = &weight;
+    if (side_of(device) == kHost) fit_weight(weight);
+  }
+}
+
+// Copies to and from a device are dense.
+const std::vector<const Param*>* Program::strided_readers(int value) const {
+  const auto found = schedule.strided_readers.find(value);
+  const bool has_any = found != schedule.strided_readers.end() && side_of(device) == kHost;
+  return has_any ? &found->second : nullptr;
+}
+
+bool Program::takes_strided(int value, const Array& array) const {
+  const std::vector<const Param*>* readers = strided_readers(value);
+  const auto takes = [&](const Param* param) { return fits(*param, tensor_of(array)); };
+  return readers && std::all_of(readers->begin(), readers->end(), takes);
+}
+
+void Program::fit_weight(const Weight& weight) {
+  const int64_t alignment = schedule.values[weight.value].alignment;
+  if (alignment == 1) return;
+  Param wanted;
+  wanted.alignment = alignment;
+  if (strided_readers(weight.value)) wanted.strided = Strided::kRows;
+  const Tensor tensor = tensor_of(weight.array);
+  if (fits(wanted, tensor)) return;
+
+  const Rows rows = rows_of_copy(wanted, tensor);
+  Fitted& copy = fitted_.emplace_back(
+      Fitted{weight.value, weight.array, allocate(rows.count * rows.pitch_bytes, alignment)});
+  copy.array.data = copy.memory.get();
+  for (int64_t row = 0; row < rows.count; ++row) {
+    std::memcpy(copy.memory.get() + row * rows.pitch_bytes,
+                static_cast<const std::byte*>(tensor.data) + row * rows.bytes, rows.bytes);
+  }
+  if (rows.count > 1) {
+    copy.array.strides.resize(tensor.rank);
+    kernel_strides(wanted, tensor, copy.array.strides.data(), /*padded=*/true);
+  }
+  drop_pages(weight.value);
 }
 
 std::optional<std::vector<int>> Program::constant_operands(int node,

@@ -10,6 +10,7 @@
 
 #include "core/engine.h"
 #include "core/locks.h"
+#include "runtime/core/memory.h"
 #include "runtime/core/queue.h"
 #include "runtime/core/schedule.h"
 
@@ -40,6 +41,17 @@ class Program {
   const Schedule schedule;
   mutable std::atomic<int64_t> copies{0};  // that runs have made to, from or on the device
 
+  // Whether every node that reads the value can take this array, which has strides, as it is.
+  bool takes_strided(int value, const Array& array) const;
+
+  // A weight that does not fit its readers, copied once so that no run has to.
+  struct Fitted {
+    int value;
+    Array array;
+    Buffer memory;
+  };
+  const std::vector<Fitted>& fitted_weights() const { return fitted_; }
+
   // The values that a prepare function takes, or nothing unless all are constants.
   std::optional<std::vector<int>> constant_operands(int node, const Function& prepare) const;
 
@@ -64,10 +76,13 @@ class Program {
   };
 
   [[noreturn]] void time_out(int node) const;
+  const std::vector<const Param*>* strided_readers(int value) const;
+  void fit_weight(const Weight& weight);
   void drop_pages(int value) const;
 
   std::vector<const Weight*> weights_;  // by value, or null
-  core::WorkMutex preparing_;           // whoever reads or adds to the next two holds it
+  std::vector<Fitted> fitted_;
+  core::WorkMutex preparing_;  // whoever reads or adds to the next two holds it
   core::Mutex adding_;
   std::vector<std::list<Kept>> kept_;               // by node
   std::unordered_map<int, DeviceBuffer> uploaded_;  // by root

@@ -45,6 +45,7 @@ class Scheduler {
     schedule_.segments.back().end = count;
     for (int value : graph_.outputs) read(value, kForever, /*elsewhere=*/true);
     list_releases();
+    gather_layouts();
     return std::move(schedule_);
   }
 
@@ -122,6 +123,27 @@ class Scheduler {
                                [&](const Segment& s) { return s.end <= life.last_use; });
       last->releases.push_back(value);
     }
+  }
+
+  void gather_layouts() {
+    std::vector<int> dense = graph_.outputs;
+    for (const Node& node : graph_.nodes) {
+      const auto align = [&](size_t param, int value) {
+        int64_t& alignment = values()[values()[value].root].alignment;
+        alignment = std::max<int64_t>(alignment, node.schema().params[param].alignment);
+      };
+      node.for_outputs(align);
+      node.for_inputs([&](size_t param, int value) {
+        const Param& declared = node.schema().params[param];
+        align(param, value);
+        if (declared.strided != Strided::kNo) {
+          schedule_.strided_readers[value].push_back(&declared);
+        } else if (declared.kind != Kind::kShape) {
+          dense.push_back(value);
+        }
+      });
+    }
+    for (int value : dense) schedule_.strided_readers.erase(value);
   }
 
   const Graph& graph_;

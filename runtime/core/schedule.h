@@ -3,6 +3,7 @@
 #pragma once
 
 #include <limits>
+#include <map>
 
 #include "runtime/core/graph.h"
 
@@ -19,9 +20,10 @@ struct Lifetime {
   int root = 0;      // the value whose memory it views, or itself
   // Whether it is a graph output, or is read in another stage or segment than its own.
   bool exported = false;
-  // These two are of a root, and count its views.
+  // These three are of a root, and count its views.
   bool escapes = false;
-  int last_use = -1;  // a node, or kForever
+  int last_use = -1;      // a node, or kForever
+  int64_t alignment = 1;  // in bytes: the most that any node asks for
 };
 
 // Nodes whose shapes all follow from what is known before the first of them runs.
@@ -39,6 +41,8 @@ struct Schedule {
   std::vector<bool> shaped_by_data;  // the feeds' shapes do not decide those of its arguments
 
   std::vector<Lifetime> values;
+  // For each value that only `strided` parameters read, those. It need not be dense.
+  std::map<int, std::vector<const Param*>> strided_readers;
   std::vector<Segment> segments;  // at least one
 };
 

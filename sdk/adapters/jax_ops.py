@@ -22,6 +22,8 @@ from oarlock.op_registry.schema import Param
 # The number is the version of the words' format, which compiled programs hold.
 _TARGET = "oarlock_call_1"
 _SCHEMA_NAMES = {dtypes.to_numpy(name): name for name in dtypes.NUMPY_NAMES}
+# What JAX makes of each, without `jax_enable_x64`.
+_NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
 
 for _platform, _handler in _native.XLA_HANDLERS.items():
     jax.ffi.register_ffi_target(_TARGET, _handler, platform=_platform)
@@ -134,10 +136,10 @@ class _Adapter:
             )
 
     def _require_width(self, name: str, dtype: np.dtype[Any]) -> None:
-        if dtype.name in ("float64", "int64") and not jax.config.jax_enable_x64:
+        if (narrowed := _NARROWED.get(dtype.name)) and not jax.config.jax_enable_x64:
             raise TypeError(
-                f"{self.op.__name__}: {name} is {dtype.name}, which JAX would narrow to 32 bits: "
-                'call jax.config.update("jax_enable_x64", True), or use a 32-bit dtype'
+                f"{self.op.__name__}: {name} is {dtype.name}, which JAX would narrow to "
+                f'{narrowed}: call jax.config.update("jax_enable_x64", True), or use {narrowed}'
             )
 
 
@@ -183,7 +185,7 @@ def _apply(call: _Call, *arrays: Any) -> list[Any]:
     unified = jax_sharding.unify(arrays)
     if any(output.view for output in schema.outputs) and adapter.gradient.op is None:
         results = _execute(call, *unified)
-    elif any(spec.dtype in dtypes.FLOATS for _, spec in leaves(call.results, Spec)):
+    elif any(spec.dtype in dtypes.DIFFERENTIABLE for _, spec in leaves(call.results, Spec)):
         results = _differentiable(call, *unified)
     else:
         results = _execute(call, *jax.lax.stop_gradient(unified))
@@ -256,7 +258,7 @@ def _backward(call: _Call, saved: Any, cotangents: Sequence[Any]) -> tuple[Any, 
     inputs, zero = leaves(call.arguments, Spec), jax.custom_derivatives.SymbolicZero
     upstream, reached = [], False
     for (name, spec), grad in zip(leaves(call.results, Spec), cotangents, strict=True):
-        if isinstance(grad, zero) or spec.dtype not in dtypes.FLOATS:
+        if isinstance(grad, zero) or spec.dtype not in dtypes.DIFFERENTIABLE:
             grad = jax.numpy.zeros(spec.shape, dtypes.to_numpy(spec.dtype))
         elif name in call.adapter.mutated:
             raise NotImplementedError(
@@ -268,12 +270,18 @@ def _backward(call: _Call, saved: Any, cotangents: Sequence[Any]) -> tuple[Any, 
         else:
             reached = True
         if name in gradient.takes:
-            upstream.append((name, grad))
+            upstream.append((name, _conjugate(grad)))
     if not reached or call.adapter.backward is None:
         return (None,) * len(inputs)
     arguments = gradient.arguments(refill(recorded.kept, Slot, residuals), upstream)
     results = call.adapter.backward.call(arguments, gradient.wanted(recorded.needed))
+    results = each(_conjugate, results, jax.Array)
     return gradient.spread(results, [name for name, _ in inputs], recorded.needed)
+
+
+def _conjugate(grad: Any) -> Any:
+    """JAX's complex cotangents are the conjugates of PyTorch's gradients, which OL_GRAD follows."""
+    return jax.numpy.conj(grad) if jax.numpy.iscomplexobj(grad) else grad
 
 
 _differentiable = jax.custom_vjp(_execute, nondiff_argnums=(0,))

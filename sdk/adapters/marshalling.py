@@ -84,7 +84,7 @@ def host_array(param: Param, value: Any) -> NDArray[Any]:
         dtype = dtypes.to_numpy(param.dtype)
         if not array.size or np.can_cast(array.dtype, dtype, "same_kind"):
             array = array.astype(dtype)
-            if dtype.kind != "f" and not np.array_equal(array, value):
+            if param.dtype not in dtypes.DIFFERENTIABLE and not np.array_equal(array, value):
                 raise ValueError(f"{param.name} is {value!r}, which {dtype} cannot hold")
         if param.dims:
             array = np.atleast_1d(array)

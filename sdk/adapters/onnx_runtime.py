@@ -22,7 +22,7 @@ from types import ModuleType
 from oarlock.adapters import onnx_nodes
 from oarlock.builder import Recipe, cache, prebuilt
 from oarlock.builder.recipe import CPU_TARGETS, StrPath
-from oarlock.op_registry import files, introspection, macros
+from oarlock.op_registry import dtypes, files, introspection, macros
 from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.library import Library
 from oarlock.op_registry.op import Op
@@ -88,7 +88,20 @@ def _obstacle(op: Op) -> str | None:
     targets = introspection.targets_of(library)
     if not targets or not introspection.variants_of(op, targets[0]):
         return "it has only CUDA kernels, and the library is for the CPU execution provider"
+    if dtype := _unavoidable_complex_dtype(op, targets[0]):
+        return f"it needs {dtypes.NUMPY_NAMES[dtype]}, and ONNX Runtime has no complex tensors"
     return onnx_nodes.obstacle(introspection.schema_of(op))
+
+
+def _unavoidable_complex_dtype(op: Op, target: str) -> str | None:
+    schema = introspection.schema_of(op)
+    fixed = [p.dtype for p in (*(p for p in schema.inputs if not p.optional), *schema.outputs)]
+    kernels = [x for variant in introspection.variants_of(op, target) for x in variant.dtypes]
+    needs = [
+        [dtype for dtype in (*fixed, *kernel.values()) if dtype in dtypes.COMPLEX]
+        for kernel in kernels or [{}]
+    ]
+    return needs[0][0] if all(needs) else None
 
 
 def _host() -> bytes:

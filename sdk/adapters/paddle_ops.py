@@ -18,7 +18,7 @@ from oarlock.op_registry.op import Op
 _SCHEMA_NAMES = {
     getattr(paddle, x.numpy_name): x.name for x in dtypes.INFO.values() if x.paddle >= 0
 }
-_FLOATS = {dtype for dtype, name in _SCHEMA_NAMES.items() if name in dtypes.FLOATS}
+_DIFFERENTIABLE = {dtype for dtype, name in _SCHEMA_NAMES.items() if name in dtypes.DIFFERENTIABLE}
 
 
 def to_paddle(op: Op) -> Callable[..., Any]:
@@ -84,11 +84,11 @@ class _Adapter:
     def record(self, arguments: Values, outputs: Values) -> Values:
         """The outputs of a call that has been made, linked to its inputs."""
         tensors = [y for _, y in leaves(outputs, paddle.Tensor)]
-        if not (floats := [y for y in tensors if y.dtype in _FLOATS]):
+        if not (floats := [y for y in tensors if y.dtype in _DIFFERENTIABLE]):
             return outputs
         inputs = [x for _, x in leaves(arguments, paddle.Tensor) if _needs_gradient(x)]
         linked = iter(paddle_autograd.link(inputs, floats, _Backward(self, arguments, outputs)))
-        tensors = [next(linked) if y.dtype in _FLOATS else y for y in tensors]
+        tensors = [next(linked) if y.dtype in _DIFFERENTIABLE else y for y in tensors]
         return refill(outputs, paddle.Tensor, tensors)
 
     def run(self, arguments: Values, wanted: Sequence[bool]) -> Values:
@@ -101,11 +101,17 @@ class _Adapter:
             if name in self.mutated:
                 tensor._bump_inplace_version()
         # An op without any tensor among its inputs gives numpy's.
-        return each(lambda array: foreign.convert(array, paddle.empty([0])), outputs, np.ndarray)
+        outputs = each(lambda array: foreign.convert(array, paddle.empty([0])), outputs, np.ndarray)
+        for name, tensor in leaves(outputs, paddle.Tensor):
+            if _SCHEMA_NAMES[tensor.dtype] == "u16":
+                raise TypeError(
+                    f"{self.op.__name__}: {name} is uint16, which Paddle would take for bfloat16"
+                )
+        return outputs
 
 
 def _needs_gradient(tensor: Any) -> bool:
-    return not tensor.stop_gradient and tensor.dtype in _FLOATS
+    return not tensor.stop_gradient and tensor.dtype in _DIFFERENTIABLE
 
 
 def _detach(tensor: Any) -> Any:
@@ -143,7 +149,7 @@ class _Backward:
 
         # For a second derivative: where the kept tensors belong in the graph.
         linked = [x for _, x in inputs if _needs_gradient(x)]
-        floats = [y for _, y in results if y.dtype in _FLOATS]
+        floats = [y for _, y in results if y.dtype in _DIFFERENTIABLE]
         self.output_places = _places(tensors, floats)
         self.input_places = _places(tensors, linked)
         self.shells = [
@@ -166,7 +172,7 @@ class _Backward:
 
     def attach(self, tensors: list[Any]) -> None:
         if self.output_places:
-            specs = [spec for _, spec in self.outputs if spec.dtype in dtypes.FLOATS]
+            specs = [spec for _, spec in self.outputs if spec.dtype in dtypes.DIFFERENTIABLE]
             outputs = [paddle.zeros([], dtypes.NUMPY_NAMES[spec.dtype]) for spec in specs]
             for index, places in self.output_places.items():
                 outputs[index] = tensors[places[0]]
@@ -185,7 +191,7 @@ class _Backward:
         needed = [name for name, on in self.inputs if on]
         remaining, upstream = iter(grads), []
         for name, spec in self.outputs:
-            grad = next(remaining) if spec.dtype in dtypes.FLOATS else None
+            grad = next(remaining) if spec.dtype in dtypes.DIFFERENTIABLE else None
             if grad is not None and (obstacle := gradient.obstacle(name, needed)):
                 raise NotImplementedError(obstacle)
             if name in gradient.takes:

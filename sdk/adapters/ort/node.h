@@ -91,13 +91,25 @@ inline DType dtype_of(int64_t element_type) {
   return core::find_dtype_if([&](const auto& known) { return known.onnx == element_type; });
 }
 
+// For those that no op takes, as ONNX's TensorProto.DataType names them.
+inline std::string name_of_element_type(int type) {
+  constexpr std::pair<int, const char*> kNames[] = {
+      {8, "string"},      {18, "float8e4m3fnuz"}, {20, "float8e5m2fnuz"},
+      {21, "uint4"},      {22, "int4"},           {23, "float4e2m1"},
+      {24, "float8e8m0"}, {25, "uint2"},          {26, "int2"}};
+  for (const auto& [number, name] : kNames) {
+    if (number == type) return name;
+  }
+  return core::concat("number ", type, " of ONNX");
+}
+
 // The dtype that a call's tensor has for this input.
 inline DType input_dtype(const Call& call, int param, const TensorInfo* info) {
   if (call.schema.params[param].kind == Kind::kShape) return DType::kAny;
   const int type = get<int>(GetTensorElementType, info);
   if (dtype_of(type) == DType::kAny) {
-    call.refuse(Fault::kType, call.schema.params[param].name, " has ONNX's element type ", type,
-                ", expected ", call.expected_dtypes(param));
+    call.refuse(Fault::kType, call.schema.params[param].name, " has dtype ",
+                name_of_element_type(type), ", expected ", call.expected_dtypes(param));
   }
   return dtype_of(type);
 }

@@ -126,10 +126,12 @@ Choices output_dtypes(const Signature& signature) {
     for (std::vector<DType> bound : choices) {
       for (int dtype = 0; dtype < core::kDTypeCount; ++dtype) {
         bound[variable] = static_cast<DType>(dtype);
-        if (is_served(bound)) wider.push_back(bound);
+        // ONNX Runtime has no complex tensors, and fails any session whose ops mention one.
+        if (is_served(bound) && !core::is_complex(bound[variable])) wider.push_back(bound);
       }
     }
     choices = std::move(wider);
+    if (choices.empty()) break;
   }
   return choices;
 }

@@ -21,7 +21,7 @@ from oarlock.op_registry.schema import Param
 
 _DEVICES = ("cpu", "cuda")
 _NARROW = (torch.float16, torch.bfloat16)
-# Autocast itself leaves every other dtype alone, float64 too.
+# Autocast itself leaves every other dtype alone, such as float64, 8-bit floats and complex.
 _CASTABLE = {"f16", "bf16", "f32"}
 
 Given = tuple[tuple[str, str | None], ...]

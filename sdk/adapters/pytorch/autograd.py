@@ -206,7 +206,12 @@ def _layout(tensor: Any) -> dict[str, Any]:
 
 def _add(grad: Any, zero: Any, layout: dict[str, Any]) -> Any:
     grad = torch.zeros(**layout) if grad is None else grad
-    return grad + zero.to(grad)
+    return (_widened(grad) + zero.to(grad.device)).to(grad.dtype)
+
+
+def _widened(grad: Any) -> Any:
+    """PyTorch has no arithmetic on 8-bit floats."""
+    return grad.float() if grad.element_size() == 1 else grad
 
 
 def _forbid(grad: Any, obstacle: str) -> Any:
@@ -221,9 +226,13 @@ def _forbid(grad: Any, obstacle: str) -> Any:
 
 
 def _require_zero(grad: Any, obstacle: str) -> Any:
-    if grad.any():
+    if _widened(grad).any():
         raise NotImplementedError(obstacle)
-    return grad.new_zeros(())
+    return _zero(grad, obstacle)
+
+
+def _zero(grad: Any, _: str) -> Any:
+    return grad.new_zeros((), dtype=torch.float32)
 
 
 # It reads the gradient on the host, which a CUDA graph cannot.
@@ -231,9 +240,7 @@ library.define(
     "require_zero(Tensor grad, str obstacle) -> Tensor", tags=[torch.Tag.cudagraph_unsafe]
 )
 library.impl("require_zero", _require_zero, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "oarlock::require_zero", lambda grad, _: grad.new_zeros(()), lib=library
-)
+torch.library.register_fake("oarlock::require_zero", _zero, lib=library)
 torch.library.register_vmap(
     "oarlock::require_zero",
     lambda _, __, grad, obstacle: (torch.ops.oarlock.require_zero(grad, obstacle), None),

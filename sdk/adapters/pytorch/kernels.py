@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +11,14 @@ import torch
 
 from oarlock.adapters import marshalling, shapes
 from oarlock.adapters.pytorch import private
-from oarlock.adapters.shapes import Shape, Spec, Values, each, leaves
+from oarlock.adapters.shapes import Shape, Spec, Values, each, leaves, refill
 from oarlock.op_registry import _native, dtypes, foreign, introspection
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Schema
 
 DTYPES = {name: getattr(torch, long) for name, long in dtypes.NUMPY_NAMES.items()}
 SCHEMA_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_MOST_OVERLAP_STEPS = 10_000  # The exact answer can take exponential time.
 _ALGEBRA = shapes.Algebra(
     torch.sym_min, torch.sym_max, lambda a, b: tuple(torch.broadcast_shapes(a, b))
 )
@@ -59,6 +61,8 @@ def run(request: Request) -> Values:
     schema = request.schema
     if any(output.view for output in schema.outputs):
         return each(torch.clone, view(request), torch.Tensor)
+    if _has_lazy_signs(request):
+        return _run_resolved(request)
     if request.levels:
         outputs = _run_batch(request)
     else:
@@ -72,6 +76,24 @@ def run(request: Request) -> Values:
     for param in schema.inputs:
         if param.mut and request.arguments[param.name] is not None:
             torch.autograd.graph.increment_version(request.arguments[param.name])
+    return outputs
+
+
+def _has_lazy_signs(request: Request) -> bool:
+    """The dispatcher resolves them itself, unless the op has a `mut` input."""
+    return any(param.mut for param in request.schema.inputs) and any(
+        x.is_neg() or x.is_conj() for _, x in request.tensors()
+    )
+
+
+def _run_resolved(request: Request) -> Values:
+    """Runs on copies of the tensors that are lazily conjugated or negated."""
+    given, params = request.tensors(), request.schema.params
+    resolved = [x.resolve_conj().resolve_neg() for _, x in given]
+    outputs = run(request._replace(arguments=refill(request.arguments, torch.Tensor, resolved)))
+    for (name, tensor), copy in zip(given, resolved, strict=True):
+        if params[name].mut and (tensor.is_neg() or tensor.is_conj()):
+            tensor.copy_(copy)
     return outputs
 
 
@@ -133,12 +155,15 @@ def _run_batch(request: Request) -> Values:
     schema, outputs = request.schema, _allocate(request, _infer(request))
     device, params = _device(request), {param.name: param for param in schema.inputs}
     arguments, buffers, changed = _with_host_tensors(request), [], []
-    for name, tensor in leaves(arguments, torch.Tensor):
-        if params[name].mut:  # A copy, since it may overlap an input.
-            buffers.append(tensor.clone(memory_format=torch.contiguous_format))
-            changed.append((tensor, buffers[-1]))
-        else:
-            buffers.append((tensor.cpu() if params[name].host else tensor).contiguous())
+    inputs = [(params[name], tensor) for name, tensor in leaves(arguments, torch.Tensor)]
+    for index, (param, given) in enumerate(inputs):
+        tensor = given.cpu() if param.host else given
+        others = (x for i, (_, x) in enumerate(inputs) if i != index)
+        if not _fits(request.op, param.name, tensor) or (param.mut and _overlaps(tensor, others)):
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        buffers.append(tensor)
+        if param.mut and tensor is not given:
+            changed.append((given, tensor))
     buffers += [tensor for _, tensor in leaves(outputs, torch.Tensor)]
     if device.type not in ("cpu", "cuda"):
         raise TypeError(f"{request.op.__name__}: its tensors are on {device}, expected cpu or cuda")
@@ -151,12 +176,37 @@ def _run_batch(request: Request) -> Values:
     _native.run_on_buffers(
         request.op._handle,
         marshalling.encode(schema, each(request.describe, arguments, torch.Tensor), request.wanted),
-        [(x.data_ptr(), SCHEMA_NAMES[x.dtype], x.shape, x.is_cpu) for x in buffers],
+        [(x.data_ptr(), SCHEMA_NAMES[x.dtype], x.shape, x.is_cpu, x.stride()) for x in buffers],
         place,
     )
     for tensor, copy in changed:
         tensor.copy_(copy)
     return outputs
+
+
+def _fits(op: Op, name: str, x: Any) -> bool:
+    """If a whole batch fits its parameter, so does each item."""
+    return introspection.fits(op, name, x.data_ptr(), SCHEMA_NAMES[x.dtype], x.shape, x.stride())
+
+
+def _overlaps(tensor: Any, others: Iterable[Any]) -> bool:
+    """Whether it may share an element with one of them. `kv[:, 0]` and `kv[:, 1]` share none."""
+
+    def outline(x: Any) -> Any:  # Never read, so it may be on a card.
+        interface = {
+            "version": 3,
+            "data": (x.data_ptr(), True),
+            "typestr": f"|V{x.element_size()}",
+            "shape": tuple(x.shape),
+            "strides": tuple(stride * x.element_size() for stride in x.stride()),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    return any(
+        np.may_share_memory(outline(tensor), outline(x), max_work=_MOST_OVERLAP_STEPS)
+        for x in others
+        if tensor.numel() and x.numel()
+    )
 
 
 def _with_host_tensors(request: Request) -> Values:
@@ -252,8 +302,9 @@ def _example(symbol: Any) -> int:
     """Its value in the call that is being traced, without tying the graph to that."""
     from torch.fx.experimental import symbolic_shapes
 
-    # The second is its name in PyTorch 2.9.
-    hint = getattr(symbolic_shapes, "optimization_hint", None) or symbolic_shapes.hint_int
+    # Its name since PyTorch 2.12, in 2.11, and before.
+    names = "optimization_hint", "size_hint", "hint_int"
+    hint = next(getattr(symbolic_shapes, x) for x in names if hasattr(symbolic_shapes, x))
     return 1 if _depends_on_data(symbol) else int(hint(symbol))
 
 

@@ -12,6 +12,8 @@ import torch
 
 from oarlock.adapters import onnx_nodes
 from oarlock.adapters.pytorch import private, tracer
+from oarlock.adapters.pytorch.kernels import DTYPES
+from oarlock.op_registry import dtypes
 from oarlock.op_registry.introspection import library_of, name_of, schema_of
 from oarlock.op_registry.op import Op
 from oarlock.op_registry.schema import Param
@@ -81,6 +83,15 @@ def _returns_a_list(op: Op) -> bool:
     return any(param.is_list for param in outputs)
 
 
+def _refuse_complex(op: Op, fx_node: Any) -> None:
+    """The exporter makes a complex tensor a real one with a last dim of 2: not the op's argument."""
+    values = [node.meta.get("val") for node in (*fx_node.all_input_nodes, fx_node)]
+    for value in values:
+        for x in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(x, torch.Tensor) and x.is_complex():
+                raise ValueError(f"{op.name} cannot be exported to ONNX with a {x.dtype} tensor")
+
+
 def _from_fx(op: Op, fx_node: Any, /, *args: Any, **kwargs: Any) -> Any:
     from onnxscript import ir
 
@@ -97,6 +108,7 @@ def _from_fx(op: Op, fx_node: Any, /, *args: Any, **kwargs: Any) -> Any:
         private.add_onnx_node(node)
         return list(node.outputs)
 
+    _refuse_complex(op, fx_node)
     schema = schema_of(op)
     arguments = dict(zip((param.name for param in schema.inputs), args, strict=False)) | kwargs
     if _returns_a_list(op):
@@ -151,4 +163,13 @@ def _unwrap(param: Param, value: Any) -> Any:
         return value
     constant = getattr(node, node.kindOf("value"))("value")
     plain = constant.tolist() if isinstance(constant, torch.Tensor) else constant
-    return int(torch.onnx.JitScalarType(plain).onnx_type()) if param.kind == "dtype" else plain
+    return _onnx_dtypes()[plain] if param.kind == "dtype" else plain
+
+
+@functools.cache
+def _onnx_dtypes() -> dict[int, int]:
+    """ONNX's number for each of TorchScript's."""
+    return {
+        torch.ops.prim.dtype(torch.empty(0, dtype=dtype)): dtypes.INFO[name].onnx
+        for name, dtype in DTYPES.items()
+    }

@@ -69,6 +69,9 @@ def _implement(overloads: Overloads) -> None:
         runs[default] = lambda *args: op(*map(lend, args))
     for overload, run in runs.items():
         library.impl(overload, run, "CompositeExplicitAutograd")
+        # PyTorch's own rule for these takes a changed tensor to be the operator's result.
+        for key in ("Conjugate", "Negative") if overloads.mutated else ():
+            library.impl(overload, torch.library.fallthrough_kernel, key)
         torch.library.register_fake(overload, kernel(fake, overload), lib=library)
         torch.library.register_vmap(
             overload, functools.partial(_vmap, overloads, overload), lib=library

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
+from oarlock.op_registry import dtypes
 
 
 def _softmax(x):
@@ -122,6 +123,46 @@ def ops(repo):
         _python_ops(),
     ]
     return SimpleNamespace(**{op.__name__: op for library in libraries for op in library})
+
+
+@pytest.fixture(scope="session")
+def layouts(repo):
+    """Ops that tell the address and the strides that their kernels got."""
+    return ol.load(repo / "tests/op_registry/layouts.cc")
+
+
+@pytest.fixture(scope="session")
+def complex_ops():
+    """Gradients as PyTorch defines them. `twist` is not holomorphic, and the others mix in reals."""
+
+    def define(*args, **kwargs):
+        return ol.define(*args, **kwargs, library="adapted_complex")
+
+    ops = [
+        define(
+            "twist(a: T[n], b: T[n]) -> (y: T[n]) where T in (c64, c128)",
+            lambda a, b: a * a * b.conj(),
+            grad=lambda a, b, grad_y: (grad_y * (2 * a).conj() * b, grad_y.conj() * a * a),
+        ),
+        define(
+            "phasor(x: f64[n]) -> (y: c128[n])",
+            lambda x: np.exp(1j * x),
+            grad=lambda y, grad_y: (grad_y.conj() * 1j * y).real,
+        ),
+        define(
+            "energy(x: c128[n]) -> (y: f64[])",
+            lambda x: np.square(np.abs(x)).sum(),
+            grad=lambda x, grad_y: 2 * grad_y * x,
+        ),
+    ]
+    return SimpleNamespace(**{op.__name__: op for op in ops})
+
+
+@pytest.fixture(params=["u16", "u32", "u64", "f8e4m3", "f8e5m2", "c64", "c128"])
+def rare(request):
+    """A 3 x 4 array of each dtype that frameworks have little arithmetic for."""
+    dtype = dtypes.to_numpy(request.param)
+    return np.arange(1, 1 + 12 * dtype.itemsize, dtype=np.uint8).view(dtype).reshape(3, 4)
 
 
 def _x(*shape, dtype=np.float64):

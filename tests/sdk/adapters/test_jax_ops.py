@@ -219,3 +219,43 @@ def test_our_declarations_match_jaxlibs_header(repo):
     command = [*compiler_command(), "-std=c++17", "-fsyntax-only", "-w", *folders, "-xc++", "-"]
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_xlas_buffers_are_aligned_and_padded_for_the_kernel(layouts):
+    x = np.arange(30, dtype=np.float32).reshape(2, 5, 3)
+    for transform in (jax.jit, jax.vmap):
+        y, facts = transform(ol.to_jax(layouts.read_rows_4096))(x)
+        np.testing.assert_array_equal(y, x)
+        assert not (facts[..., 0] % 4096).any() and (facts[..., -2] == 1024).all()
+        facts, bumped = transform(ol.to_jax(layouts.bump_rows_4096))(x)
+        np.testing.assert_array_equal(bumped, x + 1)
+        assert not (facts[..., 0] % 4096).any()
+
+
+def test_unsigned_integers_8_bit_floats_and_complex_numbers_pass(layouts, rare):
+    y, _ = jax.jit(jax.vmap(ol.to_jax(layouts.read_rows_16)))(rare)
+    assert y.dtype == rare.dtype and np.asarray(y).tobytes() == rare.tobytes()
+
+
+def test_a_dtype_that_jax_would_narrow_or_that_no_op_takes_is_named(layouts):
+    read = ol.to_jax(layouts.read_dense)
+    for dtype in ("uint64", "complex128", "float8_e4m3fnuz"):
+        with jax.enable_x64(False), pytest.raises(TypeError, match=f"x is (of type )?{dtype}"):
+            read(np.ones(2, dtype))
+
+
+def test_complex_gradients_are_those_of_jax_numpy(complex_ops):
+    def loss(twist, phasor, energy, a, b, angle):
+        y = twist(a, b) * phasor(angle)
+        return energy(y + 1j) + (y * (2 - 3j)).real.sum()
+
+    theirs = (
+        lambda a, b: a * a * b.conj(),
+        lambda x: jax.numpy.exp(1j * x),
+        lambda x: (x * x.conj()).real.sum(),
+    )
+    ours = [*map(ol.to_jax, vars(complex_ops).values())]
+    a, b = np.random.default_rng(0).standard_normal((2, 6)).view(complex)
+    found, expected = (jax.grad(loss, (3, 4, 5))(*f, a, b, a.imag) for f in (ours, theirs))
+    for pair in zip(found, expected, strict=True):
+        np.testing.assert_allclose(*pair, rtol=1e-12, strict=True)

@@ -207,7 +207,7 @@ def test_an_unknown_rank_is_not_taken_for_a_scalar(ops, options):
     [
         ("affine", [X, X[:, 0]], {}, r"affine: weight has shape \(2,\), expected \(n,\)"),
         ("affine", [X, ROW.astype(float)], {}, "weight has dtype float64, expected T = float32"),
-        ("affine", [X, ROW.astype(np.uint16)], {}, "weight has ONNX's element type 4"),
+        ("affine", [X, ROW.astype(np.uint16)], {}, "weight has dtype uint16"),
         ("affine", [X.astype(int), ROW], {}, r"tensor\(int64\)"),
         ("affine", [X, ROW], {"shift": "much"}, "the attribute shift has another type"),
         ("affine", [X, ROW], {"shift": onnx.numpy_helper.from_array(ROW)}, "shift is a tensor"),
@@ -312,3 +312,42 @@ def test_our_declarations_agree_with_the_real_header(repo):
     folders = [headers[0].parent, "sdk/adapters/ort", "op_registry", "include"]
     flags = ["-std=c++17", "-fsyntax-only", *(f"-I{repo / folder}" for folder in folders)]
     subprocess.run([*builder.compiler_command(), *flags, HERE / "ort_api.cc"], check=True)
+
+
+@pytest.fixture(scope="module")
+def layout_options(layouts):
+    with pytest.warns(UserWarning, match="in place"):
+        return options_for(ol.onnxruntime_library(layouts))
+
+
+def test_tensors_are_aligned_and_rows_are_padded(layouts, layout_options):
+    x = np.arange(7, dtype=np.float32)[1:].reshape(2, 3)
+    for op, alignment, stride in [
+        (layouts.read_dense_16, 16, 3),
+        (layouts.read_rows_4096, 4096, 1024),
+    ]:
+        y, facts = run(layout_options, op, [x], 2)
+        assert_same([y], x)
+        assert (facts[0] % alignment, facts[1]) == (0, stride)
+    assert_same(run(layout_options, layouts.positive, [X.ravel()]), X[X > 0])
+
+
+def test_an_op_of_any_dtype_takes_unsigned_integers_and_8_bit_floats(layouts, layout_options, rare):
+    if rare.dtype.kind == "c":
+        pytest.skip("ONNX Runtime has no complex tensors")
+    # Its Python API passes no 8-bit floats, so they come from a constant and end in a Cast.
+    model, _ = model_of(layouts.read_rows_16, [rare], 2, constant=["x0"])
+    model.graph.node.append(helper.make_node("Cast", ["y0"], ["wide"], to=onnx.TensorProto.FLOAT))
+    model.graph.output[0].name, model.opset_import[0].version = "wide", 19
+    wide, _ = ort.InferenceSession(model.SerializeToString(), layout_options).run(None, {})
+    assert_same([wide], rare.astype(np.float32))
+
+
+def test_an_op_that_needs_complex_tensors_is_refused_by_their_name(tmp_path):
+    (tmp_path / "waves.cc").write_text("""
+        #include <oarlock/op.h>
+        OL_OP(flat, "(x: T[m, n]) -> (y: view(x) T[m * n]) where T in (c64, c128)");
+        OL_OP(fixed, "(x: c128[m, n]) -> (y: view(x) c128[m * n])");
+    """)
+    with pytest.raises(ValueError, match=r"flat: it needs complex64.*fixed: it needs complex128"):
+        ol.onnxruntime_library(ol.load(tmp_path / "waves.cc"))

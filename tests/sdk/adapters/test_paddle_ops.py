@@ -1,3 +1,4 @@
+import ctypes
 import pickle
 import tracemalloc
 import weakref
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
+from oarlock.op_registry import foreign
 
 paddle = pytest.importorskip("paddle")
 
@@ -290,3 +292,45 @@ def test_to_static_runs_the_op_between_its_graphs_but_cannot_hold_it_in_one(ops)
         assert (y.item(), x.grad.item()) == (8 * value**3 + 1, 24 * value**2)
     with pytest.raises(TypeError, match=r"cube: ol\.to_paddle is for dynamic mode"):
         paddle.jit.to_static(model, full_graph=True)(x)
+
+
+def test_a_strided_view_is_read_and_changed_where_it_is(layouts):
+    expected = np.arange(48, dtype=np.float32).reshape(3, 2, 8)
+    whole = paddle.to_tensor(expected)
+    facts = [whole.data_ptr() + 32, 16, 1]
+    y, found = ol.to_paddle(layouts.read_rows_16)(whole[:, 1])
+    assert found.tolist() == facts and y.tolist() == expected[:, 1].tolist()
+    assert ol.to_paddle(layouts.bump_rows_16)(whole[:, 1]).tolist() == facts
+    assert ol.to_paddle(layouts.bump_rows_16)(whole[:, 0, 1:4])[0].item() % 16 == 0
+    expected[:, 1] += 1
+    expected[:, 0, 1:4] += 1
+    assert whole.tolist() == expected.tolist()
+
+
+def test_each_dtype_passes_but_uint16_which_paddle_mistakes(layouts, rare):
+    x, read = foreign.convert(rare, paddle.empty([0])), ol.to_paddle(layouts.read_dense)
+    if rare.dtype == np.uint16:
+        with pytest.raises(TypeError, match="y is uint16, which Paddle would take for bfloat16"):
+            read(x)
+        return
+    y, _ = read(x)
+    assert y.dtype == getattr(paddle, rare.dtype.name)
+    assert ctypes.string_at(y.data_ptr(), rare.nbytes) == rare.tobytes()
+
+
+def test_complex_gradients_are_those_of_paddles_own_operators(complex_ops):
+    def gradients(twist, phasor, energy):
+        a, b = np.random.default_rng(0).standard_normal((2, 6)).view(complex)
+        inputs = [paddle.to_tensor(x, stop_gradient=False) for x in (a, b, a.imag.copy())]
+        y = twist(*inputs[:2]) * phasor(inputs[2])
+        loss = energy(y + inputs[0]) + (y * inputs[1]).real().sum()
+        return [grad.numpy() for grad in paddle.grad(loss, inputs)]
+
+    expected = gradients(
+        lambda a, b: a * a * b.conj(),
+        lambda x: paddle.complex(x.cos(), x.sin()),
+        lambda x: (x * x.conj()).real().sum(),
+    )
+    found = gradients(*map(ol.to_paddle, vars(complex_ops).values()))
+    for pair in zip(found, expected, strict=True):
+        np.testing.assert_allclose(*pair, rtol=1e-12, strict=True)

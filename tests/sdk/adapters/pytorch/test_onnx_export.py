@@ -124,3 +124,20 @@ program = torch.onnx.export(Model().eval(), (torch.ones(3),))
 assert [node.domain for node in program.model.graph] == ["demo"]
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("dynamo", [True, False], ids=["default", "torchscript"])
+def test_a_dtype_attribute_gets_its_number_in_onnx(tmp_path, dynamo):
+    schema = "pack(x: f32[m, n], to: dtype[U]) -> (y: U[m, n])"
+    pack = ol.to_torch(ol.define(schema, lambda x, to: x.astype(to), library="packing"))
+    export(lambda x, _: pack(x, torch.float8_e5m2), tmp_path / "packed.onnx", dynamo)
+    [node] = onnx.load(tmp_path / "packed.onnx").graph.node
+    assert node.attribute[0].i == onnx.TensorProto.FLOAT8E5M2
+    [y] = rt.Predictor(tmp_path / "packed.onnx").run({"x": rows(5).numpy()}).values()
+    np.testing.assert_array_equal(y.astype(np.float32), rows(5).to(torch.float8_e5m2).float())
+
+
+def test_a_complex_tensor_is_not_exported_as_pairs_of_floats(layouts, tmp_path):
+    read = ol.to_torch(layouts.read_dense)
+    with pytest.raises(Exception, match="cannot be exported to ONNX with a torch.complex64"):
+        export(lambda x, _: read(torch.complex(x, x))[1], tmp_path / "complex.onnx", dynamo=True)
