@@ -18,8 +18,6 @@ from oarlock.runtime.ir.graph import Array, Graph, ModelError, Node, Spec, Value
 from oarlock.runtime.ir.schemas import plain_attribute
 from oarlock.runtime.ir.validation import validate
 
-VERSION = 1
-
 # A name in a file never changes its meaning, so these ops are stored under another than their own.
 # runtime/capi/model.cc has the same table.
 _STORED_AS = {"oarlock.sum": "oarlock.widening_sum", "oarlock.wrapping_sum": "oarlock.sum"}
@@ -33,13 +31,14 @@ def write(graph: Graph, path: str | os.PathLike[str]) -> None:
         raise ValueError(f"save: {path} ends in {suffix}, but a graph is saved as a .oarlock file")
     text = compact_json(_encode_graph(graph, validate(graph)))
     tensors = {_key(name): array for name, array in graph.constants.items()}
-    tensor_file.write(path, tensors, {"oarlock.version": str(VERSION), "oarlock.graph": text})
+    version = tensor_file.version_for(tensors)
+    tensor_file.write(path, tensors, {"oarlock.version": version, "oarlock.graph": text})
 
 
 def decode(data: memoryview) -> Graph:
     """The graph of a file's contents, of which its constants are views."""
     file = tensor_file.TensorFile(data)
-    file.require_version("oarlock.version", VERSION, "graph")
+    file.require_version("oarlock.version", "graph")
     fields = parse_json(field(str, file.metadata, "oarlock.graph"), "the graph")
     graph = _decode_graph(fields, file.tensors())
     validate(graph)

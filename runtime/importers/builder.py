@@ -8,6 +8,7 @@ behind it. Only the model's outputs and other libraries' ops read the rounded on
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 from oarlock.builtin_ops import catalog
 from oarlock.op_registry import dtypes
 from oarlock.runtime.ir.builder import Builder
-from oarlock.runtime.ir.graph import Graph, Spec
+from oarlock.runtime.ir.graph import Graph, ModelError, Spec
 from oarlock.runtime.ir.schemas import bind, builtin_name, by_output, schema_of
 from oarlock.runtime.ir.shape_inference import variable_dtype
 from oarlock.runtime.ir.values import Operation, Value, as_returned, is_half, listed
@@ -24,6 +25,10 @@ from oarlock.runtime.ir.values import Operation, Value, as_returned, is_half, li
 _CAST = f"{catalog.LIBRARY}.cast"
 # These families take any dtype, so a lookup in a table of weights need not widen the table.
 _MOVING = ("movement", "shapes", "transpose")
+# The built-ins move and cast these, but have no arithmetic for them.
+_ONLY_MOVED = ("u16", "u32", "u64", "f8e4m3", "f8e5m2", "c64", "c128")
+_LARGEST_E5M2 = 57344.0
+_ROUNDS_TO_LARGEST_E4M3 = 464.0  # halfway from 448 to the next step, 480; the tie goes to 448
 
 
 class ModelBuilder(Builder):
@@ -36,6 +41,8 @@ class ModelBuilder(Builder):
 
     def call(self, op: str, /, *args: Any, _list_size: int = 0, **kwargs: Any) -> Any:
         name = builtin_name(op)
+        if name and not (_only_moves(name) or name in ("cast", "where")):
+            _require_arithmetic(name, [*args, *kwargs.values()])
         if not name or not _halves([*args, *kwargs.values()]):
             return super().call(op, *args, _list_size=_list_size, **kwargs)
         schema = schema_of(op)
@@ -43,7 +50,7 @@ class ModelBuilder(Builder):
         if name == "cast":
             return self._cast(self._value(given["x"]), given["to"])
         is_rounded = all(map(self.is_rounded, _halves([*given.values()])))
-        if is_rounded and catalog.entries()[name].family in _MOVING and name != "arange":
+        if is_rounded and _only_moves(name):
             return super().call(op, _list_size=_list_size, **given)
 
         names = [param.name for param in schema.inputs if param.kind in ("tensor", "shape")]
@@ -92,6 +99,22 @@ class ModelBuilder(Builder):
         """`x` in a 16-bit dtype, as the next op will read it too."""
         return self.cast(self.converted(x, np.float32), dtype)
 
+    def to_float8(self, x: Value, dtype: np.dtype[Any], *, saturate: bool) -> Any:
+        """With `saturate`, what is too large becomes the largest number; else infinity or NaN.
+
+        `cast` does the first for e4m3, and the second for e5m2.
+        """
+        is_e4m3 = dtypes.from_numpy(dtype) == "f8e4m3"
+        if is_e4m3 == saturate:
+            return self.cast(x, dtype)
+        x = self.converted(
+            x, np.float32 if x.dtype is not None and x.dtype.itemsize < 8 else np.float64
+        )
+        if saturate:
+            return self.cast(self.clip(x, -_LARGEST_E5M2, _LARGEST_E5M2), dtype)
+        overflows = self.greater(self.abs(x), _ROUNDS_TO_LARGEST_E4M3)
+        return self.cast(self.where(overflows, np.nan, x), dtype)
+
     def finish(self, outputs: Sequence[tuple[Spec, Value]]) -> Graph:
         """Leaves out each rounding that nothing reads. The float32 value then has its name."""
         results = {value for _, value in outputs}
@@ -127,6 +150,27 @@ def _name_after_nodes(operations: list[Operation]) -> None:
             call.name += f"/{call.op.rpartition('.')[2]}"
 
 
+def _only_moves(builtin: str) -> bool:
+    return catalog.entries()[builtin].family in _MOVING and builtin != "arange"
+
+
+def _require_arithmetic(builtin: str, arguments: list[Any]) -> None:
+    for x in _tensors(arguments):
+        if x.dtype is not None and _is_only_moved(x.dtype):
+            raise ModelError(
+                f"the dtype {x.dtype} is not supported by {builtin}: it can only be moved and cast"
+            )
+
+
+@functools.cache
+def _is_only_moved(dtype: np.dtype[Any]) -> bool:
+    return dtypes.parse(dtype) in _ONLY_MOVED
+
+
 def _halves(arguments: list[Any]) -> list[Any]:
+    return [x for x in _tensors(arguments) if is_half(x.dtype)]
+
+
+def _tensors(arguments: list[Any]) -> list[Any]:
     parts = (x for part in arguments for x in (part if isinstance(part, list | tuple) else [part]))
-    return [x for x in parts if isinstance(x, Value | np.ndarray) and is_half(x.dtype)]
+    return [x for x in parts if isinstance(x, Value | np.ndarray)]

@@ -68,5 +68,5 @@ def same_bits(a: Array, b: Array) -> bool:
     """NaN equals itself, and 0.0 differs from -0.0."""
     if a.dtype != b.dtype or a.shape != b.shape:
         return False
-    bits = f"u{a.itemsize}"
-    return bool((a.view(bits) == b.view(bits)).all())
+    bits = f"u{min(a.itemsize, 8)}"  # With a last dim of 1, any array splits into smaller items.
+    return bool((a[..., None].view(bits) == b[..., None].view(bits)).all())

@@ -191,6 +191,11 @@ def is_half(dtype: np.dtype[Any] | None) -> bool:
     return dtype is not None and dtype.itemsize == 2 and dtype.kind not in "iu"
 
 
+def is_float8(dtype: np.dtype[Any]) -> bool:
+    """Whether it is float8_e4m3fn or float8_e5m2."""
+    return dtype.itemsize == 1 and dtype.kind not in "biu"
+
+
 def listed(operand: Any) -> list[Any]:
     """The values of a tensor parameter, be it absent, single or a list."""
     return operand if isinstance(operand, list) else [] if operand is None else [operand]

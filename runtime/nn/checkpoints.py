@@ -23,8 +23,6 @@ from oarlock.runtime.nn.imported import Imported
 from oarlock.runtime.nn.module import Contents, Module
 from oarlock.runtime.nn.optimizers import Learner, Optimizer, arrays_of
 
-VERSION = 1
-
 
 def save_checkpoint(
     path: str | os.PathLike[str],
@@ -34,13 +32,14 @@ def save_checkpoint(
 ) -> None:
     """Writes the file whole, or not at all. `progress` is yours: any dict that JSON can hold."""
     tensors = {f"model.{name}": np.asarray(x) for name, x in arrays_of(model).items()}
-    metadata = {"oarlock.checkpoint": str(VERSION), "oarlock.progress": _json({**(progress or {})})}
+    metadata = {"oarlock.progress": _json({**(progress or {})})}
     if optimizer is not None:
         settings = {name: getattr(optimizer, name) for name in optimizer.settings}
         metadata["oarlock.optimizer"] = _json({"kind": _kind(optimizer), "settings": settings})
         for name, state in optimizer.state.items():
             tensors |= {f"optimizer.{slot}.{name}": x for slot, x in state.items()}
-    tensor_file.write(path, tensors, metadata)
+    version = tensor_file.version_for(tensors)
+    tensor_file.write(path, tensors, {"oarlock.checkpoint": version, **metadata})
 
 
 def load_checkpoint(
@@ -53,7 +52,7 @@ def load_checkpoint(
     arrays_of(model)
     with errors_prefixed(path), contextlib.ExitStack() as undo:
         file = tensor_file.TensorFile(snapshot(Path(path)))
-        file.require_version("oarlock.checkpoint", VERSION, "checkpoint")
+        file.require_version("oarlock.checkpoint", "checkpoint")
         tensors = file.tensors()
         saved = _under("model.", tensors)
         if isinstance(model, Module):

@@ -42,7 +42,8 @@ def differentiable_constants(graph: Graph) -> list[str]:
     blocked = {
         x for node in graph.nodes for param, x in node.operands() if param not in params[node.op]
     }
-    return [x for x in graph.constants if graph.constants[x].dtype.kind == "f" and x not in blocked]
+    floats = [name for name, x in graph.constants.items() if x.dtype.char in "efd"]
+    return [name for name in floats if name not in blocked]
 
 
 def weights_among(names: Iterable[str], graph: Graph, outputs: list[str]) -> set[str]:

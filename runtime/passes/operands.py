@@ -47,11 +47,11 @@ def operand_pairs(call: Operation) -> Iterator[tuple[Value, Value]]:
 
 
 def scalar(constant: Value, x: Value) -> float | None:
-    """The value of a constant that is one number, and adds no dim to `x`."""
+    """The value of a constant that is one real number, and adds no dim to `x`."""
     array = constant.array
     if array is None or array.size != 1 or array.ndim > (x.ndim or 0) or array.dtype != x.dtype:
         return None
-    return float(array.item())
+    return None if array.dtype.kind == "c" else float(array.item())
 
 
 def is_repeated(x: Value, y: Value) -> bool:

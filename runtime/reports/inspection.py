@@ -17,10 +17,10 @@ from oarlock.runtime.ir.validation import node_name
 from oarlock.tuner.candidates import NodeUse
 
 TOLERANCE = 1e-3
-"""Of a value's largest magnitude. For a 16-bit float it is four roundings, which is more."""
+"""Of a value's largest magnitude. It is more for a 16-bit float, four roundings, and for an
+8-bit one, a single rounding."""
 
 _ROUNDINGS = 4
-_EPSILONS = {x.numpy_name: 2.0**-x.fraction_bits for x in dtypes.INFO.values() if x.kind == "f"}
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,10 @@ def _disagreement(got: Array, expected: Array) -> str:
     if got.dtype.kind in "iub":
         wrong = got != expected
     else:
-        got64, expected64 = got.astype(np.float64), expected.astype(np.float64)
-        share = max(TOLERANCE, _ROUNDINGS * _EPSILONS.get(got.dtype.name, 0))
+        wide = np.complex128 if got.dtype.kind == "c" else np.float64
+        got64, expected64 = got.astype(wide), expected.astype(wide)
+        epsilon = 2.0 ** -dtypes.INFO[dtypes.from_numpy(got.dtype)].fraction_bits
+        share = max(TOLERANCE, epsilon * (_ROUNDINGS if got.itemsize > 1 else 1))
         largest = np.abs(expected64).max(initial=0, where=np.isfinite(expected64))
         wrong = ~np.isclose(got64, expected64, rtol=0, atol=share * largest, equal_nan=True)
     if not wrong.any():

@@ -60,12 +60,12 @@ class Traced(Value):
         raise AttributeError(f"trace: a traced value has no {name}: pass it to an op of ol.ops")
 
     def _operate(self, builtin: str, *operands: Any) -> Any:
-        typed = [self._scalar(x) if type(x) in (bool, int, float) else x for x in operands]
+        typed = [self._scalar(x) if type(x) in (bool, int, float, complex) else x for x in operands]
         if builtin == "divide" and self.dtype.kind in "iub":
             raise TypeError(f"trace: / on {self.dtype} would need a cast, and ops never cast")
         return super()._operate(builtin, *typed)
 
-    def _scalar(self, number: float) -> Array:
+    def _scalar(self, number: complex) -> Array:
         if np.result_type(self.dtype, number) != self.dtype:
             raise TypeError(f"trace: {number} is no {self.dtype}, and ops never cast")
         return np.array(number, self.dtype)

@@ -59,13 +59,13 @@ class _Backward:
         self._gradients: dict[Value, Value] = {}
         self._narrowed: dict[Value, Value] = {}
         self._active = set(parameters)
-        """The floating-point values that depend on the parameters."""
+        """The floating-point and complex values that depend on the parameters."""
         self._activations: set[Value] = set()
         """The values that are computed from the other inputs, and are no views of those."""
         data = g.inputs.keys() - parameters
         for call in g.operations:
             if not self._active.isdisjoint(call.reads):
-                self._active.update(y for y in call.writes if _is_float(y))
+                self._active.update(y for y in call.writes if _is_differentiable(y))
             if not data.isdisjoint(call.reads):
                 data.update(call.writes)
                 for param in call.schema.outputs:
@@ -196,9 +196,9 @@ class _Backward:
         return self._g.shape(x) if shape is None else shape
 
 
-def _is_float(x: Value) -> bool:
+def _is_differentiable(x: Value) -> bool:
     assert x.dtype is not None
-    return dtypes.from_numpy(x.dtype) in dtypes.FLOATS
+    return dtypes.from_numpy(x.dtype) in dtypes.DIFFERENTIABLE
 
 
 def _static_shape(x: Value | list[Value]) -> list[int | None] | None:

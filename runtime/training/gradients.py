@@ -240,8 +240,10 @@ def _require_floats(params: list[tuple[str, trees.Leaf | None]], arrays: list[Ar
             hint = ": for a module, use nn.value_and_grad" if hasattr(kind, "parameters") else ""
             raise TypeError(f"grad: {name} is of type {kind.__name__}, expected an array{hint}")
     for (name, _), array in zip(params, arrays, strict=False):
-        if dtypes.parse(array.dtype) not in dtypes.FLOATS:
-            raise TypeError(f"grad: {name} has dtype {array.dtype}, expected a floating-point one")
+        if dtypes.parse(array.dtype) not in dtypes.DIFFERENTIABLE:
+            raise TypeError(
+                f"grad: {name} has dtype {array.dtype}, expected a floating-point or complex one"
+            )
 
 
 def _require_read(graph: Graph, captured: list[str]) -> None:
@@ -260,7 +262,7 @@ def _require_loss(loss: Any) -> None:
         hint = ": for (loss, anything else), pass has_aux=True" if isinstance(loss, tuple) else ""
         raise TypeError(f"grad: the function returns {loss!r:.60}, expected an array{hint}")
     if dtypes.parse(array.dtype) not in dtypes.FLOATS:
-        raise TypeError(f"grad: the loss has dtype {array.dtype}, expected a floating-point one")
+        raise TypeError(f"grad: the loss has dtype {array.dtype}, expected a real float")
     if array.size != 1:
         raise ValueError(
             f"grad: the loss has shape {array.shape}, expected a scalar: take its sum or its mean"

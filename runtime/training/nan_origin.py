@@ -53,4 +53,6 @@ def _call(node: Node) -> str:
 
 
 def _range(x: Array) -> str:
+    if x.dtype.kind == "c":
+        return f"of magnitudes {_range(np.abs(x))}"
     return f"between {float(x.min()):.4g} and {float(x.max()):.4g}"

@@ -41,6 +41,8 @@ _DTYPES = {info.onnx: name for name, info in dtypes.INFO.items() if info.onnx >=
 _FIELDS = {
     "float32": "float_data",
     "float64": "double_data",
+    "complex64": "float_data",
+    "complex128": "double_data",
     "int32": "int32_data",
     "int64": "int64_data",
     "uint32": "uint64_data",
@@ -161,11 +163,12 @@ class Storage:
 
 
 def _listed_data(tensor: onnx.TensorProto, dtype: np.dtype[Any]) -> bytes:
-    """A narrow element is listed as an int32, which for a 16-bit float holds its bits."""
+    """A narrow element is listed as an int32, which for a float holds its bits."""
     field = "int32_data" if dtype.itemsize < 4 else _FIELDS[dtype.name]
     numbers = getattr(tensor, field)[:]
     if field != "int32_data":
-        return np.array(numbers, dtype).tobytes()
+        part = np.empty(0, dtype).real.dtype  # A complex number is listed as two.
+        return np.array(numbers, part).tobytes()
     return np.array(numbers, np.int32).astype(f"i{dtype.itemsize}").tobytes()
 
 

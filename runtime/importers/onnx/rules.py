@@ -17,7 +17,7 @@ import numpy as np
 from oarlock.runtime.importers.builder import ModelBuilder
 from oarlock.runtime.importers.onnx.model_proto import dtype_of
 from oarlock.runtime.ir.graph import Array, ModelError
-from oarlock.runtime.ir.values import Value, is_half
+from oarlock.runtime.ir.values import Value, is_float8, is_half
 
 Rule: TypeAlias = Callable[..., Any]
 Ints: TypeAlias = Value | list[int] | None
@@ -91,18 +91,20 @@ def _constant_of_shape(g: OnnxBuilder, shape: Value, *, value: Array | None = No
     return g.full(shape, np.zeros((), np.float32) if value is None else value.reshape(()))
 
 
-def _as(g: OnnxBuilder, x: Value, dtype: np.dtype[Any]) -> Any:
+def _as(g: OnnxBuilder, x: Value, dtype: np.dtype[Any], saturate: int) -> Any:
     if x.dtype is not None and x.dtype == dtype:
         return x
+    if is_float8(dtype):
+        return g.to_float8(x, dtype, saturate=bool(saturate))
     # In the runtimes, a float wraps round a small integer's range, where `cast` would saturate.
     is_float = x.dtype is not None and x.dtype.kind not in "biu"
     wraps = is_float and dtype.kind in "iu" and dtype.itemsize < 4
     return g.cast(g.cast(x, "int32") if wraps else x, dtype)
 
 
-# `saturate` and `round_mode` are about 8-bit floats alone.
+# `round_mode` is about float8e8m0 alone.
 def _cast(g: OnnxBuilder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
-    return _as(g, x, dtype_of(to))
+    return _as(g, x, dtype_of(to), saturate)
 
 
 def _cast_like(
@@ -110,7 +112,7 @@ def _cast_like(
 ) -> Any:
     if like.dtype is None:
         raise ModelError(f"the dtype of {like.name!r} is not known")
-    return _as(g, x, like.dtype)
+    return _as(g, x, like.dtype, saturate)
 
 
 def _clip(g: OnnxBuilder, x: Value, min: Value | None = None, max: Value | None = None) -> Any:

@@ -65,7 +65,8 @@ def _declare(program: Program, key: Hashable, name: str, kind: Any) -> Hashable:
     spec = Spec(_text(name))
     if kind["#"] == "0.t_dtensor":
         element, dims, *_ = kind["D"]
-        short = dtypes.parse(element["#"].removeprefix("0.t_").replace("ui", "u"))
+        spelled = element["#"].removeprefix("0.t_")  # such as f32, ui8 or f8e4m3fn
+        short = dtypes.parse(spelled.replace("ui", "u").removesuffix("fn"))
         shape = tuple(None if int(n) < 0 else int(n) for n in dims)
         spec = Spec(name, dtypes.to_numpy(short) if short else None, shape)
     program.declared[key] = spec

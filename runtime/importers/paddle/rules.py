@@ -15,10 +15,11 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from oarlock.runtime.importers.builder import ModelBuilder
 from oarlock.runtime.importers.paddle.program import dtype_of
 from oarlock.runtime.ir.builder import Builder
 from oarlock.runtime.ir.graph import ModelError
-from oarlock.runtime.ir.values import Value, is_half, listed
+from oarlock.runtime.ir.values import Value, is_float8, is_half, listed
 
 Rule: TypeAlias = Callable[..., Any]
 Ints: TypeAlias = Value | list[Value] | list[int] | int | None
@@ -148,6 +149,11 @@ def _assign_value(
     return g.constant(np.array(values).astype(dtype_of(dtype)).reshape(shape))
 
 
+def _cast(g: ModelBuilder, x: Value, *, dtype: int | str) -> Any:
+    to = dtype_of(dtype)
+    return g.to_float8(x, to, saturate=True) if is_float8(to) else g.cast(x, to)
+
+
 def _flatten(g: Builder, x: Value, *, start_axis: int = 1, stop_axis: int = 1) -> Any:
     return g.flatten(x, start_axis, stop_axis + 1 or None) if x.ndim != 0 else g.reshape(x, [1])
 
@@ -254,7 +260,7 @@ RULES: dict[str, Rule] = {
     "0.split": lambda g, xs: tuple(xs),
     "assign": lambda g, x: x,
     "assign_value": _assign_value,
-    "cast": lambda g, x, *, dtype: g.cast(x, dtype_of(dtype)),
+    "cast": _cast,
     "clip": _clip,
     "concat": lambda g, xs, axis=0: g.concat(listed(xs), *known(g, axis, "axis")),
     "dropout": _dropout,

@@ -61,40 +61,32 @@ def run(request: Request) -> Values:
     schema = request.schema
     if any(output.view for output in schema.outputs):
         return each(torch.clone, view(request), torch.Tensor)
-    if _has_lazy_signs(request):
-        return _run_resolved(request)
     if request.levels:
-        outputs = _run_batch(request)
-    else:
-        arguments = {name: lend(value) for name, value in request.arguments.items()}
-        unwanted = {
-            p.name: None for p, on in zip(schema.outputs, request.wanted, strict=True) if not on
-        }
-        outputs = introspection.run(request.op, arguments, unwanted)
-        # An op without any tensor among its inputs gives numpy's.
-        outputs = each(lambda array: foreign.convert(array, torch.empty(0)), outputs, np.ndarray)
-    for param in schema.inputs:
-        if param.mut and request.arguments[param.name] is not None:
-            torch.autograd.graph.increment_version(request.arguments[param.name])
-    return outputs
+        return _run_batch(request)
+    arguments = {name: lend(value) for name, value in request.arguments.items()}
+    unwanted = {
+        p.name: None for p, on in zip(schema.outputs, request.wanted, strict=True) if not on
+    }
+    outputs = introspection.run(request.op, arguments, unwanted)
+    # An op without any tensor among its inputs gives numpy's.
+    return each(lambda array: foreign.convert(array, torch.empty(0)), outputs, np.ndarray)
 
 
-def _has_lazy_signs(request: Request) -> bool:
-    """The dispatcher resolves them itself, unless the op has a `mut` input."""
-    return any(param.mut for param in request.schema.inputs) and any(
-        x.is_neg() or x.is_conj() for _, x in request.tensors()
-    )
-
-
-def _run_resolved(request: Request) -> Values:
-    """Runs on copies of the tensors that are lazily conjugated or negated."""
+def run_mutating(request: Request) -> Values:
+    """`run`, for an op with a `mut` input. Its tensors may be lazily conjugated or negated."""
     given, params = request.tensors(), request.schema.params
-    resolved = [x.resolve_conj().resolve_neg() for _, x in given]
-    outputs = run(request._replace(arguments=refill(request.arguments, torch.Tensor, resolved)))
-    for (name, tensor), copy in zip(given, resolved, strict=True):
-        if params[name].mut and (tensor.is_neg() or tensor.is_conj()):
-            tensor.copy_(copy)
+    tensors = [x.resolve_conj().resolve_neg() if _is_lazy(x) else x for _, x in given]
+    outputs = run(request._replace(arguments=refill(request.arguments, torch.Tensor, tensors)))
+    for (name, tensor), resolved in zip(given, tensors, strict=True):
+        if params[name].mut:
+            if resolved is not tensor:
+                tensor.copy_(resolved)
+            torch.autograd.graph.increment_version(tensor)
     return outputs
+
+
+def _is_lazy(tensor: Any) -> bool:
+    return bool(tensor.is_conj() or tensor.is_neg())
 
 
 def view(request: Request) -> Values:

@@ -84,7 +84,7 @@ def _returns_a_list(op: Op) -> bool:
 
 
 def _refuse_complex(op: Op, fx_node: Any) -> None:
-    """The exporter makes a complex tensor a real one with a last dim of 2: not the op's argument."""
+    """The exporter makes a complex tensor a real one with a last dim of 2."""
     values = [node.meta.get("val") for node in (*fx_node.all_input_nodes, fx_node)]
     for value in values:
         for x in value if isinstance(value, list | tuple) else [value]:

@@ -64,12 +64,13 @@ def _implement(overloads: Overloads) -> None:
         for key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
             library.impl(default, kernel(kernels.view, default), key)
         return
-    runs = {overload: kernel(kernels.run, overload) for overload in (default, general)}
+    on_real_tensors = kernels.run_mutating if overloads.mutated else kernels.run
+    runs = {overload: kernel(on_real_tensors, overload) for overload in (default, general)}
     if _is_a_direct_call(overloads):
         runs[default] = lambda *args: op(*map(lend, args))
     for overload, run in runs.items():
         library.impl(overload, run, "CompositeExplicitAutograd")
-        # PyTorch's own rule for these takes a changed tensor to be the operator's result.
+        # PyTorch's own rule for these keys expects a changed tensor to be returned.
         for key in ("Conjugate", "Negative") if overloads.mutated else ():
             library.impl(overload, torch.library.fallthrough_kernel, key)
         torch.library.register_fake(overload, kernel(fake, overload), lib=library)

@@ -3,6 +3,8 @@
 #include <oarlock/vec.h>
 #include <unistd.h>
 
+#include <complex>
+
 // Every target has an instance of this name, which a plain static link would merge.
 template <class T>
 [[gnu::noinline]] T vector_bytes() {
@@ -82,6 +84,15 @@ void echo(In, int64_t count, double real, bool flag, ol::Str word, ol::List<int6
 
 }  // namespace
 
+void conjugate(ol::In<std::complex<double>> x, ol::Out<std::complex<double>> y) {
+  OL_CHECK(reinterpret_cast<uintptr_t>(y.data()) % 512 == 0, "y is misaligned");
+  for (int64_t row = 0; row < x.rows(); ++row) {
+    OL_CHECK(reinterpret_cast<uintptr_t>(x.row(row)) % 128 == 0, "x is misaligned");
+    for (int64_t i = 0; i < x.dim(1); ++i) y.row(row)[i] = std::conj(x.row(row)[i]);
+  }
+}
+
+OL_OP(conjugate, "(x: strided aligned(128) c128[m, n]) -> (y: aligned(512) c128[m, n])", conjugate);
 OL_OP(width, "(x: f32[?]) -> (y: i64[2])", width);
 OL_OP(positives, "(x: f32[m, n]) -> (y: f32[<=m * n])", positives);
 OL_OP(weigh, "(x: f32[..., n], weight: f32[n]) -> (y: f32[..., n])", weigh);

@@ -62,10 +62,32 @@ def test_the_profile_names_ops_nodes_and_variants(shell, bench):
     assert len(shell.report(*bench, "--runs", "2", "--profile")["profile"]) == 5
 
 
+def test_an_aligned_op_of_complex_numbers_is_run_and_tuned(shell, bench, ops, tmp_path):
+    rt.trace(lambda x: ops.conjugate(x), np.ones((5, 3), complex)).save(
+        model := tmp_path / "m.oarlock"
+    )
+    shell(bench[0], model, "--shape=x=5x3", "--runs=1", "--save", tmp_path)
+    y = np.load(tmp_path / "0.npy")
+    assert y.dtype == complex and y.real.all() and y.imag.all()
+    options = (
+        "--shape=x=5x3",
+        "--runs=1",
+        "--tune",
+        "--budget=0.05",
+        "--tuning",
+        tmp_path / "tuning.txt",
+    )
+    [tuned] = shell.report(bench[0], model, *options)["tuned"]
+    assert tuned["tried"] and not tuned["failures"]
+
+
 def test_npy_files_of_every_dtype_and_layout_pass_through(shell, bench, tmp_path):
     base = np.arange(24).reshape(2, 3, 4)
     arrays = [base.astype(x) for x in ("f2", "f4", "f8", "i1", "u1", "i2", "i4", "i8", "?", ">f4")]
-    arrays += [base.astype(ml_dtypes.bfloat16), base.T, base[:0], base[0, 0], np.float32(3)]
+    arrays += [base.astype(x) for x in ("u2", "u4", "u8")]
+    arrays += [(base + 2j).astype(x) for x in ("c8", "c16", ">c8")]
+    small = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+    arrays += [*map(base.astype, small), base.T, base[:0], base[0, 0], np.float32(3)]
     specs = [rt.Spec(f"é/{i}") for i in range(len(arrays))]
     rt.Graph(specs, specs).save(tmp_path / "same.oarlock")
     options = ["--save", tmp_path / "new/out", "--runs", 1]
@@ -75,7 +97,7 @@ def test_npy_files_of_every_dtype_and_layout_pass_through(shell, bench, tmp_path
     shell(bench[0], tmp_path / "same.oarlock", *options)
     for i, array in enumerate(arrays):
         saved = np.load(tmp_path / f"new/out/{i}.npy")
-        assert saved.dtype.name == array.dtype.name.replace("bfloat16", "float32")
+        assert saved.dtype.name == ("float32" if array.dtype in small else array.dtype.name)
         np.testing.assert_array_equal(saved, array.astype(saved.dtype), strict=True)
 
 

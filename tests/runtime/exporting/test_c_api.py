@@ -26,6 +26,13 @@ TYPES = {
     "uint8": 0x108,
     "int32": 0x20,
     "int64": 0x40,
+    "uint16": 0x110,
+    "uint32": 0x120,
+    "uint64": 0x140,
+    "complex64": 0x540,
+    "complex128": 0x580,
+    "float8_e4m3fn": 0xA08,
+    "float8_e5m2": 0xC08,
 }
 DIMS = c.POINTER(c.c_int64)
 
@@ -167,6 +174,21 @@ def test_outputs_are_pythons_bit_for_bit(api, predictor, feeds, expected):
     np.testing.assert_equal(api.run(predictor, feeds), expected)
     np.testing.assert_equal(api.run(predictor, dict(reversed(feeds.items()))), expected)
     np.testing.assert_equal(api.run(predictor, arrays_of(feeds, name=None)), expected)
+
+
+def test_a_file_of_version_2_gives_what_it_does_in_python(api):
+    path = Path(__file__).parents[1] / "fixtures/v2.oarlock"
+    expected = rt.Predictor(path).run({})
+    for predictor in (api.open(path), api.open(path, mmap=1)):
+        for got, wanted in zip(api.run(predictor, {}).values(), expected.values(), strict=True):
+            np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def test_an_input_at_any_address_reaches_an_aligned_op(api, ops, opened):
+    x = np.frombuffer(b"\0" + np.arange(6.0).tobytes(), complex, offset=1).reshape(3, 1)
+    predictor = opened(rt.trace(lambda x: ops.conjugate(x), x))
+    for feed in (x, x.copy()):
+        np.testing.assert_array_equal(api.run(predictor, {"x": feed})["output"], x.conj())
 
 
 def test_specs_give_names_types_and_dynamic_dims(api, predictor):
@@ -367,7 +389,7 @@ def node(graph):
 @pytest.mark.parametrize(
     ("edit", "status", "text"),
     [
-        (lambda g, h: h["__metadata__"].update({"oarlock.version": "2"}), MODEL, "version 2"),
+        (lambda g, h: h["__metadata__"].update({"oarlock.version": "3"}), MODEL, "version 3"),
         (lambda g, h: h["__metadata__"].pop("oarlock.version"), MODEL, "without an Oarlock"),
         (lambda g, h: h[min(g["constants"])].update(shape=[5]), MODEL, "no valid dtype, shape"),
         (lambda g, h: g.update(constants={"w": "lost"}), MODEL, "lacks the tensor lost"),

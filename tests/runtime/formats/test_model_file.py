@@ -33,6 +33,32 @@ def test_version_1_still_loads_and_runs():
     assert got["whole"].dtype == np.int32 and got["whole"].tolist() == [1, 0, 4, 0, 0, 9, 0, 1]
 
 
+def test_version_2_still_loads_and_runs():
+    got = rt.Predictor(FIXTURES / "v2.oarlock").run({})
+    assert {name: (x.dtype.name, x.tolist()) for name, x in got.items()} == {
+        "u16": ("uint16", [1, 65535]),
+        "u32": ("uint32", [1, 2**32 - 1]),
+        "u64": ("uint64", [1, 2**64 - 1]),
+        "f8e4m3": ("float8_e4m3fn", [0.5, -448]),
+        "f8e5m2": ("float8_e5m2", [0.5, -57344]),
+        "c64": ("complex64", [1 + 2j, -3j]),
+        "c128": ("complex128", [[0.1 + 0.2j, -3j]]),
+    }
+
+
+def test_only_a_file_with_a_later_dtype_has_version_2(path):
+    safetensors = pytest.importorskip("safetensors")
+    for weight, stored, version in [(ramp(2), [-2, -1], "1"), (np.array(1 + 2j), [1, 2], "2")]:
+        weighing(weight).save(path)
+        with safetensors.safe_open(path, "numpy") as file:
+            assert file.metadata()["oarlock.version"] == version
+            assert file.get_tensor("w").tolist() == stored
+        np.testing.assert_array_equal(rt.load(path).constants["w"], weight, strict=True)
+    path.write_bytes(path.read_bytes().replace(b'"F64"', b'"I64"'))
+    with pytest.raises(rt.ModelError, match="damaged: the tensor 'w'"):
+        rt.load(path)
+
+
 def test_stored_sums_keep_their_dtype_however_often_they_are_saved(path):
     graph = rt.load(FIXTURES / "v1_sums.oarlock")
     graph.save(path)
@@ -124,7 +150,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'version":"1', b'version":"2', "format version 2, but this Oarlock reads 1"),
+        (b'version":"1', b'version":"3', "format version 3, but this Oarlock reads 2"),
         (b"oarlock.version", b"another.version", "without an Oarlock graph"),
         (b"graph_ops.weigh", b"elsewhere.weigh", "first load the op library 'elsewhere'"),
         (rb"\"x\":\"x\"", rb"\"x\":\"y\"", "form a cycle"),

@@ -18,13 +18,13 @@ def test_every_problem_is_listed_at_once():
         rt.Node("graph_ops.flip", {"x": ["x"]}),
     ]
     with pytest.raises(rt.ModelError) as caught:
-        plain(nodes, ["lost"], [rt.Spec("x", np.dtype("u4"), (-1,))], w=np.ones(1, complex))
+        plain(nodes, ["lost"], [rt.Spec("x", np.dtype("S4"), (-1,))], w=np.ones(1, object))
     for problem in (
         "lacks mine.pool (2 nodes): first load the op library 'mine'",
         "lacks oarlock.future (1 node): this version",
-        "the input x has dtype uint32",
+        "the input x has dtype |S4",
         "the input x has the shape (-1,)",
-        "the constant w has dtype complex128",
+        "the constant w has dtype object",
         "the value b is defined 2 times",
         "nothing defines the output lost",
         "node typed (graph_ops.scale) reads ghost, which nothing defines",

@@ -55,6 +55,15 @@ def test_version_1_opens():
     assert model[2].seed == fresh(0)[0][2].seed + 3
 
 
+def test_version_2_opens_and_is_written_for_later_dtypes(tmp_path):
+    stored = FIXTURE.with_name("checkpoint_v2.safetensors")
+    arrays = {"poles": np.zeros(2, complex), "packed": np.zeros(1, np.uint32)}
+    nn.load_checkpoint(stored, arrays)
+    assert [x.tolist() for x in arrays.values()] == [[0.1 + 0.2j, -3j], [2**32 - 1]]
+    nn.save_checkpoint(tmp_path / "again", arrays)
+    assert (tmp_path / "again").read_bytes() == stored.read_bytes()
+
+
 def test_the_safetensors_library_reads_it(tmp_path):
     load_file = pytest.importorskip("safetensors.numpy").load_file
     model = train(tmp_path / "c", 1)
@@ -79,7 +88,7 @@ def test_a_dict_of_arrays_is_restored_in_place(tmp_path):
     [
         (lambda data: data[:-4], "cut short"),
         (lambda data: b"", "cut short"),
-        (lambda data: data.replace(b'checkpoint":"1"', b'checkpoint":"2"'), "version 2"),
+        (lambda data: data.replace(b'checkpoint":"1"', b'checkpoint":"3"'), "version 3"),
         (lambda data: data.replace(b"oarlock.checkpoint", b"another.checkpoint"), "without an"),
         (lambda data: data.replace(b"model.layers.3.bias", b"model.layers.4.bias"), "lacks"),
         (lambda data: data.replace(b"square.layers.3", b"squire.layers.3"), "lacks square"),

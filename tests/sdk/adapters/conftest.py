@@ -133,7 +133,7 @@ def layouts(repo):
 
 @pytest.fixture(scope="session")
 def complex_ops():
-    """Gradients as PyTorch defines them. `twist` is not holomorphic, and the others mix in reals."""
+    """Gradients as PyTorch defines them. `twist` isn't holomorphic; the others mix in reals."""
 
     def define(*args, **kwargs):
         return ol.define(*args, **kwargs, library="adapted_complex")

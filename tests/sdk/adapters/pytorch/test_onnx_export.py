@@ -139,5 +139,5 @@ def test_a_dtype_attribute_gets_its_number_in_onnx(tmp_path, dynamo):
 
 def test_a_complex_tensor_is_not_exported_as_pairs_of_floats(layouts, tmp_path):
     read = ol.to_torch(layouts.read_dense)
-    with pytest.raises(Exception, match="cannot be exported to ONNX with a torch.complex64"):
+    with pytest.raises(Exception, match=r"cannot be exported to ONNX with a torch\.complex64"):
         export(lambda x, _: read(torch.complex(x, x))[1], tmp_path / "complex.onnx", dynamo=True)
