@@ -195,7 +195,7 @@ def _overlaps(tensor: Any, others: Iterable[Any]) -> bool:
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
     return any(
-        np.may_share_memory(outline(tensor), outline(x), max_work=_MOST_OVERLAP_STEPS)
+        np.may_share_memory(outline(tensor), outline(x), max_work=_MOST_OVERLAP_STEPS)  # type: ignore[arg-type]
         for x in others
         if tensor.numel() and x.numel()
     )

@@ -155,7 +155,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
         (b"graph_ops.weigh", b"elsewhere.weigh", "first load the op library 'elsewhere'"),
         (rb"\"x\":\"x\"", rb"\"x\":\"y\"", "form a cycle"),
         (b'"shape":[4]', b'"shape":[5]', "does not fill its bytes"),
-        (b'"F32"', b'"U32"', "damaged: the tensor 'w'"),
+        (b'"F32"', b'"U24"', "damaged: the tensor 'w'"),
         (b'{"__meta', b'["__meta', "the header is not JSON"),
     ],
 )
