@@ -90,7 +90,7 @@ def test_the_other_node_tests_pass_or_are_refused_for_a_dtype_or_for_training(ca
         case for case in cases if not is_promised(case) and not rounded_apart.search(case.name)
     ]
     refusals = [refusal(case, True) for case in others]
-    assert refusals.count(None) >= 566
+    assert refusals.count(None) >= 602
     causes = ("the dtype", "only tensors", "training_mode")
     assert [text for text in refusals if text and not any(cause in text for cause in causes)] == []
 
