@@ -75,7 +75,7 @@ def run(request: Request) -> Values:
 def run_mutating(request: Request) -> Values:
     """`run`, for an op with a `mut` input. Its tensors may be lazily conjugated or negated."""
     given, params = request.tensors(), request.schema.params
-    tensors = [x.resolve_conj().resolve_neg() if _is_lazy(x) else x for _, x in given]
+    tensors = [x.resolve_conj().resolve_neg() if is_lazy(x) else x for _, x in given]
     outputs = run(request._replace(arguments=refill(request.arguments, torch.Tensor, tensors)))
     for (name, tensor), resolved in zip(given, tensors, strict=True):
         if params[name].mut:
@@ -85,8 +85,11 @@ def run_mutating(request: Request) -> Values:
     return outputs
 
 
-def _is_lazy(tensor: Any) -> bool:
-    return bool(tensor.is_conj() or tensor.is_neg())
+def is_lazy(value: Any) -> bool:
+    """Whether an argument has a tensor whose conjugation or negation is only a flag."""
+    if isinstance(value, torch.Tensor):
+        return bool(value.is_conj() or value.is_neg())
+    return isinstance(value, list) and any(map(is_lazy, value))
 
 
 def view(request: Request) -> Values:

@@ -67,7 +67,7 @@ def _implement(overloads: Overloads) -> None:
     on_real_tensors = kernels.run_mutating if overloads.mutated else kernels.run
     runs = {overload: kernel(on_real_tensors, overload) for overload in (default, general)}
     if _is_a_direct_call(overloads):
-        runs[default] = lambda *args: op(*map(lend, args))
+        runs[default] = _direct_call(overloads, runs[default])
     for overload, run in runs.items():
         library.impl(overload, run, "CompositeExplicitAutograd")
         # PyTorch's own rule for these keys expects a changed tensor to be returned.
@@ -83,11 +83,26 @@ def _implement(overloads: Overloads) -> None:
 def _is_a_direct_call(overloads: Overloads) -> bool:
     """Whether the op itself takes and gives just what the dispatcher does."""
     inputs = overloads.schema.inputs
-    return (
-        any(p.kind == "tensor" and not (p.optional or p.is_list or p.host) for p in inputs)
-        and not (overloads.mutated or overloads.is_view)
-        and not (overloads.stand_ins or overloads.may_be_void)
-    )
+    return any(
+        p.kind == "tensor" and not (p.optional or p.is_list or p.host) for p in inputs
+    ) and not (overloads.is_view or overloads.stand_ins or overloads.may_be_void)
+
+
+def _direct_call(overloads: Overloads, run: Callable[..., Any]) -> Callable[..., Any]:
+    """A quicker form of `run`, which makes no Request."""
+    op = overloads.op
+    changed = [index for index, param in enumerate(overloads.schema.inputs) if param.mut]
+
+    def mutate(*args: Any) -> Any:
+        if any(map(kernels.is_lazy, args)):
+            return run(*args)
+        returned = op(*map(lend, args))
+        for index in changed:
+            if index < len(args) and args[index] is not None:
+                torch.autograd.graph.increment_version(args[index])
+        return returned
+
+    return mutate if changed else lambda *args: op(*map(lend, args))
 
 
 def _vmap(overloads: Overloads, overload: Any, _: Any, in_dims: Sequence[Any], *args: Any) -> Any:
