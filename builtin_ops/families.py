@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import runpy
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from oarlock import builder
 from oarlock.builder.targets import every_target, runnable_targets
@@ -24,14 +24,14 @@ def recipe_of(family: str) -> builder.Recipe:
 
 def build(families: Iterable[str], all_targets: bool = False) -> dict[str, dict[str, str]]:
     """Each family's shared object for the best target, or for each. One ninja run builds all."""
-    return _build(families, every_target if all_targets else lambda x: runnable_targets(x)[:1])
+    recipes = {family: recipe_of(family) for family in families}
+    targets_of = every_target if all_targets else lambda x: runnable_targets(x)[:1]
+    return _build(recipes, {family: targets_of(recipe) for family, recipe in recipes.items()})
 
 
 def _build(
-    families: Iterable[str], targets_of: Callable[[builder.Recipe], list[str]]
+    recipes: Mapping[str, builder.Recipe], targets: Mapping[str, Sequence[str]]
 ) -> dict[str, dict[str, str]]:
-    recipes = {family: recipe_of(family) for family in families}
-    targets = {family: targets_of(recipe) for family, recipe in recipes.items()}
     jobs = [(recipes[family], target) for family in recipes for target in targets[family]]
     paths = iter(builder.build(jobs, notice=True))
     return {family: {target: next(paths) for target in targets[family]} for family in recipes}
@@ -39,32 +39,40 @@ def _build(
 
 def open_family(family: str) -> Library:
     """The family's library, the same one each time, with its ops registered."""
-    if family not in _opened:
+    _open([family])
+    return _opened[family]
+
+
+def _open(families: Collection[str]) -> None:
+    recipes = {family: recipe_of(family) for family in families if family not in _opened}
+    # On a CPU with a dot product, this reads all of a family's headers, so it is asked once.
+    targets = {family: runnable_targets(recipe) for family, recipe in recipes.items()}
+    if len(recipes) > 1:
+        _build(recipes, {family: each[:1] for family, each in targets.items()})
+    for family, recipe in recipes.items():
         # Threads that race here share one build, under the cache's lock, and keep the first result.
         unit = f"{catalog.LIBRARY}/{family}"
-        library = builder.open_recipe(recipe_of(family), unit=unit, notice=True)
+        library = builder.open_recipe(recipe, unit=unit, targets=targets[family], notice=True)
         for op in library:
             if entry := catalog.entries().get(op.__name__):
                 op.__doc__ = f"{op.__doc__}\n\n{entry.doc}"
         _opened.setdefault(family, library)
-    register(_opened[family])
-    return _opened[family]
+    for family in families:
+        register(_opened[family])
 
 
 def load(names: Iterable[str]) -> list[Op]:
     """The built-in ops of these bare names. Families that need it are built together."""
     wanted = [catalog.entries()[name] for name in names]
-    families = dict.fromkeys(entry.family for entry in wanted)
-    if len(lacking := [family for family in families if family not in _opened]) > 1:
-        build(lacking)
-    libraries = {family: open_family(family) for family in families}
-    return [libraries[entry.family][entry.name] for entry in wanted]
+    _open(dict.fromkeys(entry.family for entry in wanted))
+    return [_opened[entry.family][entry.name] for entry in wanted]
 
 
 def build_for_device(names: Iterable[str], target: str) -> None:
     """Builds together the CUDA forms of these built-ins, which would else come one by one."""
     entries = (catalog.entries()[name] for name in names if name in catalog.cuda_forms())
-    _build(sorted({entry.family for entry in entries}), lambda _: [target])
+    families = sorted({entry.family for entry in entries})
+    _build({x: recipe_of(x) for x in families}, {x: [target] for x in families})
 
 
 def provide(name: str) -> None:

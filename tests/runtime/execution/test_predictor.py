@@ -160,9 +160,9 @@ def test_a_predictor_keeps_the_code_that_it_was_made_with():
 def test_the_families_that_a_graph_lacks_are_built_together(monkeypatch, request):
     # Else the registry would keep this test's loads, and `ol.ops` could no longer be traced.
     request.addfinalizer(lambda opened=families._opened: [*map(register, opened.values())])
-    builds, build = [], families.build
+    builds, build = [], families._build
     monkeypatch.setattr(families, "_opened", {})
-    monkeypatch.setattr(families, "build", lambda *x: builds.append(set(x[0])) or build(*x))
+    monkeypatch.setattr(families, "_build", lambda *x: builds.append(set(x[0])) or build(*x))
     nodes = [rt.Node("oarlock.abs", {"x": "x"}, {}, {"y": "a"})]
     nodes.append(rt.Node("oarlock.flatten", {"x": "a"}, {}, {"y": "y"}))
     assert rt.Predictor(graph(nodes, ["y"])).run({"x": ramp(2, 1)})["y"].tolist() == [2, 1]
