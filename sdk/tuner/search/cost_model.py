@@ -3,11 +3,13 @@
 The logarithm of a candidate's time is modelled as a sum of effects: of its variant, its target,
 each knob value and so on. Bayesian linear regression keeps an estimate and its uncertainty for
 every candidate, and the next one tried is the one that could most plausibly be the fastest.
-A candidate that must be built first has to promise more, and is built in a batch with others.
+A candidate that must be built first has to promise more, and is built in a batch with others. Few
+of those can be tried, so their knobs also get a smooth trend, which speaks for values never tried.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -27,14 +29,15 @@ _OPTIMISM = 1.5
 _FAILURE = 0.4
 # A build takes as long as hundreds of samples, so it must promise this much more.
 _BUILD = 0.1
-# What one combination of macro knobs has beyond the sum of its values, as when a tile no longer
-# fits the registers. With more combinations than this, none is met often enough to tell.
-_COMBINATION, _MOST_COMBINATIONS = 0.15, 256
+# The priors of a trend's terms: in one knob, in its square, and in the product of two knobs.
+_SLOPE, _CURVE, _PRODUCT = 0.3, 0.2, 0.15
+# Beside a trend, this share of the prior is left to each value's own effects.
+_BESIDE_TREND = 0.4
 # What puts a candidate behind all others.
 _LAST = 1e3
 
 
-def _effects(candidate: Candidate) -> Iterator[tuple[Hashable, float]]:
+def _effects(candidate: Candidate, knob_share: float) -> Iterator[tuple[Hashable, float]]:
     """Each effect on the candidate, with the standard deviation of its prior."""
     name, target, knobs, threads = candidate
     yield "all", 1.0
@@ -44,9 +47,28 @@ def _effects(candidate: Candidate) -> Iterator[tuple[Hashable, float]]:
     yield ("variant on target", name, target), 0.2
     yield ("variant on threads", name, threads), 0.1
     for knob in knobs:
-        yield ("knob", knob), 0.2
-        yield ("knob of variant", name, knob), 0.1
-        yield ("knob on threads", threads, knob), 0.05
+        yield ("knob", knob), 0.2 * knob_share
+        yield ("knob of variant", name, knob), 0.1 * knob_share
+        yield ("knob on threads", threads, knob), 0.05 * knob_share
+
+
+def _trends(candidates: Sequence[Candidate]) -> Iterator[dict[Hashable, tuple[float, float]]]:
+    """For each candidate, the terms of a quadratic in its knobs: each one's value and prior.
+
+    A knob counts by its rank among its values, from -1 to 1, since sizes tend to grow by factors.
+    """
+    ranks: dict[tuple[str, int], float] = {}
+    knobs = sorted({knob for candidate in candidates for knob in candidate.knobs})
+    for _, group in itertools.groupby(knobs, key=lambda knob: knob[0]):
+        if len(values := list(group)) > 1:
+            ranks.update(zip(values, np.linspace(-1, 1, len(values)).tolist(), strict=True))
+    for candidate in candidates:
+        own = [(knob[0], ranks[knob]) for knob in candidate.knobs if knob in ranks]
+        terms: dict[Hashable, tuple[float, float]] = {}
+        for (a, x), (b, y) in itertools.combinations_with_replacement(own, 2):
+            terms["slope", candidate.name, a] = x, _SLOPE
+            terms["product", candidate.name, a, b] = x * y, _CURVE if a == b else _PRODUCT
+        yield terms
 
 
 def _code(candidate: Candidate) -> list[Hashable]:
@@ -66,22 +88,22 @@ class CostModel:
         keys = list(map(key_of, candidates))
         self._keys = np.unique(keys, return_inverse=True)[1]
         self._unbuilt = np.zeros(len(candidates), bool)
-        effects = [dict(_effects(candidate)) for candidate in candidates]
-        combinations = [key.partition("+")[2] for key in keys]
-        if 1 < len(set(combinations)) <= _MOST_COMBINATIONS:
-            for own, candidate, combination in zip(effects, candidates, combinations, strict=True):
-                own["combination", candidate.name, combination] = _COMBINATION
-        columns: dict[Hashable, int] = {}
+        has_trend = any("+" in key for key in keys)
+        share = _BESIDE_TREND if has_trend else 1
         rows = [
-            {columns.setdefault(effect, len(columns)): spread**2 for effect, spread in own.items()}
-            for own in effects
+            {effect: (1.0, spread) for effect, spread in _effects(x, share)} for x in candidates
         ]
-        self._columns = [list(row) for row in rows]
+        if has_trend:
+            rows = [row | terms for row, terms in zip(rows, _trends(candidates), strict=True)]
+        columns: dict[Hashable, int] = {}
+        self._columns = [[columns.setdefault(x, len(columns)) for x in row] for row in rows]
+        self._weights = [np.array([weight for weight, _ in row.values()]) for row in rows]
         # The covariance of each candidate's time with each effect.
         self._covariance = np.zeros((len(rows), len(columns)))
+        self._variance = np.zeros(len(rows))
         for i, row in enumerate(rows):
-            self._covariance[i, list(row)] = list(row.values())
-        self._variance = self._covariance.sum(axis=1)
+            self._covariance[i, self._columns[i]] = [x * spread**2 for x, spread in row.values()]
+            self._variance[i] = sum((x * spread) ** 2 for x, spread in row.values())
         self._mean = np.zeros(len(rows))
         self._tried = np.zeros(len(rows), bool)
         self._suspect = np.zeros(len(rows), bool)
@@ -143,7 +165,7 @@ class CostModel:
 
     def _update(self, i: int, surprise: float) -> None:
         # No matrix product here: BLAS's threads would spin on, beside the next timing.
-        shared = self._covariance[:, self._columns[i]].sum(axis=1)
+        shared = (self._covariance[:, self._columns[i]] * self._weights[i]).sum(axis=1)
         gain = shared / (shared[i] + _RESIDUAL**2)
         self._mean += gain * surprise
         self._variance -= gain * shared

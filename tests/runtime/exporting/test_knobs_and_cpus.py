@@ -49,7 +49,7 @@ def test_it_holds_the_recorded_combinations(shell, folder, source, tuning_file, 
 
     def run(op, *options, **more):
         rt.trace(op, X).save(model := tmp_path / "model.oarlock")
-        return shell(*bench, model, "--runs=1", "--threads=1", *options, **more)
+        return shell(*bench, model, "--shape=x=3", "--runs=1", "--threads=1", *options, **more)
 
     def tile():
         run(lib.tile, "--save", tmp_path / "out")

@@ -3,6 +3,8 @@
 import json
 import os
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -258,3 +260,25 @@ def test_a_name_cannot_be_both_kinds_of_knob():
             'OL_OP(f, "() -> (y: f32[1])", f);\nOL_KNOB(f, scale, 1);',
             knobs={"scale": [1]},
         )
+
+
+def test_a_plugin_holds_the_recorded_combinations_and_says_what_an_op_needs(tuning_file, tmp_path):
+    op = ol.load(SOURCE, name="plugged", knobs=KNOBS).value
+    record(op, X, T=4)
+    extension = f"ol.OpExtension('plugged', [{str(SOURCE)!r}], knobs={KNOBS})"
+    setup = f"setup(ext_modules=[{extension}], cmdclass={{'build_ext': ol.build_ext}})"
+    (tmp_path / "setup.py").write_text(
+        f"import oarlock as ol\nfrom setuptools import setup\n{setup}"
+    )
+
+    def run(*words, **environment):
+        options = {"cwd": tmp_path, "env": os.environ | environment, "text": True}
+        done = subprocess.run([sys.executable, *words], capture_output=True, **options)
+        return done.stdout + done.stderr
+
+    run("setup.py", "build_ext", "--build-lib", ".")
+    use = "import plugged, numpy; print(plugged.value(numpy.ones(9))[0]); plugged.wide"
+    assert run("-c", use, CXX="no-such-compiler").startswith("401.0")
+    if BEST != "baseline" and "avx2" in _native.TARGETS:
+        printed = run("-c", use, CXX="no-such-compiler", OARLOCK_MAX_ISA="baseline")
+        assert printed.startswith("201.0") and "plugged.wide exists only on avx512, avx2" in printed
