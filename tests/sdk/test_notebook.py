@@ -33,6 +33,8 @@ MORE = {
     "schema": fill(1, dtype="f33"),
     "name": fill(1, "my-op"),
     "still": "%load_ext oarlock\nprint(fill.fill())",
+    "knobbed": fill("T", "tiles --knob T=2,4 --targets baseline"),
+    "pinned": "print(tiles.fill(), tiles.fill.using(T=4)(), *tiles.fill.variants)",
 }
 
 
@@ -71,6 +73,10 @@ def test_the_example_builds_checks_and_tunes_with_a_table_for_each(outputs):
 def test_running_a_cell_again_reloads_and_a_failure_changes_nothing(outputs):
     assert outputs["both"][0].text == "1.0 5.0 5.0\n"
     assert outputs["still"][0].text == "5.0\n"
+
+
+def test_a_cell_takes_knobs_and_targets(outputs):
+    assert outputs["pinned"][0].text == "2.0 4.0 default@baseline\n"
 
 
 def test_errors_and_warnings_point_at_the_cells_lines(outputs):

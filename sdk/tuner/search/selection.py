@@ -49,6 +49,9 @@ _LOST, _LONG_SECONDS = 10.0, 0.03
 _MOST_RACES = 3
 # The final race and its review may each take this long, so that a tiny budget decides a clear case.
 _GRACE_SECONDS = 0.1
+# Builds leave the race little time. Rather than waste them, it may overrun by this share of theirs
+# to get the few rounds that show a wide gap.
+_GRACE_FOR_BUILDS = 0.2
 # A caller does the chunks of helpers that get no core, so load alone stays under this gap.
 _BUSY_GAP, _BUSY_ROUNDS = 1.5, 5
 
@@ -101,7 +104,7 @@ class Search:
         self._start, self._seconds = runner.now(), seconds
         self._vetted: set[Candidate] = set()
         self._builds, self._build_allowance = builds, _BUILT * seconds
-        self._batch_seconds = 0.0
+        self._built_seconds = self._batch_seconds = 0.0
         """How long a batch of builds is expected to take."""
         self.uncounted_seconds = 0.0
         """What the first batch took."""
@@ -242,6 +245,7 @@ class Search:
         model.note_unbuilt(builds.is_ready)
         taken = self._runner.now() - start
         self._start += taken
+        self._built_seconds += taken
         # One that fails ends early, so the longest is the better guess.
         self._batch_seconds = max(self._batch_seconds, taken / math.ceil(len(batch) / builds.cores))
         if is_first:
@@ -299,6 +303,7 @@ class Search:
     def _race(self, winner: Candidate) -> Choice:
         default, rivals, rounds = self._default, self._rivals(winner), list[Round]()
         end = self._with_grace(_RACED)
+        overtime = _GRACE_FOR_BUILDS * self._built_seconds / self._seconds
         least_gain = _PROOFS[-1].ratio
 
         def beats(a: Candidate, b: Candidate, proofs: Sequence[Proof] = _PROOFS) -> bool:
@@ -326,7 +331,8 @@ class Search:
                 losses = sum(each[default] <= least_gain * each[winner] for each in rounds)
                 if losses > _PROOFS[-1].rounds - _PROOFS[-1].wins:
                     break  # No proof can be reached any more.
-            in_time = self._spent() < end
+            has_overtime = default in rivals and len(rounds) < _HASTY_PROOFS[-1].rounds
+            in_time = self._spent() < end + has_overtime * overtime
 
         if default in rivals and not in_time and beats(winner, default, _HASTY_PROOFS):
             rivals.remove(default)

@@ -289,3 +289,14 @@ def test_builds_come_in_full_batches_and_keep_the_budget(budget):
     failed = [compiler.key_of(x) for x in search.log.failures]
     assert len(set(failed)) == len(failed)
     assert landscape(best) < (1.1 if budget == 10 else 2) * min(map(landscape, GRID))
+
+
+def test_a_slow_spell_in_the_little_time_that_builds_leave_does_not_lose_a_clear_gain():
+    class Stalling(Machine):
+        def sample(self, candidate, hopeless=math.inf):
+            self.clock += 0.04 * (self.clock > 9)
+            return super().sample(candidate, hopeless)
+
+    for seed in range(5):
+        machine = Stalling(landscape, seed)
+        assert Search(machine, GRID, 8, builds=Compiler(machine)).run().best != DEFAULT
