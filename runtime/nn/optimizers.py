@@ -25,6 +25,11 @@ def arrays_of(model: Learner) -> Mapping[str, Array]:
     raise TypeError(f"expected an nn.Module or a flat dict of numpy arrays, got {model!r:.60}")
 
 
+def _as_reals(x: Array) -> Array:
+    """A complex array's parts, as a view with one more dim. Each learns alone, as in PyTorch."""
+    return x[..., None].view(x.real.dtype) if x.dtype.kind == "c" else x
+
+
 class Optimizer(abc.ABC):
     """`settings` names the attributes that may change between steps. A checkpoint holds them."""
 
@@ -43,10 +48,12 @@ class Optimizer(abc.ABC):
         """Moves the parameters that have a gradient here. If it raises, none has moved."""
         params = arrays_of(self.model)
         self._require_gradients(grads, params)
+        grads = {name: _as_reals(grad) for name, grad in grads.items()}
         scale = 1.0 if self.max_norm is None else self._clipping(grads, self.max_norm)
         for name, grad in grads.items():
             state = self.state.get(name) or self.new_state(params[name])
-            self._apply(params[name], grad, state, scale)
+            slots = {slot: _as_reals(x) for slot, x in state.items()}
+            self._apply(_as_reals(params[name]), grad, slots, scale)
             self.state[name] = state
 
     def check_settings(self) -> None:
@@ -70,8 +77,11 @@ class Optimizer(abc.ABC):
         for name, grad in grads.items():
             if (param := params.get(name)) is None:
                 raise ValueError(f"{title}: the model has no parameter {name}")
-            if not param.flags.writeable or param.dtype.char not in "fd":
-                raise TypeError(f"{title}: {name} is no float32 or float64 array that can change")
+            if not param.flags.writeable or param.dtype.char not in "fdFD":
+                raise TypeError(
+                    f"{title}: {name} is no float32 or float64 array that can change, "
+                    "nor a complex one"
+                )
             if not isinstance(grad, np.ndarray | np.generic):
                 raise TypeError(f"{title}: the gradient by {name} is {grad!r:.60}, no numpy array")
             if grad.dtype != param.dtype:

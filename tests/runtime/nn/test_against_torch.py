@@ -216,6 +216,32 @@ def test_ten_steps_are_pytorchs(ours, theirs, settings):
     pair.assert_same_state()
 
 
+@pytest.mark.parametrize(("kind", "settings"), [("SGD", {"momentum": 0.9}), ("Adam", {})])
+def test_complex_parameters_learn_and_resume_as_in_pytorch(kind, settings, tmp_path):
+    rng, settings = np.random.default_rng(0), {"lr": 0.1, "weight_decay": 0.1, **settings}
+
+    def draw():
+        matrix, scalar = (rng.normal(size=x) + 1j * rng.normal(size=x) for x in ((2, 3), ()))
+        return {"poles": matrix.astype("c8").T, "gain": np.array(scalar), "bias": rng.random(2)}
+
+    params = draw()
+    twins = {name: torch.tensor(x, requires_grad=True) for name, x in params.items()}
+    optimizer = getattr(nn, kind)(params, max_norm=1, **settings)
+    twin = getattr(torch.optim, kind)(twins.values(), **settings)
+    for _ in range(3):
+        grads = draw()
+        optimizer.step(grads | {"gain": grads["gain"][()]})
+        for name, x in twins.items():
+            x.grad = torch.tensor(grads[name])
+        assert_near(optimizer.grad_norm, torch.nn.utils.clip_grad_norm_(twins.values(), 1))
+        twin.step()
+        nn.save_checkpoint(tmp_path / "saved", params, optimizer)
+        optimizer = getattr(nn, kind)(params, lr=0)
+        nn.load_checkpoint(tmp_path / "saved", params, optimizer)
+    for name, x in params.items():
+        assert_near(x, twins[name], name)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_an_onnx_model_is_differentiated_by_all_its_weights_or_some(tmp_path):
     pytest.importorskip("onnx")
