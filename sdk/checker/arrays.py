@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.op_registry import dtypes
+from oarlock.op_registry.schema import Param
 
 Array = NDArray[Any]
 Arguments = dict[str, Any]
@@ -99,6 +100,16 @@ def offsets_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
 def name_of(label: str) -> str:
     """The parameter that a label belongs to."""
     return label.partition("[")[0]
+
+
+def by_source(params: Iterable[Param], role: str, values: Mapping[str, Any]) -> Tensors:
+    """A gradient's tensors of one role, under the labels of the forward op's parameters."""
+    names = {p.name: p.source[1] for p in params if p.source and p.source[0] == role}
+    return {
+        label.replace(name_of(label), names[name_of(label)], 1): array
+        for label, array in flatten(values).items()
+        if name_of(label) in names
+    }
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

@@ -84,6 +84,8 @@ class Domain:
     atol: Tolerance = None
     finite: bool = False
     allow: tuple[Allowed, ...] = ()
+    borrows_error: bool = False
+    """Whether `rtol` and `atol` were stated for another function, such as a gradient's op."""
 
     @property
     def states_error(self) -> bool:
@@ -217,7 +219,9 @@ def with_error_of(function: Function, model: Function | None) -> Function:
     own, other = domain_of(function), domain_of(model)
     if own.states_error or not other.states_error:
         return function
-    return _with_domain(function, replace(own, rtol=other.rtol, atol=other.atol))
+    return _with_domain(
+        function, replace(own, rtol=other.rtol, atol=other.atol, borrows_error=True)
+    )
 
 
 def inheriting(gradient: Function, forward: Function | None) -> Function:

@@ -78,6 +78,15 @@ class StatedError(NamedTuple):
     rtol: float = 0.0
     atol: float = 0.0
 
+    def in_gradient(self, scale: float, upstream: float, outputs: float) -> float:
+        """What an op's error allows each element of its gradient. The arguments are the largest
+        magnitudes in that gradient, in the upstream one, and in the op's outputs.
+
+        A formula such as g * (1 - y * y) doubles the error of y, and keeps it where it cancels.
+        """
+        cancelled = upstream * min(1, outputs)
+        return self.atol * max(1, 2 * upstream) + 2 * self.rtol * max(scale, cancelled)
+
 
 def stated_error(
     domain: Domain, result: np.dtype[Any], inputs: Iterable[np.dtype[Any]]

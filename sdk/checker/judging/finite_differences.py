@@ -243,12 +243,15 @@ class _Test:
         self.lengths = np.asarray(2.0 ** np.floor(np.log2(np.maximum(np.abs(self.x), typical / 4))))
         # Terms of these sizes cancel in a gradient that vanishes, and leave their rounding errors.
         self.upstream = largest(*owner._upstream.values())
-        cancelled = self.upstream * max(1, largest(*owner._outputs.values()) / typical)
+        outputs = largest(*owner._outputs.values())
+        cancelled = self.upstream * max(1, outputs / typical)
         self.floor = (relative_error(dtype) + storage_error(dtype)) * cancelled
         self.floor += float(finfo(gradient.dtype).smallest_subnormal) * is_byte_float(
             gradient.dtype
         )
-        self.stated = stated
+        self.approximation = functools.partial(
+            stated.in_gradient, upstream=self.upstream, outputs=outputs
+        )
 
     def run(self) -> Disagreement | str:
         rng = np.random.default_rng(zlib.crc32(self.label.encode()))
@@ -279,14 +282,6 @@ class _Test:
             among = second if self.agrees(along(first)) else first
         found = self.element(tuple(map(int, np.unravel_index(among[0], self.x.shape))))
         return found if isinstance(found, Disagreement) else "inconclusive"
-
-    def approximation(self, scale: float) -> float:
-        """What the stated error allows an element of a gradient of this scale.
-
-        A formula such as g * (1 - y * y) doubles the error of y, and keeps it where it cancels.
-        """
-        rtol, atol = self.stated
-        return atol * max(1, 2 * self.upstream) + 2 * rtol * max(scale, self.upstream)
 
     def claim(self, direction: Array) -> float:
         return float(np.sum((self.got * direction)[direction != 0]))

@@ -15,6 +15,7 @@ from oarlock.checker.arrays import (
     Arguments,
     Array,
     Tensors,
+    by_source,
     finfo,
     flatten,
     has_infinity,
@@ -63,7 +64,8 @@ class Judge:
     Creating it calls the reference once, in float64, and raises what `oracle.ask` raises.
     `infinities_cancel` says that the op can meet inf - inf, so that a kernel with another order of
     operations may give NaN where the reference passes an infinite input on. `terms` is the length
-    of the longest sum, if less than the size of the largest input.
+    of the longest sum, if less than the size of the largest input. For a gradient, `outputs` are
+    those of its op, whether or not it takes them.
     """
 
     def __init__(
@@ -74,7 +76,9 @@ class Judge:
         *,
         infinities_cancel: bool = True,
         terms: int | None = None,
+        outputs: Tensors | None = None,
     ) -> None:
+        self._outputs = outputs
         self._schema, self._reference, self._arguments = schema, reference, arguments
         self._infinities_cancel = infinities_cancel
         self._allowed = Allowances(schema, reference, arguments, terms)
@@ -174,8 +178,13 @@ class Judge:
         if not self._domain.states_error:
             return 0.0
         inputs = (x.dtype for x in flatten(self._arguments).values())
-        rtol, atol = stated_error(self._domain, dtype, inputs)
-        return atol + rtol * np.nan_to_num(np.abs(wide(want)), posinf=0)
+        stated = stated_error(self._domain, dtype, inputs)
+        upstream = by_source(self._schema.inputs, "grad_output", self._arguments)
+        if upstream and self._domain.borrows_error:
+            outputs = self._outputs or by_source(self._schema.inputs, "output", self._arguments)
+            sizes = largest(want), largest(*upstream.values()), largest(*outputs.values())
+            return stated.in_gradient(*sizes)
+        return stated.atol + stated.rtol * np.nan_to_num(np.abs(wide(want)), posinf=0)
 
     def _least_tolerance(self, dtype: np.dtype[Any], want: Array) -> Array:
         info = finfo(dtype)

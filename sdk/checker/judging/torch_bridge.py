@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ from oarlock.op_registry import dtypes
 _CASTS = re.compile(r"to|type(_as)?|long|int|short|char|byte|copy_|__setitem__")
 _POLES = re.compile(r"div|log|reciprocal|rsqrt|pow|atanh|gamma")
 _DECAYS = re.compile(r"exp|sigmoid|softmax")
+# PyTorch has one default dtype for all threads, and a Dask worker checks several ops at once.
+_DEFAULT_DTYPE_LOCK = threading.RLock()
 
 
 def to_torch(value: Any) -> Any:
@@ -49,12 +52,13 @@ def _map(function: Callable[[Any], Any], value: Any) -> Any:
 @contextlib.contextmanager
 def default_dtype(dtype: np.dtype[Any]) -> Iterator[None]:
     """Makes `torch.zeros(n)` and the like match the arguments: PyTorch seldom mixes dtypes."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(to_torch(dtype))
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
+    with _DEFAULT_DTYPE_LOCK:
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(to_torch(dtype))
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(before)
 
 
 class Observer(TorchFunctionMode):  # type: ignore[misc]

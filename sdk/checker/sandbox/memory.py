@@ -51,7 +51,7 @@ class Memory:
     """The arguments and outputs of one call.
 
     `gaps` is the poison between the elements of a strided tensor. With `padded`, an access just
-    outside a tensor meets no guard page, and is not looked for.
+    outside a tensor meets no guard page.
     """
 
     def __init__(self, probe: _native.Probe, poison: int, gaps: int, padded: bool) -> None:
@@ -83,21 +83,23 @@ class Memory:
         tensor: Array = np.ndarray(shape, dtype, block, start, in_bytes)
         if strides:
             block[...] = self._gaps
-        if not self._padding:
-            poison = self._gaps if strides else self._poison
-            self._blocks.append(_Block(label, block, tensor, start, poison))
+        poison = self._gaps if strides else self._poison
+        self._blocks.append(_Block(label, block, tensor, start, poison))
         return tensor
 
-    def damage(self) -> str:
+    def damage(self, only_gaps: bool = False) -> str:
         """Where the call wrote outside a tensor's elements. Empty if nowhere."""
         for block in self._blocks:
+            changed = block.bytes != block.poison
             if block.tensor.flags.c_contiguous:
-                changed = block.bytes[: block.start] != block.poison
+                changed[block.start : block.start + block.tensor.nbytes] = False
             else:
-                changed = (block.bytes != block.poison) & block.unused()
+                changed &= block.unused()
+            if only_gaps:
+                changed[: block.start] = changed[changed.size - self._padding :] = False
             if changed.any():
                 return block.describe(int(changed.argmax()))
-        return "" if self._padding else self._probe.damage()
+        return "" if only_gaps else self._probe.damage()
 
     @contextlib.contextmanager
     def gaps_forbidden(self) -> Iterator[None]:

@@ -15,8 +15,8 @@ import signal
 import sys
 import traceback
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
 
@@ -89,6 +89,11 @@ class Run:
         """ "cpu", "cuda" or "cudasim"."""
         target = self.variant.partition("@")[2]
         return target if target in _DEVICE_TARGETS else "cpu"
+
+    def clear_of(self, accepted: Collection[str]) -> Run:
+        """The run, on memory in which accepted faults of these kinds don't end the call."""
+        is_sheltered = "out-of-bounds" in accepted or "misaligned" in accepted
+        return replace(self, placement="start", padded=True) if is_sheltered else self
 
 
 class Request(NamedTuple):
@@ -225,7 +230,11 @@ def call(op: Op, request: Request, shapes: dict[str, Any], run: Run) -> Outcome:
     if outcome.kind != "returned":
         return outcome
 
-    found = [("out-of-bounds", f"it wrote {damage}")] if (damage := memory.damage()) else []
+    # Where some stray accesses are accepted, those who know their lines judge them. That is
+    # AddressSanitizer, or else the simulator, which cannot tell a gap from an element.
+    is_delegated = run.padded and "out-of-bounds" in request.survives
+    damage = "" if is_delegated and not simulated else memory.damage(only_gaps=is_delegated)
+    found = [("out-of-bounds", f"it wrote {damage}")] if damage else []
     is_located = any(kind == "input-changed" for kind, _ in outcome.survived)
     for label, array in flatten(arguments).items() if not is_located else ():
         if name_of(label) not in writable and array.tobytes() != given[label].tobytes():

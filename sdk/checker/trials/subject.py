@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from oarlock import shape_rules
@@ -69,9 +69,7 @@ class Subject:
 
     def plain_run(self, key: str) -> Run:
         """A call for its results alone, which keeps clear of the faults that are accepted."""
-        run = Run(*macros.split_key(key))
-        is_sheltered = bool(self.survives & {"out-of-bounds", "misaligned"})
-        return replace(run, placement="start", padded=True) if is_sheltered else run
+        return Run(*macros.split_key(key)).clear_of(self.survives)
 
     def accepting(self, kind: str, message: str) -> tuple[tuple[Allowed, str], ...]:
         """Each entry that accepts a finding, with the finding's first line."""

@@ -15,11 +15,11 @@ from oarlock.checker.arrays import (
     Arguments,
     Array,
     Tensors,
+    by_source,
     finfo,
     fingerprint,
     flatten,
     is_float,
-    name_of,
     on_floats,
     precision,
     transform,
@@ -33,9 +33,7 @@ from oarlock.checker.judging import declarations, messages, oracle
 from oarlock.checker.judging.allowances import StatedError, is_byte_float, stated_error
 from oarlock.checker.judging.finite_differences import Disagreement, FiniteDifferences
 from oarlock.checker.judging.tolerance import Judge, Mismatch
-from oarlock.checker.references import (
-    Allowed,
-)
+from oarlock.checker.references import Allowed
 from oarlock.checker.sandbox.builds import Build
 from oarlock.checker.sandbox.child import HANG_SECONDS
 from oarlock.checker.sandbox.worker import Outcome, Run
@@ -258,8 +256,9 @@ class Trial:
             return self._gradient_verdict(call, results)
         judge = self.judge
         if call.level:
+            arguments = self._arguments_of(call.after) or {}
             try:
-                judge = Judge(level.schema, level.reference, self._arguments_of(call.after) or {})
+                judge = Judge(level.schema, level.reference, arguments, outputs=self.judge.want)
             except oracle.Rejected:
                 return Result("inconclusive")
         status, mismatch = judge.verdict(results)
@@ -344,14 +343,14 @@ class Trial:
         if not any(map(is_float, seen)):
             return Result("skipped")
         # Nothing is computed in 8 bits, so only a forward output has lost anything to them.
-        read = [x.dtype for x in _by_source(schema.inputs, "output", arguments).values()]
+        read = [x.dtype for x in by_source(schema.inputs, "output", arguments).values()]
         inexact_types = [np.dtype(np.float32) if is_byte_float(x) else x for x in seen] + read
         coarsest = max(filter(is_float, inexact_types), key=lambda x: float(finfo(x).eps))
         stated = stated_error(self.subject.space.domain, coarsest, seen)
         if call.level not in self._differences:
             function = functools.partial(self._exactly, call.after)
             outputs = function(widened(below)) if self._differentiable else None
-            upstream = _by_source(schema.inputs, "grad_output", arguments)
+            upstream = by_source(schema.inputs, "grad_output", arguments)
             if outputs is None or not all(
                 label in outputs
                 and outputs[label].size == g.size
@@ -374,9 +373,9 @@ class Trial:
             again = self._results(
                 call.level, derived, self.subject.key_of(call.run.variant, call.run.knobs)
             )
-            return again and _by_source(schema.outputs, "grad_input", again)
+            return again and by_source(schema.outputs, "grad_input", again)
 
-        gradients = _by_source(schema.outputs, "grad_input", results)
+        gradients = by_source(schema.outputs, "grad_input", results)
         gradients = {
             k: x for k, x in gradients.items() if is_float(x.dtype) and k in flatten(below)
         }
@@ -447,13 +446,3 @@ def _kind_of(mismatch: Mismatch, call: Invocation) -> str:
     if mismatch.got.shape != mismatch.want.shape:
         return "shape"
     return "gradient" if call.level else "value"
-
-
-def _by_source(params: Sequence[Any], role: str, values: Arguments) -> Tensors:
-    """The tensors of one role, under the labels of the forward op's parameters."""
-    names = {param.name: param.source[1] for param in params if param.source[0] == role}
-    return {
-        label.replace(name_of(label), names[name_of(label)], 1): array
-        for label, array in flatten(values).items()
-        if name_of(label) in names
-    }

@@ -1,5 +1,6 @@
 """Strides and alignment: what is drawn, and what a failure says."""
 
+import ctypes
 import itertools
 
 import numpy as np
@@ -39,6 +40,18 @@ def test_views_are_all_that_the_schema_allows_and_nothing_else(mut, strided, ali
             seen |= {"swapped"} if 0 < steps[0] < steps[1] and not overlaps else set()
     last = {"last"} if strided == "strided(all)" else set()
     assert seen == {"swapped", *last, *(() if mut else ("zero", "windows"))}
+
+
+@pytest.mark.parametrize(
+    ("offset", "text", "is_gap"),
+    [(-1, "4 bytes before", False), (1, "into a gap", True), (3, "0 bytes past", False)],
+)
+def test_a_stray_write_shows_on_padded_memory(offset, text, is_gap):
+    memory = Memory(_native.Probe("whole", "start", 255, 0), 255, 255, padded=True)
+    x = memory.place("x", (2,), np.dtype(np.float32), strides=(2,))
+    ctypes.memset(x.ctypes.data + 4 * offset, 0, 4)
+    assert text in memory.damage()
+    assert bool(memory.damage(only_gaps=True)) == is_gap
 
 
 def test_an_ignored_stride_is_shrunk_shown_and_replayed(corpus, status_of):

@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -133,6 +135,28 @@ def test_the_report_states_the_error_of_an_op_and_its_gradient(corpus):
     assert forward == {"op": "coarse_tanh", "rtol": {"f32": 1e-3}, "atol": 1e-3}
 
 
+@pytest.mark.parametrize(("slope", "kinds"), [(1.001e-3, set()), (1.05e-3, {"gradient"})])
+def test_a_stated_rtol_is_relative_to_a_small_gradient_too(slope, kinds):
+    def gradient(grad_y):
+        return grad_y * np.float32(slope)
+
+    op = ol.define(f"small{UNARY}", lambda x: x * np.float32(1e-3), grad=gradient)
+    report = ol.check(op, ol.reference(rtol=1e-3)(lambda x: x * 1e-3), **QUICK)
+    assert {failure.kind for failure in report.failures} == kinds
+
+
+@pytest.mark.parametrize(
+    ("decorator", "passes"), [("", True), ("@ol.reference(atol=1e-4)\n", False)]
+)
+def test_a_gradient_s_reference_is_allowed_what_differences_are_unless_it_states_its_own(
+    decorator, passes, corpus
+):
+    path = corpus.right("coarse_tanh")
+    with path.with_name("coarse_tanh_ref.py").open("a") as file:
+        file.write(f"{decorator}def coarse_tanh_grad(x, grad_y): return grad_y / np.cosh(x) ** 2\n")
+    assert ol.check(ol.load(path), **QUICK).passed == passes
+
+
 def test_a_repro_keeps_the_options_of_a_pickled_reference(status_of):
     op = ol.define(f"off{UNARY}", lambda x: x * np.float32(1.01 if len(x) > 8 else 1.001))
     [failure] = ol.check(op, ol.reference(rtol=2e-3)(lambda x: x), **QUICK).failures
@@ -216,6 +240,19 @@ def test_every_dtype_goes_to_pytorch_and_back(name, torch):
     assert judge.verdict({"y": x, "into": x[::-1]}).status == "failed"
     assert oracle.on_arrays(in_torch(copy))(**arguments).dtype == getattr(torch, dtype.name)
     assert arguments["into"].tobytes() == x.tobytes()
+
+
+def test_threads_do_not_see_each_other_s_default_dtype(torch):
+    def default(x):
+        time.sleep(0.002)
+        return torch.tensor(torch.get_default_dtype() == x.dtype)
+
+    def ask(dtype):
+        return oracle.ask(parsed(UNARY), in_torch(default), {"x": np.ones(1, dtype)}).tensors["y"]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(ask, ["f4", "f8"] * 8))
+    assert torch.get_default_dtype() == torch.float32
 
 
 def test_a_pytorch_reference_may_name_float32(torch):
