@@ -33,6 +33,8 @@ _BUILD = 0.1
 _SLOPE, _CURVE, _PRODUCT = 0.3, 0.2, 0.15
 # Beside a trend, this share of the prior is left to each value's own effects.
 _BESIDE_TREND = 0.4
+# Until it shows otherwise, a lesser target counts as this much slower, and so gets fewer builds.
+_LESSER_TARGET = 0.4
 # What puts a candidate behind all others.
 _LAST = 1e3
 
@@ -104,7 +106,8 @@ class CostModel:
         for i, row in enumerate(rows):
             self._covariance[i, self._columns[i]] = [x * spread**2 for x, spread in row.values()]
             self._variance[i] = sum((x * spread) ** 2 for x, spread in row.values())
-        self._mean = np.zeros(len(rows))
+        is_lesser = np.array([x.target != candidates[0].target for x in candidates])
+        self._mean = _LESSER_TARGET * has_trend * is_lesser
         self._tried = np.zeros(len(rows), bool)
         self._suspect = np.zeros(len(rows), bool)
         self._unit = 0.0
