@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from oarlock.checker.arrays import Arguments, flatten
 from oarlock.checker.judging import oracle
-from oarlock.checker.references import Function, forward_reference, with_error_of
+from oarlock.checker.references import Function, domain_of, forward_reference, with_error_of
 from oarlock.checker.sandbox.builds import Build, start_child
 from oarlock.checker.sandbox.worker import Outcome, Run
 from oarlock.op_registry import introspection
@@ -87,7 +87,13 @@ class Runner:
         self._limit_is_measured = self._child_has_inputs = False
         self._inputs: list[Arguments] = []
         self._verdicts: list[Verdicts] = []
-        self._build = Build(start_child(library, _STEADY_HEAP), self.builds.defaults)
+        self._forward_reference = forward_reference(op)
+        allowed = (*domain_of(reference).allow, *domain_of(self._forward_reference).allow)
+        self._accepted = {entry.kind for entry in allowed}
+        # No sanitizer gives lines here, so an entry that names one excuses no write.
+        survives = frozenset(entry.kind for entry in allowed if not entry.place)
+        child = start_child(library, _STEADY_HEAP)
+        self._build = Build(child, self.builds.defaults, survives=survives)
         with contextlib.ExitStack() as stack:
             stack.push(self)
             self._add_first_input(arguments)
@@ -166,7 +172,7 @@ class Runner:
 
     def _add_input(self, arguments: Arguments) -> None:
         default = default_as_reference(self._op, arguments, self._run_default)
-        default = with_error_of(default, self._described_by or forward_reference(self._op))
+        default = with_error_of(default, self._described_by or self._forward_reference)
         self._verdicts.append(
             Verdicts(self._op, arguments, self.reference, default, self._budget / 8)
         )
@@ -174,7 +180,7 @@ class Runner:
 
     def _run_default(self, arguments: Arguments) -> Outcome:
         name, run = self._op.__name__, Run("default" if self._card is None else "default@cuda")
-        [outcome] = self._build.run(name, arguments, [run], self._limit)
+        [outcome] = self._build.run(name, arguments, [run.clear_of(self._accepted)], self._limit)
         self._child_has_inputs &= outcome.kind == "returned"
         return outcome
 
@@ -186,7 +192,8 @@ class Runner:
         self._send_inputs()  # These two are off the clock.
         start = self.now()
         seconds = _CLOCK_FACTOR * self._limit
-        task = functools.partial(timing_worker.verify, index, run, self._limit, seconds)
+        given = index, run.clear_of(self._accepted), build.survives, self._limit, seconds
+        task = functools.partial(timing_worker.verify, *given)
         reply = self._apply(build, task, seconds)
         taken = self.now() - start
         self._verdicts[index].require_right(reply["digest"], reply["results"])

@@ -60,11 +60,19 @@ def load_inputs(
     return Outcome("returned")
 
 
-def verify(index: int, run: Run, cpu_seconds: float, seconds: float, op: Op) -> Outcome:
+def verify(
+    index: int, run: Run, survives: frozenset[str], cpu_seconds: float, seconds: float, op: Op
+) -> Outcome:
     """One run on fresh, poisoned memory. Gives the results' digest, and them too if it is new."""
     arguments = _inputs[index]
     request = Request(
-        Code(""), op.__name__, arguments, [run], cpu_seconds, strides=layouts.strides_of(arguments)
+        Code(""),
+        op.__name__,
+        arguments,
+        [run],
+        cpu_seconds,
+        strides=layouts.strides_of(arguments),
+        survives=survives,
     )
     # The checker's own clock allows a sleeping kernel far more time.
     alarm = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGALRM))
