@@ -29,12 +29,13 @@ _OPTIMISM = 1.5
 _FAILURE = 0.4
 # A build takes as long as hundreds of samples, so it must promise this much more.
 _BUILD = 0.1
+# One for another target than the untuned choice's must promise more still: that targets run alike
+# with the defaults says little about a wider tile.
+_BUILD_ELSEWHERE = 0.5
 # The priors of a trend's terms: in one knob, in its square, and in the product of two knobs.
 _SLOPE, _CURVE, _PRODUCT = 0.3, 0.2, 0.15
 # Beside a trend, this share of the prior is left to each value's own effects.
 _BESIDE_TREND = 0.4
-# Until it shows otherwise, a lesser target counts as this much slower, and so gets fewer builds.
-_LESSER_TARGET = 0.4
 # What puts a candidate behind all others.
 _LAST = 1e3
 
@@ -84,12 +85,15 @@ class CostModel:
     def __init__(
         self, candidates: Sequence[Candidate], key_of: Callable[[Candidate], str] = lambda _: ""
     ) -> None:
-        """Candidates share a build if they have the same key."""
+        """The first candidate is the untuned choice. Those with the same key share a build."""
         self._candidates = candidates
         self._index = {candidate: i for i, candidate in enumerate(candidates)}
         keys = list(map(key_of, candidates))
         self._keys = np.unique(keys, return_inverse=True)[1]
+        self._combinations = np.array([key.partition("+")[2] for key in keys])
         self._unbuilt = np.zeros(len(candidates), bool)
+        is_elsewhere = [x.target != candidates[0].target for x in candidates]
+        self._build_cost = np.where(is_elsewhere, _BUILD_ELSEWHERE, _BUILD)
         has_trend = any("+" in key for key in keys)
         share = _BESIDE_TREND if has_trend else 1
         rows = [
@@ -106,8 +110,7 @@ class CostModel:
         for i, row in enumerate(rows):
             self._covariance[i, self._columns[i]] = [x * spread**2 for x, spread in row.values()]
             self._variance[i] = sum((x * spread) ** 2 for x, spread in row.values())
-        is_lesser = np.array([x.target != candidates[0].target for x in candidates])
-        self._mean = _LESSER_TARGET * has_trend * is_lesser
+        self._mean = np.zeros(len(rows))
         self._tried = np.zeros(len(rows), bool)
         self._suspect = np.zeros(len(rows), bool)
         self._unit = 0.0
@@ -122,7 +125,7 @@ class CostModel:
 
     def _most_hopeful(self, closed: Mask) -> int | None:
         hope = self._mean - _OPTIMISM * np.sqrt(np.maximum(self._variance, 0))
-        hope += _BUILD * self._unbuilt + _LAST * self._suspect
+        hope += self._build_cost * self._unbuilt + _LAST * self._suspect
         best = int(np.argmin(np.where(closed, np.inf, hope)))
         return None if closed[best] else best
 
@@ -133,13 +136,15 @@ class CostModel:
 
     def batch(self, first: Candidate, count: int) -> list[Candidate]:
         """It and others to build beside it. Each is chosen as if those before had run as expected,
-        which spreads the batch over what is still unknown."""
+        which spreads the batch over what is still unknown. A combination is built for a second
+        target only if no other is left."""
         kept = self._variance.copy(), self._covariance.copy()
         closed, chosen = self._tried | self._suspect | ~self._unbuilt, [self._index[first]]
         while len(chosen) < count:
             self._update(chosen[-1], 0)
             closed |= self._keys == self._keys[chosen[-1]]
-            if (best := self._most_hopeful(closed)) is None:
+            barred = closed | np.isin(self._combinations, self._combinations[chosen])
+            if (best := self._most_hopeful(closed if barred.all() else barred)) is None:
                 break
             chosen.append(best)
         self._variance, self._covariance = kept

@@ -104,7 +104,8 @@ class Search:
         self._start, self._seconds = runner.now(), seconds
         self._vetted: set[Candidate] = set()
         self._builds, self._build_allowance = builds, _BUILT * seconds
-        self._built_seconds = self._batch_seconds = 0.0
+        self._built_seconds = 0.0
+        self._batch_seconds = 0.0
         """How long a batch of builds is expected to take."""
         self.uncounted_seconds = 0.0
         """What the first batch took."""

@@ -300,3 +300,16 @@ def test_a_slow_spell_in_the_little_time_that_builds_leave_does_not_lose_a_clear
     for seed in range(5):
         machine = Stalling(landscape, seed)
         assert Search(machine, GRID, 8, builds=Compiler(machine)).run().best != DEFAULT
+
+
+@pytest.mark.parametrize("fastest", [1, 2, 3, 4])
+def test_where_targets_run_alike_the_first_builds_try_every_value_of_a_macro(fastest):
+    space = [
+        Candidate("default", target, (("m", m),), threads)
+        for target, m, threads in itertools.product(["avx2", "baseline"], range(5), [2, 1])
+    ]
+    machine = Machine(lambda x: 1e-4 if x.knobs == (("m", fastest),) else 1e-3, seed=fastest)
+    compiler = Compiler(machine)
+    best = Search(machine, space, 1, builds=compiler).run().best
+    assert len(compiler.batches) == 1
+    assert best.knobs == (("m", fastest),)
