@@ -57,6 +57,15 @@ def test_run_gives_outputs_and_saves_them(oarlock):
     assert json.loads(Path("trace.json").read_text())["traceEvents"][0]["name"] == NAME
 
 
+def test_run_gives_both_parts_of_a_complex_output(oarlock):
+    z = np.array([1 + 2j, complex(-3, np.inf)], np.complex64)
+    graph([], ["z"], [rt.Spec("z", z.dtype, z.shape)]).save("complex.oarlock")
+    np.save("z.npy", z)
+    status, report = oarlock("run", "complex.oarlock", "--input", "z=z.npy")
+    expected = {"name": "z", "dtype": "complex64", "shape": [2], "values": [1, 2, -3, "inf"]}
+    assert (status, report["outputs"]) == (0, [expected])
+
+
 def test_a_new_process_needs_the_op_library():
     lacking, given = command(*RUN), command(*RUN, "--ops", SOURCE)
     assert lacking.returncode == 2 and "--ops" in lacking.stderr and "graph_ops" in lacking.stderr
