@@ -163,9 +163,8 @@ class build_ext(setuptools_build_ext):
 
 def _try_to_open(recipe: Recipe, folder: str) -> None:
     """Raises the SchemaError that an import would."""
-    with contextlib.suppress(
-        BuildError
-    ):  # It may need another CPU, or libraries that are only there.
+    # It may need another CPU, or libraries that are only there.
+    with contextlib.suppress(BuildError):
         prebuilt.open_built(os.path.join(folder, recipe.name + prebuilt.MANIFEST_SUFFIX))
 
 

@@ -7,7 +7,9 @@ Oarlock's headers is found through a wrapper, which hides the knobs while that h
 
 from __future__ import annotations
 
+import codecs
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from oarlock.builder import includes
@@ -16,6 +18,9 @@ from oarlock.op_registry.errors import BuildError
 from oarlock.op_registry.macros import Macros
 
 DEFINITIONS = "knobs.h"
+
+_CONTINUATION = re.compile(rb"\\\r?\n")
+_DIRECTIVE = re.compile(rb"^[ \t]*#[ \t]*(\w+)[ \t]*(.*)", re.MULTILINE)
 
 
 def write(folder: Path, knobs: Macros) -> None:
@@ -32,14 +37,34 @@ def write(folder: Path, knobs: Macros) -> None:
 
 
 def require_overridable(knobs: Macros, texts: includes.Texts) -> None:
-    """A `#define` in the source would win with only a warning, and every value would run alike."""
-    code = {path: includes.COMMENT.sub(b"", text) for path, text in texts.items() if text}
-    for name, _ in knobs:
-        definition = re.compile(rf"#[ \t]*define[ \t]+{name}\b".encode())
-        test = re.compile(rf"(?:#[ \t]*ifn?def[ \t]+|\bdefined[ \t(]+){name}\b".encode())
-        for path, text in code.items():
-            if definition.search(text) and not test.search(text):
+    """A `#define` in the source would win with at most a warning, and all values run alike."""
+    for path, text in texts.items():
+        code = includes.COMMENT.sub(b"", _CONTINUATION.sub(b"", text or b""))
+        directives = _DIRECTIVE.findall(code.removeprefix(codecs.BOM_UTF8))
+        for name, _ in knobs:
+            if _overrides(name, directives):
                 raise BuildError(
                     f"{path} has a #define of {name}, which would override that knob: "
-                    f"remove it, or put it under #ifndef {name}"
+                    f"remove it, or put it under #ifndef {name} with no #undef before it"
                 )
+
+
+def _overrides(name: str, directives: Iterable[tuple[bytes, bytes]]) -> bool:
+    """Whether one defines it after an `#undef`, or under no condition that names it."""
+    mention = re.compile(rf"\b{name}\b".encode())
+    open_conditions: list[bytes] = []
+    is_undefined = False
+    for word, rest in directives:
+        if word.startswith(b"if"):
+            open_conditions.append(rest)
+        elif word.startswith(b"elif") and open_conditions:
+            open_conditions[-1] += b" " + rest
+        elif word == b"endif":
+            del open_conditions[-1:]
+        elif word == b"undef" and mention.match(rest):
+            is_undefined = True
+        elif word == b"define" and mention.match(rest):
+            is_guarded = any(map(mention.search, open_conditions))
+            if is_undefined or not is_guarded:
+                return True
+    return False

@@ -60,7 +60,7 @@ def ops_in(data: bytes) -> set[str]:
     addends: dict[int, int] = {}
     records = range(0)
     for name, kind, address, offset, size in sections:
-        if kind == _SHT_RELA:
+        if kind == _SHT_RELA and address:  # The loader's, not those of --emit-relocs.
             addends.update(_RELOCATION.iter_unpack(data[offset : offset + size]))
         elif data.startswith(b"oarlock_records\0", names + name):
             records = range(address, address + size, _POINTER.size)

@@ -14,7 +14,7 @@ import pytest
 import oarlock as ol
 from oarlock import builder
 from oarlock import runtime as rt
-from oarlock.builder import combinations, nvcc, prebuilt
+from oarlock.builder import combinations, knob_headers, nvcc, prebuilt
 from oarlock.cli.main import main
 from oarlock.op_registry import _native, introspection
 from oarlock.tuner import inputs, records
@@ -246,9 +246,34 @@ def test_the_command_line_refuses_a_bad_knob(option, capsys):
     assert "as in TILE=32,16,64" in capsys.readouterr().err
 
 
-def test_a_knob_that_would_have_no_effect_is_pointed_out(shop):
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "#define V 1",
+        "#ifdef V\n#undef V\n#endif\n#define V 1",
+        "#ifdef V\n#undef V\n#define V 1\n#endif",
+        "#ifndef GUARD\n#define V 1\n#if defined(V) && V > 4\n#error\n#endif\n#endif",
+    ],
+)
+def test_a_source_cannot_override_a_knob(shop, lines):
     with pytest.raises(ol.BuildError, match=r"op.cc has a #define of V.*under #ifndef V"):
-        ol.load(shop.op("V", "#define V 1"), knobs={"V": [1, 2]})
+        ol.load(shop.op("V", lines), knobs={"V": [1, 2]})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"\xef\xbb\xbf#ifndef V\r\n#  define V 1\r\n#endif\r\n#undef V\r\n",
+        b"#if 1 && \\\n  !defined(V)\n#if A\n#define V 1\n#else\n#define V 2\n#endif\n#endif",
+        b"#if A\n#elif !V\n#define V 1\n#endif",
+        b"/*\n#define V 1\n*/\n#define V2 V\n#define W V",
+    ],
+)
+def test_a_source_may_have_a_default_for_a_knob(text):
+    knob_headers.require_overridable((("V", (1, 2)),), {"op.cc": text, "absent.h": None})
+
+
+def test_a_knob_that_no_source_mentions_is_pointed_out(shop):
     with pytest.warns(UserWarning, match="no source of op mentions the knob TLIE"):
         ol.load(shop.op(), knobs={"TLIE": [1, 2]})
 
