@@ -225,13 +225,16 @@ struct Job {
 bool is_python(const Definition& op) { return !op.is_view() && op.variants[0].kernels[0].state; }
 
 // A shared object is never closed, and its path holds its key, so an address stands for its code.
-bool is_same_code(const Op& a, const Op& b) {
+bool is_same_code(const Handle& a, const Handle& b) {
   const auto entry = [](const Definition& op) -> oarlock_invoke {
     if (op.is_view()) return op.shape ? op.shape->invoke : nullptr;
     return is_python(op) ? nullptr : op.variants[0].kernels[0].invoke;
   };
-  const oarlock_invoke first = entry(a.definition());
-  return a.library == b.library || (first && first == entry(b.definition()));
+  // A combination of macro knobs may include a header that the defaults' build never read.
+  const auto entries = [&](const Handle& x) {
+    return std::pair(entry(x.op.definition()), x.pin.combined ? entry(*x.pin.combined) : nullptr);
+  };
+  return a.op.library == b.op.library || (entries(a).first && entries(a) == entries(b));
 }
 
 struct Lent {
@@ -249,7 +252,7 @@ std::string lend_op(const Handle& handle, const std::string& stem) {
   for (int number = 0;; ++number) {
     const std::string name = number ? concat(stem, "_", number) : stem;
     const Handle& held = lent().ops.try_emplace(name, handle).first->second;
-    if (is_same_code(held.op, handle.op)) return name;
+    if (is_same_code(held, handle)) return name;
   }
 }
 

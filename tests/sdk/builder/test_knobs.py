@@ -14,6 +14,7 @@ import pytest
 import oarlock as ol
 from oarlock import builder
 from oarlock import runtime as rt
+from oarlock.adapters import marshalling
 from oarlock.builder import combinations, knob_headers, nvcc, prebuilt
 from oarlock.cli.main import main
 from oarlock.op_registry import _native, introspection
@@ -307,3 +308,19 @@ def test_a_plugin_holds_the_recorded_combinations_and_says_what_an_op_needs(tuni
     if BEST != "baseline" and "avx2" in _native.TARGETS:
         printed = run("-c", use, CXX="no-such-compiler", OARLOCK_MAX_ISA="baseline")
         assert printed.startswith("201.0") and "plugged.wide exists only on avx512, avx2" in printed
+
+
+def test_frameworks_see_an_edit_of_a_header_that_only_one_combination_reads(tmp_path):
+    (tmp_path / "tiles.cc").write_text(
+        "#include <oarlock/op.h>\n#if TILE == 1\n#define VALUE 0\n#else\n"
+        '#define HEADER "wide.h"\n#include HEADER\n#endif\n'
+        'void f(ol::Out<float> y) { y[0] = VALUE; }\nOL_OP(f, "() -> (y: f32[1])", f);\n'
+    )
+
+    def name_with(value):
+        (tmp_path / "wide.h").write_text(f"#define VALUE {value}\n")
+        op = ol.load(tmp_path / "tiles.cc", knobs={"TILE": [1, 2]}).f.using(TILE=2)
+        assert op()[0] == value
+        return marshalling.identify(op)
+
+    assert name_with(1) == name_with(1) != name_with(22)
