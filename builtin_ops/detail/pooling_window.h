@@ -40,8 +40,10 @@ inline Window onnxruntime_window(ol::Shape x, ol::List<int64_t> kernel,
   return window;
 }
 
-inline Window pooling_window(ol::Shape x, ol::List<int64_t> kernel, const WindowAttributes& given,
-                             bool ceil_mode, ol::Str convention) {
+// A copy in every kernel and shape function would add some 3 KB each to an export.
+[[gnu::noinline]] inline Window pooling_window(ol::Shape x, ol::List<int64_t> kernel,
+                                               const WindowAttributes& given, bool ceil_mode,
+                                               ol::Str convention) {
   if (convention == "onnxruntime") return onnxruntime_window(x, kernel, given, ceil_mode);
   return convention == "paddle" ? paddle_window(x, kernel, given, ceil_mode)
                                 : sliding_window(x, kernel, given, ceil_mode);
