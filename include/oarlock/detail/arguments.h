@@ -29,16 +29,16 @@ OARLOCK_DTYPES(OARLOCK_DTYPE)
 
 // std::complex is known by its members, since <complex> takes longer to compile than all of op.h.
 // The complex types of libcu++, Thrust and PyTorch have the same members and layout.
-template <class C, class Real, class = decltype(C().real() + C().imag())>
-constexpr oarlock_dtype complex_dtype(typename C::value_type*) {
-  return sizeof(C) == 2 * sizeof(Real) ? kDType<Complex<Real>> : oarlock_dtype{};
+template <class Pair, class Real, class = decltype(Pair().real() + Pair().imag())>
+constexpr oarlock_dtype complex_dtype(typename Pair::value_type*) {
+  return sizeof(Pair) == 2 * sizeof(Real) ? kDType<Complex<Real>> : oarlock_dtype{};
 }
-template <class C, class Real>
+template <class Pair, class Real>
 constexpr oarlock_dtype complex_dtype(...) {
   return {};
 }
-template <template <class> class C, class Real>
-inline constexpr oarlock_dtype kDType<C<Real>> = complex_dtype<C<Real>, Real>((Real*)nullptr);
+template <template <class> class Pair, class Real>
+inline constexpr oarlock_dtype kDType<Pair<Real>> = complex_dtype<Pair<Real>, Real>((Real*)nullptr);
 
 inline constexpr oarlock_tensor kAbsent = {sizeof(oarlock_tensor), {}, {}, {}, 0, -1, 0, {}};
 
