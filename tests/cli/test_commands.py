@@ -67,9 +67,11 @@ def test_a_new_cuda_op_passes_the_check(oarlock):
 def test_every_keyword_of_load_has_its_option(tmp_path):
     given = {"name": "a", "flags": "-g -Wall", "include_dirs": "a b", "libraries": "m"}
     given |= {"cuda_flags": "-G -DA='1 2'", "cuda_archs": "sm_90,80"}
+    given |= {"knobs": {"TILE": [32, 16]}, "targets": ["avx2", "baseline"]}
     assert ["source", *given] == list(inspect.signature(ol.load).parameters)
     add_load_options(parser := argparse.ArgumentParser())
-    args = parser.parse_args([f"--{name.replace('_', '-')}={x}" for name, x in given.items()])
+    words = [f"--{name.replace('_', '-')}={x}" for name, x in given.items() if isinstance(x, str)]
+    args = parser.parse_args([*words, "--knob=TILE=32,16", "--targets=avx2,baseline"])
     (tmp_path / "op.cu").touch()
     assert make_recipe("op.cu", **load_options(args)) == make_recipe("op.cu", **given)
 

@@ -189,6 +189,7 @@ FIELDS = {
     "device_ordinal_get=XLA_FFI_DeviceOrdinal_Get",
     ("CallFrame", "CallFrame"): "extension_start api ctx args rets attrs",
 }
+XLA_NAMES = {"bool": "PRED", "f8e4m3": "F8E4M3FN"}
 CONSTANTS = {
     "kMajorVersion": "API_MAJOR",
     "kMetadataExtension": "Extension_Metadata",
@@ -198,7 +199,7 @@ CONSTANTS = {
     "kArrayAttribute": "AttrType_ARRAY",
     "kStringAttribute": "AttrType_STRING",
 } | {
-    str(info.xla): "DataType_" + name.upper().replace("I", "S").replace("BOOL", "PRED")
+    str(info.xla): "DataType_" + XLA_NAMES.get(name, name.upper().replace("I", "S"))
     for name, info in dtypes.INFO.items()
 }
 
