@@ -23,7 +23,7 @@ MISTAKES = {
     "void g(In, double, ol::Out<double>) {} OL_OP(op, SCHEMA, g);": (
         "is ol::Out<double>, expected ol::Out<float> for y: T[n] with T from x"
     ),
-    "void g(ol::In<uint32_t>, double, Out) {} OL_OP(op, SCHEMA, g);": "expected ol::In<T> for x",
+    "void g(ol::In<char16_t>, double, Out) {} OL_OP(op, SCHEMA, g);": "expected ol::In<T> for x",
     "void g(In, double) {} OL_OP(op, SCHEMA, g);": "no parameter for y",
     'OL_OP(op, "(x: T[n], eps: float) -> ()", f);': "takes 3 parameters, expected 2 (x, eps)",
     'OL_OP(op, "(x: mut T[n], eps: float) -> (y: T[n])", f);': "expected ol::InOut<T> for x",

@@ -132,6 +132,8 @@ def test_the_graphs_that_the_passes_are_tried_on_before_and_after():
     ],
 )
 def test_a_real_model_before_and_after_the_passes(folder, file, shape):
+    if file.endswith(".onnx"):
+        pytest.importorskip("onnx")
     graph = rt.load(model_zoo.folder(folder) / file)
     feeds = {spec.name: np.ones(shape, spec.dtype) for spec in graph.inputs}
     assert_true_of_a_run(graph, feeds)

@@ -114,7 +114,7 @@ def test_only_cstdint_is_included():
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("ol::Vec<ol::f16> v;", "load them into a Vec<float>"),
+        ("ol::Vec<ol::f16> v;", "16-bit floats into a Vec<float>"),
         ("auto f(double* p) { return ol::Vec<float>::load(p); }", "wider than its lanes"),
         ("auto v = exp(ol::Vec<int32_t>(1));", "take float or double lanes"),
     ],
