@@ -73,8 +73,7 @@ def with_needed(recipe: Recipe, keys: Iterable[str]) -> list[str]:
 
 
 def _has_shape_function(recipe: Recipe) -> bool:
-    texts = includes.scan(recipe.part_for("baseline")) if recipe.host_sources else {}
-    return any(text and re.search(rb"\bOL_SHAPE\b", text) for text in texts.values())
+    return includes.host_code_has(recipe, re.compile(rb"\bOL_SHAPE\b"))
 
 
 def recorded_keys(

@@ -58,6 +58,12 @@ def scan(recipe: Recipe, extra_flags: Sequence[str] = (), system_dirs: Sequence[
     return texts
 
 
+def host_code_has(recipe: Recipe, pattern: re.Pattern[bytes]) -> bool:
+    """Whether one of its own C++ files, or a header of theirs, has a match."""
+    texts = scan(recipe.part_for("baseline")) if recipe.host_sources else {}
+    return any(text and pattern.search(text) for text in texts.values())
+
+
 def mentioned_knobs(recipe: Recipe) -> set[str]:
     """Those of its macro knobs that its own files or its flags name."""
     texts = [*filter(None, scan(recipe).values()), *map(os.fsencode, recipe.flags)]

@@ -20,8 +20,7 @@ _ASKS = re.compile(rb"\b(?:widening_dot|__AVX512VNNI__|__ARM_FEATURE_DOTPROD)\b"
 
 def asks_for_dot(recipe: Recipe) -> bool:
     """Whether its own C++ files name `widening_dot`, or the macro of such an instruction."""
-    texts = includes.scan(recipe.part_for("baseline")) if recipe.host_sources else {}
-    return any(text and _ASKS.search(text) for text in texts.values())
+    return includes.host_code_has(recipe, _ASKS)
 
 
 def every_target(
