@@ -89,6 +89,11 @@ def fingerprint(values: Mapping[str, Any]) -> int:
     return hash(tuple((label, x.shape, x.tobytes()) for label, x in flatten(values).items()))
 
 
+def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from the first of a tensor that isn't empty to its last, gaps included."""
+    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+
+
 def offsets_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
     """Where each element is, in the unit of the strides."""
     offsets = np.zeros((), np.int64)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.checker.arrays import Arguments, Array, flatten, transform
+from oarlock.checker.arrays import Arguments, Array, flatten, span_of, transform
 from oarlock.op_registry.schema import Param
 
 # A page, and the most that a schema's `aligned` may ask for.
@@ -43,8 +43,7 @@ def laid_out(x: Array, layout: Layout) -> Array:
     """A copy with this layout."""
     if not x.size:
         return x.copy()
-    span = 1 + sum((size - 1) * step for size, step in zip(x.shape, layout.strides, strict=True))
-    block = np.empty(span * x.itemsize + _ALIGNMENT, np.uint8)
+    block = np.empty(span_of(x.shape, layout.strides) * x.itemsize + _ALIGNMENT, np.uint8)
     start = (layout.address - block.ctypes.data) % _ALIGNMENT
     in_bytes = tuple(step * x.itemsize for step in layout.strides)
     copy: Array = np.ndarray(x.shape, x.dtype, block, start, in_bytes)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.checker.arrays import Array, offsets_of
+from oarlock.checker.arrays import Array, offsets_of, span_of
 from oarlock.op_registry import _native
 
 # As large as any alignment, and than what a vector loop overshoots.
@@ -72,9 +72,7 @@ class Memory:
         if 0 in shape or not (shift or strides or self._padding):
             placed: Array = self._probe.place(label, shape, dtype, alignment)
             return placed
-        count = math.prod(shape)
-        if strides:
-            count = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        count = span_of(shape, strides) if strides else math.prod(shape)
         start = self._padding + shift
         size = start + count * dtype.itemsize + self._padding
         alignment = max(alignment, dtype.itemsize, min(2 * shift, _PADDING_BYTES))
